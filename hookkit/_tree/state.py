@@ -1,0 +1,115 @@
+"""An object's raw state, read and written without running any code of its class."""
+
+from __future__ import annotations
+
+import gc
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+Pairs = list[tuple[Any, Any]]
+
+_HEAP_TYPE = 1 << 9
+_BUILTINS: tuple[Any, ...] = (OrderedDict, dict, list, deque, tuple)
+
+
+def _builtin_base(cls: type) -> Any:
+    return next((base for base in _BUILTINS if issubclass(cls, base)), None)
+
+
+def items_of(value: object) -> Pairs:
+    """What the dict, list, deque or tuple underneath `value` holds, by key or index."""
+    base = _builtin_base(type(value))
+    if base is None:
+        return []
+    return list(base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value)))
+
+
+def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in cls.__mro__
+        if "__slots__" in vars(base) or base.__name__ == "defaultdict"
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+
+
+def _instance_dict(value: object) -> dict[str, Any]:
+    try:
+        found: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found
+
+
+def attributes_of(value: object) -> Pairs:
+    """The attributes in `value`'s `__dict__` and slots."""
+    found = _instance_dict(value)
+    pairs = [] if found is value else list(found.items())
+    for name, slot in _slots(type(value)).items():
+        with suppress(AttributeError):
+            pairs.append((name, slot.__get__(value)))
+    return pairs
+
+
+def overwrite(value: object, items: Pairs, attributes: Pairs) -> None:
+    """Give `value` exactly this state. A tuple's items stay as they are."""
+    base = _builtin_base(type(value))
+    if base is not None and base is not tuple:
+        base.clear(value)
+        for key, item in items:
+            if issubclass(base, dict):
+                base.__setitem__(value, key, item)
+            else:
+                base.append(value, item)
+    slots, found = _slots(type(value)), _instance_dict(value)
+    if found is not value:
+        found.clear()
+    for name, attribute in attributes:
+        if name in slots:
+            slots[name].__set__(value, attribute)
+        else:
+            found[name] = attribute
+
+
+def factory_for(value: object) -> Callable[[Pairs, Pairs], Any]:
+    """A function that makes an object like `value` from items and attributes, and forgets it."""
+    cls: Any = type(value)
+    native: Any = _builtin_base(cls) or next(b for b in cls.__mro__ if not b.__flags__ & _HEAP_TYPE)
+    maxlen = value.maxlen if isinstance(value, deque) else None
+    is_own_dict = _instance_dict(value) is value  # the `self.__dict__ = self` idiom
+
+    def make(items: Pairs, attributes: Pairs) -> Any:
+        if native is tuple:
+            new = tuple.__new__(cls, [item for _, item in items])
+        else:
+            new = native.__new__(cls)
+        if maxlen is not None:
+            deque.__init__(new, (), maxlen)
+        if is_own_dict:
+            object.__setattr__(new, "__dict__", new)
+        overwrite(new, items, attributes)
+        return new
+
+    return make
+
+
+_NOT_DATA = (type, nn.Module, ModuleType, FunctionType, MethodType)
+_SEARCH_DEPTH = 6
+_SEARCH_WIDTH = 1000
+
+
+def hidden_tensors(value: object) -> Iterable[Tensor]:
+    """Tensors that `value` refers to, found by a short search that runs none of its code."""
+    level = [value]
+    for _ in range(_SEARCH_DEPTH):
+        yield from (item for item in level if isinstance(item, Tensor))
+        data = [item for item in level if not isinstance(item, (Tensor, *_NOT_DATA))]
+        level = gc.get_referents(*data)[:_SEARCH_WIDTH]
+        if not level:
+            return

@@ -1,0 +1,141 @@
+"""Walking a structured value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from hookkit._errors import HookError
+from hookkit._tree.blueprint import Builder
+from hookkit._tree.containers import builder_for, contents_of
+
+T = TypeVar("T")
+
+MAX_DEPTH = 200
+
+Leaves = list[tuple[str, Tensor]]
+Ancestors = tuple[int, ...]
+
+
+def leaves(tree: object) -> list[tuple[str, Tensor]]:
+    """The `(path, tensor)` pairs of a structured value, in order.
+
+    >>> [path for path, _ in leaves({"a": torch.ones(1), "b": [3, torch.ones(1)]})]
+    ['a', 'b.1']
+    """
+    return leaves_under("", tree)
+
+
+def map_leaves(fn: Callable[[Tensor], Any], tree: T) -> T:
+    """`tree` with `fn(tensor)` at each leaf. Only containers with a changed leaf are rebuilt.
+
+    >>> map_leaves(torch.neg, {"a": torch.ones(1), "b": 4})
+    {'a': tensor([-1.]), 'b': 4}
+    """
+    if not callable(fn):
+        raise HookError(f"map_leaves takes the function first, but got a {type(fn).__name__}.")
+    result: T = _map(fn, tree, "", (), None)
+    return result
+
+
+def leaves_under(path: str, tree: object) -> Leaves:
+    """The leaves of a value that is itself at `path`."""
+    found: Leaves = []
+    _collect(tree, path, (), found)
+    return found
+
+
+def replace_leaves(tree: T, replacements: dict[int, Tensor]) -> T:
+    """Swap tensors by id. Whatever was one object at several places still is."""
+    result: T = _map(lambda tensor: replacements.get(id(tensor), tensor), tree, "", (), {})
+    return result
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else f"{key}"
+
+
+def is_under(path: str, roots: Sequence[str]) -> bool:
+    """Whether `path` is one of `roots`, or lies inside one."""
+    return any(path == root or path.startswith(root + ".") for root in roots)
+
+
+def descend(container: object, path: str, ancestors: Ancestors) -> Ancestors:
+    """The ancestors of `container`'s children. Raises on a cycle or past `MAX_DEPTH`."""
+    if id(container) in ancestors:
+        raise HookError(f"The value at {path!r} contains itself. Remove the cycle.")
+    if len(ancestors) >= MAX_DEPTH:
+        raise HookError(f"The value at {path!r} is nested over {MAX_DEPTH} deep. Flatten it.")
+    return (*ancestors, id(container))
+
+
+def _collect(value: object, path: str, ancestors: Ancestors, found: Leaves) -> None:
+    if isinstance(value, Tensor):
+        found.append((path, value))
+    elif (contents := contents_of(value)) is not None:
+        ancestors = descend(value, path, ancestors)
+        for key, child in zip(*contents, strict=True):
+            _collect(child, join(path, key), ancestors, found)
+
+
+def _map(
+    fn: Callable[[Tensor], Any],
+    value: object,
+    path: str,
+    ancestors: Ancestors,
+    rebuilt: dict[int, tuple[object, Any]] | None,
+) -> Any:
+    if isinstance(value, Tensor):
+        return fn(value)
+    if rebuilt is not None and id(value) in rebuilt:
+        return rebuilt[id(value)][1]
+    contents = contents_of(value)
+    if contents is None:
+        return value
+    ancestors = descend(value, path, ancestors)
+    children = [
+        _map(fn, child, join(path, key), ancestors, rebuilt)
+        for key, child in zip(*contents, strict=True)
+    ]
+    if all(map(is_, children, contents[1])):
+        return value
+    result = builder_for(value, contents)(children)
+    if rebuilt is not None:
+        rebuilt[id(value)] = value, result  # keeping `value` keeps its id from being reused
+    return result
+
+
+class Branch(NamedTuple):
+    build: Builder
+    keys: Sequence[Any]
+    parts: list[Outline]
+
+
+Outline = Branch | int | None
+"""The shape of a value, holding none of its data: a leaf's number, or `None` for a non-tensor."""
+
+
+def outline_of(value: object, path: str, found: Leaves, ancestors: Ancestors = ()) -> Outline:
+    """Outline `value`, appending its leaves to `found` and numbering them by their place there."""
+    if isinstance(value, Tensor):
+        found.append((path, value))
+        return len(found) - 1
+    contents = contents_of(value)
+    if contents is None:
+        return None
+    ancestors = descend(value, path, ancestors)
+    parts = [
+        outline_of(child, join(path, key), found, ancestors)
+        for key, child in zip(*contents, strict=True)
+    ]
+    return Branch(builder_for(value, contents, drop_graphs=True), contents[0], parts)
+
+
+def fill(outline: Outline, values: Sequence[Any]) -> Any:
+    """The outlined structure, with `values` at its leaves and `None` for every non-tensor."""
+    if isinstance(outline, Branch):
+        return outline.build([fill(part, values) for part in outline.parts])
+    return None if outline is None else values[outline]

@@ -1,0 +1,48 @@
+"""The static types of hooks, and the protocol that reads a module's types from `forward`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeAlias
+
+from torch import Tensor, nn
+from typing_extensions import TypeVar
+
+P = ParamSpec("P")
+M = TypeVar("M", bound=nn.Module, default=Any)
+R = TypeVar("R", default=Any)
+M_co = TypeVar("M_co", bound=nn.Module, covariant=True)
+R_co = TypeVar("R_co", covariant=True)
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+AnyHook: TypeAlias = Callable[..., Any]
+
+
+class TypedModule(Protocol[M_co, P, R_co]):
+    """Any module. Matching it tells a checker the module's class, parameters and result."""
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    # `eval` returns Self, which is how the class is found with no generics in the user's code.
+    def eval(self) -> M_co: ...
+
+
+LongPreHook: TypeAlias = Callable[[M, Args, Kwargs], object]
+ShortPreHook: TypeAlias = Callable[[M, Args], object]
+LongForwardHook: TypeAlias = Callable[[M, Args, Kwargs, R], R | None]
+ShortForwardHook: TypeAlias = Callable[[M, Args, R], R | None]
+LongBackwardHook: TypeAlias = Callable[[M, Args, Kwargs, R], tuple[Args, Kwargs] | None]
+ShortBackwardHook: TypeAlias = Callable[[M, Args, Args], Args | None]
+
+PreHook: TypeAlias = LongPreHook[M] | ShortPreHook[M]
+"""A pre-hook of either form, for modules of class `M`."""
+
+ForwardHook: TypeAlias = LongForwardHook[M, R] | ShortForwardHook[M, R]
+"""A forward hook of either form, for modules of class `M` whose output is an `R`."""
+
+BackwardHook: TypeAlias = LongBackwardHook[M, R] | ShortBackwardHook[M]
+"""A backward hook of either form, for modules of class `M` whose output is an `R`."""
+
+GradHook: TypeAlias = Callable[[M, str, Tensor], Tensor | None]
+"""A grad hook for modules of class `M`."""
