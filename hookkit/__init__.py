@@ -1,0 +1,62 @@
+"""Typed hooks for PyTorch modules that see every argument, output and gradient."""
+
+from hookkit._errors import (
+    HookError,
+    HookSignatureError,
+    HookWarning,
+    NonFiniteError,
+    SelectionError,
+)
+from hookkit._handle import Handle
+from hookkit._listing import list_hooks
+from hookkit._module import HookableModule, HookMixin
+from hookkit._parallel import DataParallel, gather, scatter
+from hookkit._register import (
+    register_backward_hook,
+    register_forward_hook,
+    register_forward_pre_hook,
+    register_grad_hook,
+)
+from hookkit._tree.containers import register_container
+from hookkit._tree.walk import leaves, map_leaves
+from hookkit._types import BackwardHook, ForwardHook, GradHook, PreHook
+from hookkit.tools.capture import capture
+from hookkit.tools.compare import compare
+from hookkit.tools.nans import find_nans
+from hookkit.tools.patch import patch
+from hookkit.tools.records import Capture
+from hookkit.tools.select import select
+from hookkit.tools.storage.reader import load
+
+__all__ = [
+    "BackwardHook",
+    "Capture",
+    "DataParallel",
+    "ForwardHook",
+    "GradHook",
+    "Handle",
+    "HookError",
+    "HookMixin",
+    "HookSignatureError",
+    "HookWarning",
+    "HookableModule",
+    "NonFiniteError",
+    "PreHook",
+    "SelectionError",
+    "capture",
+    "compare",
+    "find_nans",
+    "gather",
+    "leaves",
+    "list_hooks",
+    "load",
+    "map_leaves",
+    "patch",
+    "register_backward_hook",
+    "register_container",
+    "register_forward_hook",
+    "register_forward_pre_hook",
+    "register_grad_hook",
+    "scatter",
+    "select",
+]

@@ -1,0 +1,26 @@
+"""The leaves of a call's arguments, or of its output, without their tensors."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from hookkit._tree.walk import Leaves, Outline
+
+
+class Side:
+    """A tensor's *slot* is the number of the first leaf that holds it."""
+
+    __slots__ = ("outlines", "paths", "slots")
+
+    def __init__(self, outlines: tuple[Outline, ...], leaves: Leaves) -> None:
+        self.outlines = outlines
+        self.paths: list[str] = []
+        self.slots: list[int] = []
+        first: dict[int, int] = {}
+        for number, (path, tensor) in enumerate(leaves):
+            self.paths.append(path)
+            self.slots.append(first.setdefault(id(tensor), number))
+
+    def spread(self, by_slot: dict[int, Tensor]) -> list[Tensor | None]:
+        """The gradient of each leaf."""
+        return [*map(by_slot.get, self.slots)]

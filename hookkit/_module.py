@@ -1,0 +1,138 @@
+"""The mixin, and the module that has it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from typing_extensions import Self
+
+from hookkit import _register, _torch
+from hookkit._adapters import SCRIPT_REFUSAL
+from hookkit._errors import HookError, name_of
+from hookkit._handle import Handle
+from hookkit._listing import hooks_on
+from hookkit._pipeline import run_pipeline
+from hookkit._torch import FORWARD_HOOKS, PRE_HOOKS, needs_torch_dispatch
+from hookkit._types import BackwardHook, ForwardHook, GradHook, M, P, PreHook, R, TypedModule
+
+
+class HookMixin(nn.Module):
+    """Gives a module class typed calls and hookkit's hooks. List it before the other base.
+
+    >>> class Linear(HookMixin, torch.nn.Linear): ...
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if _has_plain_call(cls):
+            cls.__call__ = _make_call(cls)  # type: ignore[method-assign]
+        # A lazy module would turn into torch's class at its first call, and lose these methods.
+        if not issubclass(getattr(cls, "cls_to_become", None) or cls, HookMixin):
+            cls.cls_to_become = None  # type: ignore[attr-defined]
+
+    @_torch.inline_only
+    def __call__(self: TypedModule[Any, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the pre-hooks, `forward` and the forward hooks."""
+        # Most calls take the shortcut in `_make_call`, and come here only when torch must see them.
+        if is_dynamo_compiling():
+            _guard_on_hook_counts(self)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc, no-any-return]
+
+    def register_forward_pre_hook(  # type: ignore[override]
+        self: TypedModule[M, ..., Any],
+        hook: PreHook[M],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle:
+        """See [`register_forward_pre_hook`][hookkit.register_forward_pre_hook]."""
+        return _register.register_forward_pre_hook(
+            self, hook, prepend=prepend, with_kwargs=with_kwargs
+        )
+
+    def register_forward_hook(  # type: ignore[override]
+        self: TypedModule[M, ..., R],
+        hook: ForwardHook[M, R],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+        always_call: bool = False,
+    ) -> Handle:
+        """See [`register_forward_hook`][hookkit.register_forward_hook]."""
+        return _register.register_forward_hook(
+            self, hook, prepend=prepend, with_kwargs=with_kwargs, always_call=always_call
+        )
+
+    def register_backward_hook(  # type: ignore[override]
+        self: TypedModule[M, ..., R], hook: BackwardHook[M, R], *, prepend: bool = False
+    ) -> Handle:
+        """See [`register_backward_hook`][hookkit.register_backward_hook]."""
+        return _register.register_backward_hook(self, hook, prepend=prepend)
+
+    def register_grad_hook(
+        self: TypedModule[M, ..., Any],
+        hook: GradHook[M],
+        *,
+        prepend: bool = False,
+        inputs: bool = False,
+    ) -> Handle:
+        """See [`register_grad_hook`][hookkit.register_grad_hook]."""
+        return _register.register_grad_hook(self, hook, prepend=prepend, inputs=inputs)
+
+    def _replicate_for_data_parallel(self) -> Self:
+        replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        _register.separate_replica(replica)
+        return replica
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if not all(_is_written_for_torchscript(*hook) for hook in hooks_on(self)):
+            raise HookError(f"{name_of(self)}: {SCRIPT_REFUSAL}")
+        prepare: Callable[[], nn.Module] = getattr(super(), "__prepare_scriptable__", lambda: self)
+        return prepare()
+
+
+def _make_call(owner: type[HookMixin]) -> Callable[..., Any]:
+    """A `__call__` that runs the hook tables itself, for instances of exactly `owner`."""
+
+    def __call__(self: HookMixin, /, *args: Any, **kwargs: Any) -> Any:
+        state = self.__dict__
+        if is_dynamo_compiling() or type(self) is not owner or needs_torch_dispatch(state):
+            return super(owner, self).__call__(*args, **kwargs)
+        if state[FORWARD_HOOKS] or state[PRE_HOOKS]:
+            return run_pipeline(self, state, args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    # Dynamo allows 8 compilations per code object, so each class needs its own.
+    __call__.__code__ = __call__.__code__.replace()
+    __call__.is_shortcut = True  # type: ignore[attr-defined]
+    return __call__
+
+
+def _has_plain_call(cls: type[HookMixin]) -> bool:
+    """Whether no class in `cls`'s ancestry has a `__call__` that the shortcut would skip."""
+    calls = [
+        vars(base).get("__call__") for base in cls.__mro__ if base not in (HookMixin, nn.Module)
+    ]
+    own = [call for call in calls if call is not None and not hasattr(call, "is_shortcut")]
+    return not own and not _torch.has_own_dispatch(cls)
+
+
+def _guard_on_hook_counts(module: object) -> int:
+    """Dynamo does not guard on an empty hook table, unless it is read through `__dict__`."""
+    return sum([len(module.__dict__[name]) for name in _torch.ALL_TABLES])
+
+
+def _is_written_for_torchscript(kind: str, hook: object) -> bool:
+    """TorchScript takes only forward hooks and pre-hooks that are annotated plain functions."""
+    count = {"forward_pre": 2, "forward": 3}.get(kind)
+    if not inspect.isfunction(hook) or hook.__code__.co_argcount != count:
+        return False
+    return hook.__code__.co_varnames[1] in hook.__annotations__
+
+
+class HookableModule(HookMixin):
+    """An `nn.Module` with the mixin: subclass it and write `forward` as usual."""

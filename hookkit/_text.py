@@ -1,0 +1,77 @@
+"""Tables as aligned text and as HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import Any, ClassVar, TypeVar, overload
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
+
+
+class Table(Sequence[Row]):
+    """A sequence of named tuples that prints as a table, and renders as one in a notebook."""
+
+    _columns: ClassVar[tuple[str, ...]]
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows = list(rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
+        return self._rows[index]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table | list | tuple) and self._rows == list(other)
+
+    def __repr__(self) -> str:
+        lines = [list(self._columns), *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        aligns = [str.rjust if numeric else str.ljust for numeric in self._numeric_columns()]
+        return "\n".join(
+            "  ".join(f(c, w) for f, c, w in zip(aligns, line, widths, strict=True)).rstrip()
+            for line in lines
+        )
+
+    def _repr_html_(self) -> str:
+        sides = ["right" if numeric else "left" for numeric in self._numeric_columns()]
+
+        def line(tag: str, cells: Sequence[str]) -> str:
+            pairs = zip(sides, cells, strict=True)
+            inner = "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for s, c in pairs)
+            return f"<tr>{inner}</tr>"
+
+        body = "\n".join(line("td", cells) for cells in self._cells())
+        return f"<table><thead>{line('th', self._columns)}</thead><tbody>\n{body}\n</tbody></table>"
+
+    def _cells(self) -> Iterator[list[str]]:
+        for row in self._rows:
+            yield [printable(self._cell(name, getattr(row, name))) for name in self._columns]
+
+    def _cell(self, column: str, value: Any) -> str:
+        if column == "module":
+            return module_label(value)
+        if isinstance(value, float):
+            return f"{value:.4g}"
+        return "-" if value is None else str(value).removeprefix("torch." * (column == "dtype"))
+
+    def _numeric_columns(self) -> list[bool]:
+        return [
+            any(type(getattr(row, name)) in (int, float) for row in self._rows)
+            for name in self._columns
+        ]
+
+
+def module_label(name: str) -> str:
+    return name or "(root)"
+
+
+def printable(text: str) -> str:
+    """`text` with line breaks and terminal codes spelled out."""
+    return text if text.isprintable() else repr(text)[1:-1]

@@ -1,0 +1,1 @@
+"""Tools for the jobs that people write hooks for. Import them from `hookkit`."""

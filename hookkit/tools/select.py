@@ -1,0 +1,114 @@
+"""Choosing modules by name, class, identity or predicate."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from hookkit import _torch
+from hookkit._errors import SelectionError, name_of
+from hookkit._register import check_module
+
+One: TypeAlias = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], object]
+Where: TypeAlias = One | Sequence[One]
+
+
+def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
+    """The modules of `model` that match any `where`, by name, in the model's order.
+
+    Args:
+        model: Any module.
+        *where: A name pattern (`*` within one segment, `**` any number of segments, `""` the
+            root), a module class, a module, a predicate of `(name, module)`, or a list of those.
+            Wildcards skip containers that have no `forward`. With none given, `"**"`.
+
+    A module that has several names appears once, under the first that matched.
+
+    Raises:
+        SelectionError: One of `where` matches nothing.
+
+    >>> list(select(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), "*"))
+    ['0', '1']
+    """
+    check_module(model)
+    modules = dict(_named(model, "", ()))
+    names_by_id = {id(module): name for name, module in reversed(modules.items())}
+    matched: set[str] = set()
+    for one in _flattened(where or ("**",)):
+        names = _matches(one, modules, names_by_id)
+        if not names:
+            raise SelectionError(_no_match(one, model, modules))
+        matched.update(names)
+    first: dict[int, str] = {}
+    return {
+        name: module
+        for name, module in modules.items()
+        if name in matched and first.setdefault(id(module), name) == name
+    }
+
+
+def _named(
+    module: nn.Module, name: str, above: tuple[nn.Module, ...]
+) -> Iterator[tuple[str, nn.Module]]:
+    """Every name, where `named_modules` gives one per module or else recurses without end."""
+    yield name, module
+    above = (*above, module)
+    for key, child in _torch.children_of(module).items():
+        if child is not None and child not in above:
+            yield from _named(child, f"{name}.{key}" if name else key, above)
+
+
+def _flattened(where: Iterable[Any]) -> Iterator[Any]:
+    for one in where:
+        yield from one if isinstance(one, list | tuple | set) and one else (one,)
+
+
+def _matches(one: Any, modules: dict[str, nn.Module], names_by_id: dict[int, str]) -> list[str]:
+    if isinstance(one, str):
+        if one in modules or "*" not in one:
+            return [one] if one in modules else []
+        fits = _compile(one).fullmatch
+        return [n for n, m in modules.items() if fits(n and f".{n}") and _torch.has_forward(m)]
+    if isinstance(one, nn.Module):
+        return [names_by_id[id(one)]] if id(one) in names_by_id else []
+    if isinstance(one, type):
+        return [name for name, module in modules.items() if isinstance(module, one)]
+    if callable(one):
+        return [name for name, module in modules.items() if one(name, module)]
+    raise SelectionError(
+        f"Cannot select modules by {one!r}. Give a name pattern, a module class, a module, or a "
+        "predicate of (name, module)."
+    )
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """A regular expression for names in which every segment begins with a dot."""
+    parts: list[str] = []
+    for segment in pattern.split("."):
+        if segment != "**":
+            parts.append(r"\." + "[^.]*".join(map(re.escape, re.split(r"\*+", segment))))
+        elif parts[-1:] != [_ANY_SEGMENTS]:
+            parts.append(_ANY_SEGMENTS)
+    return re.compile("".join(parts))
+
+
+_ANY_SEGMENTS = r"(?:\.[^.]+)*"
+
+
+def _no_match(one: Any, model: nn.Module, modules: dict[str, nn.Module]) -> str:
+    start = f"No module of {name_of(model)} matches"
+    if isinstance(one, str):
+        names = [name for name in modules if name]
+        endings = [name for name in names if name.endswith(f".{one}")][:3]
+        near = dict.fromkeys(endings + get_close_matches(one, names, n=5, cutoff=0))
+        return f"{start} {one!r}. The nearest names are {[*near] or ['']}."
+    if isinstance(one, type):
+        classes = sorted({type(module).__name__ for module in modules.values()})
+        return f"{start} the class {one.__name__}. Its classes are {', '.join(classes)}."
+    if isinstance(one, nn.Module):
+        return f"{start} this {name_of(one)}. Was it taken from another model, or from a copy?"
+    return f"{start} the predicate {name_of(one)}. Its first names are {[*modules][:6]}."

@@ -1,0 +1,1 @@
+"""Captures on disk. `docs/storage.md` describes the format."""

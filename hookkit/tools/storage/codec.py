@@ -1,0 +1,139 @@
+"""Structured values as JSON, with their tensors set aside.
+
+`None`, booleans, integers, finite floats and strings stand for themselves. Anything else is an
+object with one key, which says what it is.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from functools import cache
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookkit._tree.containers import contents_of, field_names
+from hookkit._tree.walk import Ancestors, descend, join
+from hookkit.tools.numbers import local
+from hookkit.tools.snapshot import NotCaptured
+
+Json = Any
+
+_LAYOUTS = {
+    str(layout): layout
+    for layout in (
+        torch.sparse_coo,
+        torch.sparse_csr,
+        torch.sparse_csc,
+        torch.strided,
+        torch.jagged,
+    )
+}
+
+
+def encode(
+    value: Any, on_tensor: Callable[[Tensor], Json], path: str, ancestors: Ancestors = ()
+) -> Json:
+    if isinstance(value, Tensor):
+        return on_tensor(value)
+    contents = contents_of(value)
+    if contents is None:
+        return _encode_plain(value)
+    ancestors = descend(value, path, ancestors)
+    keys = contents[0]
+    children = [
+        encode(child, on_tensor, join(path, key), ancestors)
+        for key, child in zip(*contents, strict=True)
+    ]
+    if field_names(value):
+        return {"namedtuple": [type(value).__name__, list(keys), children]}
+    if isinstance(keys, range):
+        return {"tuple" if isinstance(value, tuple) else "list": children}
+    return {"dict": [[_encode_key(key), child] for key, child in zip(keys, children, strict=True)]}
+
+
+def _encode_plain(value: Any) -> Json:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value) if math.isfinite(value) else {"float": str(float(value))}
+    if isinstance(value, complex):
+        return {"complex": [_encode_plain(value.real), _encode_plain(value.imag)]}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, torch.Size):
+        return {"size": list(value)}
+    return {"omitted": type(value).__name__}
+
+
+def _encode_key(key: Any) -> Json:
+    if type(key) is tuple:
+        return {"tuple": [_encode_key(part) for part in key]}
+    encoded = _encode_plain(key)
+    return str(key) if isinstance(encoded, dict) and "omitted" in encoded else encoded
+
+
+def encode_tensor(tensor: Tensor, put: Callable[[Tensor], Json]) -> Json:
+    """Break a tensor into the dense real ones that safetensors can hold."""
+    tensor = local(tensor)
+    if tensor.is_meta:
+        return {"omitted": "meta Tensor"}
+    if tensor.is_nested:
+        return {"nested": [str(tensor.layout), [encode_tensor(t, put) for t in tensor.unbind()]]}
+    if tensor.is_quantized or tensor.is_mkldnn:
+        return put(tensor.dequantize() if tensor.is_quantized else tensor.to_dense())
+    if tensor.layout is not torch.strided:
+        coo = tensor.to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
+        parts = [encode_tensor(part, put) for part in (coo.indices(), coo.values())]
+        return {"sparse": [str(tensor.layout), list(tensor.shape), *parts]}
+    if tensor.is_complex():
+        return {"complex_tensor": put(torch.view_as_real(tensor.resolve_conj()))}
+    return put(tensor.resolve_neg())
+
+
+def decode(data: Json, sources: Mapping[str, Callable[[Any], Any]]) -> Any:
+    """`sources` reads the objects that refer to something else: "tensor" and "grad"."""
+    if not isinstance(data, dict):
+        return data
+    [(kind, body)] = data.items()
+    if kind in sources:
+        return sources[kind](body)
+    return _DECODERS[kind](body, lambda part: decode(part, sources))
+
+
+@cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    # A new class: the one that the file names is never imported.
+    usable = name.isidentifier() and not keyword.iskeyword(name)
+    return namedtuple(name if usable else "Record", fields, rename=True)
+
+
+def _sparse(body: Any, read: Callable[[Json], Any]) -> Tensor:
+    layout, shape, indices, values = body
+    coo = torch.sparse_coo_tensor(read(indices), read(values), shape, check_invariants=True)
+    return coo.coalesce().to_sparse(layout=_LAYOUTS.get(layout, torch.sparse_coo))
+
+
+_DECODERS: dict[str, Callable[[Any, Callable[[Json], Any]], Any]] = {
+    "tuple": lambda body, read: tuple(map(read, body)),
+    "list": lambda body, read: list(map(read, body)),
+    "dict": lambda body, read: {read(key): read(value) for key, value in body},
+    "namedtuple": lambda body, read: _named_tuple(body[0], tuple(body[1]))(*map(read, body[2])),
+    "float": lambda body, read: float(body),
+    "complex": lambda body, read: complex(*map(read, body)),
+    "bytes": lambda body, read: bytes.fromhex(body),
+    "size": lambda body, read: torch.Size(body),
+    "omitted": lambda body, read: NotCaptured(body),
+    "complex_tensor": lambda body, read: torch.view_as_complex(read(body)),
+    "sparse": _sparse,
+    "nested": lambda body, read: torch.nested.nested_tensor(
+        list(map(read, body[1])), layout=_LAYOUTS[body[0]]
+    ),
+}

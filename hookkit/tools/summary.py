@@ -1,0 +1,77 @@
+"""Statistics for each tensor of a capture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hookkit._text import Table
+from hookkit._tree.walk import leaves_under
+from hookkit.tools import figures
+from hookkit.tools.numbers import numbers_in, shape_of, widened
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Leaf(NamedTuple):
+    module: str
+    call: int
+    path: str
+    phase: str
+    tensor: Tensor
+
+
+def leaves_of(module: str, call: int, phase: str, by_path: dict[str, Any]) -> list[Leaf]:
+    found = dict(leaf for at, value in by_path.items() for leaf in leaves_under(at, value))
+    return [Leaf(module, call, path, phase, tensor) for path, tensor in found.items()]
+
+
+class SummaryRow(NamedTuple):
+    """One tensor. The statistics cover its finite elements, by magnitude if they are complex."""
+
+    module: str
+    call: int
+    path: str
+    phase: str
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+    mean: float | None
+    std: float | None
+    min: float | None
+    max: float | None
+    rms: float | None
+    nonfinite: int
+
+
+class Summary(Table[SummaryRow]):
+    """Values in the order of the forward pass, then gradients in the order of the backward pass."""
+
+    _columns = SummaryRow._fields
+
+    def plot(self) -> Figure:
+        """The root mean square of the activations and gradients, by layer. Needs `plot`."""
+        rows = [row for row in self if row.dtype.is_floating_point or row.dtype.is_complex]
+        points = [figures.Point(r.module, r.phase, r.rms, r.nonfinite > 0) for r in rows]
+        titles = {"forward": "activation scale (RMS)", "backward": "gradient scale (RMS)"}
+        return figures.by_layer(points, titles, flag="holds NaN or inf")
+
+
+def summarize(leaves: Iterable[Leaf]) -> Summary:
+    return Summary([_row(leaf) for leaf in leaves])
+
+
+def _row(leaf: Leaf) -> SummaryRow:
+    numbers = widened(numbers_in(leaf.tensor))
+    finite = numbers[numbers.isfinite()]
+    finite = finite.abs() if finite.is_complex() else finite
+    statistics: list[Any] = [None] * 5
+    if finite.numel():
+        spread = finite.std() if finite.numel() > 1 else finite.new_zeros(())
+        parts = finite.mean(), spread, finite.min(), finite.max(), finite.square().mean().sqrt()
+        statistics = torch.stack(parts).tolist()
+    description = shape_of(leaf.tensor), leaf.tensor.dtype
+    return SummaryRow._make([*leaf[:4], *description, *statistics, numbers.numel() - len(finite)])
