@@ -1,0 +1,150 @@
+"""What hooks should see, by plain autograd on the same program with no writes and no hookkit.
+
+Every variable is a name for some elements of a buffer. A write makes new values for the written
+name and for each name that it was derived from, so the gradient of an old value is well defined.
+"""
+
+from functools import reduce
+from itertools import count
+
+import torch
+
+from tests.backward.programs import COMPUTE, VIEWS, WRITES, interpret, loss_of, starting_tensors
+
+serials = count()
+
+
+class Name:
+    def __init__(self, value, parent=None, view=None, born=0):
+        self.value, self.parent, self.view, self.born = value, parent, view, born
+        self.root = parent.root if parent else self
+        self.serial = next(serials)
+        self.writes = 0
+        self.version = self.root.writes
+        self.watchers = []  # on a root: (name, module, since when) for each hook on its memory
+        self.onlookers = set()  # on a root: modules whose watched name a write has gone around
+
+    def ancestry(self):
+        return [self, *(self.parent.ancestry() if self.parent else ())]
+
+
+class Oracle:
+    def __init__(self, program):
+        self.program = program
+        self.leaves = starting_tensors(program)
+        self.weights = [Name(weight) for weight in self.leaves[2:]]
+        self.clock = 0
+        self.records = []
+        self.wrote = False
+        self.undefined = set()  # modules with an alias whose gradient has no single meaning
+
+    def run(self):
+        top = len(self.program) - 1
+        inputs = self.leaves[: 1 if self.program[top].call_style == "one" else 2]
+        loss_of([self.read(name) for name in self.call(top, [*map(Name, inputs)])]).backward()
+        seen = {}
+        for key, cells in self.records:
+            if any(cells):
+                seen.setdefault(key, []).append([cell[0] if cell else None for cell in cells])
+        return seen
+
+    def read(self, name):
+        if name.version != name.root.writes:
+            self.undefined |= name.root.onlookers
+            name.value, name.version = self._from_root(name), name.root.writes
+        return name.value
+
+    def _from_root(self, name):
+        return name.view(self._from_root(name.parent)).clone() if name.parent else name.value
+
+    def view(self, operation, a):
+        return self._derive(a, VIEWS[operation])
+
+    def _derive(self, a, view=lambda t: t):
+        return Name(view(self.read(a)).clone(), a, view, self.clock)
+
+    def compute(self, operation, a, b, weight):
+        other = self.read(b) if operation == "add" else None
+        return Name(COMPUTE[operation](self.read(a), other, weight.value), born=self.clock)
+
+    def may_write(self, operation, a, b):
+        if a.root.value.is_leaf:
+            return False
+        return operation != "add_" or (a.root is not b.root and a.value.dim() >= b.value.dim())
+
+    def write(self, operation, a, b, weight):
+        self.wrote = True
+        other = self.read(b) if operation == "add_" else None
+        value = WRITES[operation][1](self.read(a), other, weight.value)
+        root, ancestry = a.root, a.ancestry()
+        for name in ancestry[:-1]:
+            whole = self.read(name.parent)
+            places = name.view(torch.arange(whole.numel()).view(whole.shape)).flatten()
+            value = whole.flatten().index_copy(0, places, value.flatten()).view(whole.shape)
+        for name, module, since in root.watchers:
+            below = ancestry[: ancestry.index(name)] if name in ancestry else None
+            if below is None or any(view.serial < since for view in below):
+                root.onlookers.add(module)
+        if a is not root:
+            self.undefined |= root.onlookers
+        root.value, root.watchers = value, []
+        root.version = root.writes = root.writes + 1
+
+    def call(self, number, inputs):
+        hooks = self.program[number].hooks
+        self.clock = start = self.clock + 1
+        versions = {name.root: name.root.writes for name in inputs}
+        given = {name: name for name in inputs}
+        shares = {}
+        if hooks & {"backward", "inputs"}:
+            for name in given:
+                given[name] = inner = self._derive(name)
+                inner.born = start - 0.5  # older than this call, but made by the enclosing one
+                if "inputs" in hooks:
+                    self.records.append(((number, "inputs"), [self._watch(number, inner, True)]))
+                if "backward" in hooks:
+                    shares[name] = self._watch(number, inner, edits=True)
+
+        results = interpret(self, self.program, number, [given[name] for name in inputs])
+
+        written = {root for root, version in versions.items() if root.writes != version}
+        callers = {inner: name for name, inner in given.items() if name.root in written}
+        results = [callers.get(name, name) for name in results]
+        returned, outside = {}, {}
+        if hooks:
+            for name in results:
+                self.read(name)
+        for name in dict.fromkeys(results):
+            returned[name] = name
+            if not hooks & {"backward", "grad"}:
+                continue
+            if name.root in written and name is not name.root:
+                self.undefined |= set(range(number, len(self.program)))  # its callers too
+            if name.born < start and name.root not in written:
+                returned[name] = self._derive(name)
+            if "grad" in hooks:
+                cell = self._watch(number, returned[name], edits=True)
+                self.records.append(((number, "grad"), [cell]))
+            if "backward" in hooks:
+                returned[name].value = returned[name].value.clone()
+                outside[name] = self._watch(number, returned[name], edits=False)
+        if "backward" in hooks:
+            cells = [shares[name] for name in inputs] + [outside[name] for name in results]
+            self.records.append(((number, "backward"), cells))
+        return [returned[name] for name in results]
+
+    def _watch(self, number, name, edits):
+        """Record the gradient of the value that `name` has now, and scale it if the hooks do."""
+        cell, factor = [], self.program[number].factor
+
+        def hook(grad):
+            cell.append(grad)
+            return grad * factor if edits and factor else grad
+
+        # An enclosing call watches later, and must see the gradient first.
+        if not hasattr(name.value, "chain"):
+            chain = name.value.chain = []
+            name.value.register_hook(lambda grad: reduce(lambda g, f: f(g), chain, grad))
+        name.value.chain.insert(0, hook)
+        name.root.watchers.append((name, number, next(serials)))
+        return cell

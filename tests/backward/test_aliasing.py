@@ -1,0 +1,216 @@
+"""In-place writes, views and aliases."""
+
+import pytest
+import torch
+from torch import nn
+
+import hookkit as hk
+from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten
+
+
+def test_in_place_relu(make):
+    relu, x, log = make.like(nn.ReLU, inplace=True), leaf(-1.0, 2.0), Log()
+    make.backward(relu, log.backward)
+    h = 3 * x
+    y = relu(h)
+    y.sum().backward()
+    assert y is h
+    assert x.grad.tolist() == [0, 3]
+    assert log == [(([0, 1],), {}, [1, 1])]
+
+
+@pytest.mark.parametrize("write", [torch.relu_, lambda y: y.__iadd__(y.detach() * 0 + 1)])
+@pytest.mark.parametrize("cls", [nn.Linear, nn.Identity, nn.Flatten])
+@pytest.mark.parametrize("kind", ["backward", "grad", "inputs"])
+def test_output_written_by_the_caller(make, cls, write, kind):
+    module, seen = make.like(cls, *((3, 3) if cls is nn.Linear else ())), []
+    x = torch.randn(2, 4, 3, requires_grad=True)
+    h = 3 * x
+    before = module(h).clone()
+    expected = torch.autograd.grad(write(before.clone()).square().sum(), (before, h, x))
+
+    def backward_hook(module, grad_input, grad_output):
+        seen.extend([grad_output[0], grad_input[0]])
+        return (grad_input[0] * 10,)
+
+    if kind == "backward":
+        make.backward(module, backward_hook)
+    else:
+        make.grad(
+            module, lambda m, p, grad: seen.append(grad) or grad * 10, inputs=kind == "inputs"
+        )
+    write(module(3 * x)).square().sum().backward()
+    right = {"backward": expected[:2], "grad": expected[:1], "inputs": expected[1:2]}[kind]
+    torch.testing.assert_close(seen, list(right))
+    torch.testing.assert_close(x.grad, 10 * expected[2])
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 4, 3)])
+def test_hooks_on_every_layer_of_an_in_place_stack(make, shape):
+    layers = [make.like(nn.Linear, 3, 3), make.like(nn.Identity), make.like(nn.ReLU, inplace=True)]
+    net, x, seen = make.like(nn.Sequential, *layers), torch.randn(shape, requires_grad=True), []
+    h = layers[0](x)
+    y = h.relu()
+    dx, dh, dy = torch.autograd.grad(y.square().sum(), (x, h, y))
+    for module in net.modules():
+        make.backward(module, lambda m, gi, go: seen.append((m, gi[0], go[0])))
+    net(x).square().sum().backward()
+    assert [module for module, *_ in seen] == [*layers[::-1], net]
+    torch.testing.assert_close([row[1:] for row in seen], [(dh, dy), (dh, dh), (dx, dh), (dx, dy)])
+
+
+@pytest.mark.parametrize("result", [lambda x: None, lambda x: x, lambda x: x + 1])
+@pytest.mark.parametrize("part", [lambda h: h, lambda h: h[:1]])
+def test_caller_goes_on_with_a_written_argument(make, result, part):
+    def run(hook):
+        module, x = make(lambda x: result(x.mul_(2))), leaf()
+        if hook:
+            make.backward(module, hook)
+        h = 3 * x
+        skip = 5 * h
+        module(part(h))
+        (h + skip).sum().backward()
+        return listed([h, x.grad])
+
+    log, count = Log(), len(part(leaf()))
+    assert run(log.backward) == run(None)
+    assert [grad_args for grad_args, *_ in log] == [([2] * count,)]
+    assert run(times_ten)[1] == [75, 75 if count == 2 else 18]
+
+
+def test_parameters_are_ready_when_forward_writes_with_them(make):
+    weight, seen, a, b = leaf(), [], leaf(), leaf()
+    module = make(lambda a, b: a.add_(weight) * 2 + 5 * b)
+    make.backward(module, lambda m, gi, go: seen.append(weight.grad.tolist()))
+    make.backward(module, times_ten)
+    module(3 * a, b).sum().backward()
+    assert seen == [[2, 2]]
+    assert listed([a.grad, b.grad]) == [[60, 60], [50, 50]]
+
+
+def test_a_write_can_have_its_nan_removed(make):
+    module, x = make(torch.sqrt_), leaf(0.0, 4.0)
+    make.backward(module, lambda m, gi, go: (gi[0].nan_to_num(0, 0, 0),))
+    module(1 * x).sum().backward()
+    assert x.grad.tolist() == [0, 0.25]
+
+
+def test_write_through_a_returned_view_reaches_the_argument(make):
+    module, x, log = make(lambda x: x[:1]), leaf(), Log()
+    make.backward(module, log.backward)
+    make.backward(module, times_ten)
+    h = 3 * x
+    module(h).mul_(2)
+    h.sum().backward()
+    assert h.tolist() == [6, 6]
+    assert log == [(([2, 0],), {}, [2])]
+    assert x.grad.tolist() == [60, 3]
+
+
+def test_pass_through_sees_only_its_own_uses(make):
+    module, x, log = make(lambda x: x), leaf(), Log()
+    make.grad(module, log.grad)
+    make.backward(module, log.backward)
+    h = 3 * x
+    (2 * module(h) + 5 * h).sum().backward()
+    assert log == [("output", [2, 2]), (([2, 2],), {}, [2, 2])]
+    assert x.grad.tolist() == [21, 21]
+
+
+def test_in_place_residual_around_a_pass_through(make):
+    module, log = make(lambda x: x), Log()
+    make.grad(module, log.grad)
+    h = 3 * leaf()
+    h += 2 * module(h)
+    h.sum().backward()
+    assert log == [("output", [2, 2])]
+
+
+def test_gradients_that_autograd_has_summed_are_reported(make):
+    module, x = make(lambda x: x), leaf()
+
+    def run():
+        h = 3 * x
+        (5 * h + module(h).mul_(2)).sum().backward()
+
+    with make.backward(module, Log().backward), pytest.warns(hk.HookWarning, match="Net shares"):
+        run()
+    assert x.grad.tolist() == [21, 21]
+    make.backward(module, times_ten)
+    with pytest.warns(hk.HookWarning), pytest.raises(hk.HookError, match="cannot edit"):
+        run()
+
+
+def test_aliased_arguments_with_a_write(make):
+    module, x = make(lambda a, b: a.mul_(2)[:1] * b), leaf()
+    make.backward(module, Log().backward)
+    h = 3 * x
+    with pytest.warns(hk.HookWarning, match="Net shares memory with another argument"):
+        module(h, h[:1]).sum().backward()
+    assert x.grad.tolist() == [72, 0]
+
+
+def test_a_view_that_repeats_elements_and_is_then_written(make):
+    module, x = make(lambda x: x.expand(3, 2)), leaf()
+    make.grad(module, Log().grad)
+    h = 3 * x
+    y = module(h)
+    h.mul_(2)
+    with pytest.warns(hk.HookWarning, match="of Net is a view"):
+        y.sum().backward()
+    assert x.grad.tolist() == [18, 18]
+
+
+def test_a_returned_parameter_that_is_updated_and_used_again(make):
+    weight = leaf()
+    module = make(lambda: weight)
+    make.grad(module, grad_times_ten)
+    y = module()
+    with torch.no_grad():
+        weight += 1
+    with pytest.warns(hk.HookWarning, match="of Net is a view"):
+        y.sum().backward()
+    assert weight.grad.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("source", [leaf, lambda: torch.ones(1, 2)[0].requires_grad_()])
+def test_writes_under_no_grad_and_into_leaves(make, source):
+    def clip(x):
+        with torch.no_grad():
+            x.clamp_(max=0.5)
+        return 3 * x
+
+    module, writer, x = make(clip), make(torch.relu_), source()
+    make.backward(module, times_ten)
+    make.backward(writer, times_ten)
+    module(x).sum().backward()
+    assert listed([x, x.grad]) == [[0.5, 0.5], [30, 30]]
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        writer(x)
+
+
+def test_a_change_of_shape_reaches_the_caller(make):
+    module, x = make(lambda x: 2 * x.unsqueeze_(0)), leaf()
+    make.backward(module, times_ten)
+    h = 3 * x
+    (module(h) + h).sum().backward()
+    assert h.shape == (1, 2)
+    assert x.grad.tolist() == [63, 63]
+
+
+def test_saved_tensors_are_still_checked(make):
+    module = make(torch.exp)
+    make.backward(module, Log().backward)
+    module(leaf()).sum().backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        module(leaf()).mul_(2).sum().backward()
+
+
+def test_activations_are_not_copied(make):
+    inside = []
+    module = make(lambda x: inside.extend([x, 3 * x]) or (inside[1], inside[1][0], x))
+    make.backward(module, times_ten)
+    make.grad(module, grad_times_ten)
+    h = 2 * leaf()
+    pointers = [tensor.data_ptr() for tensor in (*module(h), inside[0])]
+    assert pointers == [inside[1].data_ptr()] * 2 + [h.data_ptr()] * 2

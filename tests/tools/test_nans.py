@@ -1,0 +1,106 @@
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import hookkit as hk
+
+
+class Around(nn.Module):
+    """Its own code runs between its two children."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.before, self.function, self.after = nn.Linear(2, 2), function, nn.Linear(2, 2)
+
+    def forward(self, *, x, mask=None):
+        return {"y": self.after(self.function(self.before(x))), "mask": mask}
+
+
+class Model(nn.Module):
+    def __init__(self, function=torch.tanh):
+        super().__init__()
+        self.stem, self.block = nn.Linear(2, 2), Around(function)
+
+    def forward(self, x, mask=None):
+        return self.block(x=self.stem(x), mask=mask)["y"]
+
+
+def failure(model, x=None, loss=torch.sum, **options):
+    with pytest.raises(hk.NonFiniteError) as caught, hk.find_nans(model, **options):
+        loss(model(torch.ones(2) if x is None else x)).backward()
+    assert not hk.list_hooks(model)
+    assert not any(p._backward_hooks for p in model.parameters())
+    error = pickle.loads(pickle.dumps(caught.value))
+    return (error.module, error.path, error.phase), str(error)
+
+
+def test_born_in_forward():
+    where, message = failure(Model(lambda h: (-h.abs()).log()))
+    assert where == ("block", "output.y", "forward")
+    assert "inputs held none. Its weights held none" in message
+
+
+def test_already_in_the_weights():
+    model = Model()
+    model.block.before.weight.data[0] = math.nan
+    where, message = failure(model)
+    assert where == ("block.before", "output", "forward")
+    assert "weights already held one, at 'weight'" in message
+
+
+def test_already_in_the_input():
+    where, message = failure(Model(), torch.tensor([math.nan, 1]))
+    assert where == ("stem", "output", "forward")
+    assert "inputs already held one, at 'input.input'" in message
+
+
+def test_an_in_place_module_is_judged_by_its_input_before_the_write(make):
+    model = nn.Sequential(nn.Identity(), make(torch.sqrt_))
+    where, message = failure(model, -torch.ones(2))
+    assert where == ("1", "output", "forward")
+    assert "inputs held none" in message
+
+
+def test_born_in_backward():
+    where, message = failure(Model(lambda h: (0 * h).sqrt()))
+    assert where == ("block", "input.x", "backward")
+    assert "gradients held none" in message
+
+
+def test_born_in_backward_where_only_a_weight_has_a_gradient():
+    model = Model(lambda h: (0 * h).sqrt())
+    model.stem.requires_grad_(False)
+    where, _ = failure(model)
+    assert (where[0], where[1].partition(".")[0], where[2]) == ("block", "before", "backward")
+
+
+def test_born_in_the_loss():
+    where, message = failure(Model(), loss=lambda y: (0 * y).sqrt().sum())
+    assert where == ("block.after", "input.input", "backward")
+    assert "output's gradients already held one" in message
+
+
+def test_infinities_only_on_request():
+    model = Model()
+    model.block.after.bias.data[0] = math.inf
+    with hk.find_nans(model):
+        model(torch.ones(2))
+    assert failure(model, inf=True)[0] == ("block.after", "output", "forward")
+
+
+@pytest.mark.parametrize("inf", [False, True])
+def test_a_mask_raises_no_alarm(inf):
+    mask = nn.Transformer.generate_square_subsequent_mask(3)
+    layer, model = nn.TransformerEncoderLayer(4, 2, 8), Model()
+    with hk.find_nans(layer, inf=inf), hk.find_nans(model, inf=inf):
+        layer(torch.randn(3, 1, 4), mask).sum().backward()
+        model(torch.ones(2), mask).sum().backward()
+    assert all(p.grad.isfinite().all() for p in layer.parameters())
+
+
+def test_a_model_that_never_ran():
+    with pytest.warns(hk.HookWarning, match="never ran"), hk.find_nans(Model()):
+        pass
