@@ -78,8 +78,8 @@ class PreAdapter(Entry):
             return checked_pair(self.hook, module, result)
         if not isinstance(result, tuple):
             return (result,), kwargs
-        is_pair = len(result) == 2 and isinstance(result[0], tuple) and isinstance(result[1], dict)
-        if not is_pair or result is args:
+        # Dynamo cannot trace `is` on tuples, so that comes last.
+        if not _is_pair(result) or (_is_pair(args) and result is args):
             return result, kwargs
         new_args, changes = result
         if len(changes) < len(kwargs) and not self.has_warned:
@@ -95,6 +95,10 @@ class PreAdapter(Entry):
                 f"{omitted}, but a returned dict is merged, so they are still passed. To drop one, "
                 f"delete it from the kwargs that the hook was given: del kwargs[{omitted[0]!r}]."
             )
+
+
+def _is_pair(value: Args) -> bool:
+    return len(value) == 2 and isinstance(value[0], tuple) and isinstance(value[1], dict)
 
 
 class Spent:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -17,7 +17,19 @@ from hookkit._handle import Handle
 from hookkit._listing import hooks_on
 from hookkit._pipeline import run_pipeline
 from hookkit._torch import FORWARD_HOOKS, PRE_HOOKS, needs_torch_dispatch
-from hookkit._types import BackwardHook, ForwardHook, GradHook, M, P, PreHook, R, TypedModule
+from hookkit._types import (
+    AnyHook,
+    BackwardHook,
+    GradHook,
+    Impossible,
+    LongForwardHook,
+    M,
+    P,
+    PreHook,
+    R,
+    ShortForwardHook,
+    TypedModule,
+)
 
 
 class HookMixin(nn.Module):
@@ -39,7 +51,7 @@ class HookMixin(nn.Module):
         """Run the pre-hooks, `forward` and the forward hooks."""
         # Most calls take the shortcut in `_make_call`, and come here only when torch must see them.
         if is_dynamo_compiling():
-            _guard_on_hook_counts(self)
+            _guard_on_empty_tables(self)
         return super().__call__(*args, **kwargs)  # type: ignore[misc, no-any-return]
 
     def register_forward_pre_hook(  # type: ignore[override]
@@ -54,9 +66,36 @@ class HookMixin(nn.Module):
             self, hook, prepend=prepend, with_kwargs=with_kwargs
         )
 
-    def register_forward_hook(  # type: ignore[override]
+    @overload  # type: ignore[override]
+    def register_forward_hook(
         self: TypedModule[M, ..., R],
-        hook: ForwardHook[M, R],
+        hook: ShortForwardHook[M, R],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+        always_call: bool = False,
+    ) -> Handle: ...
+    @overload
+    def register_forward_hook(
+        self: TypedModule[M, ..., R],
+        hook: LongForwardHook[M, R],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+        always_call: bool = False,
+    ) -> Handle: ...
+    @overload
+    def register_forward_hook(
+        self: Impossible,
+        hook: AnyHook,
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+        always_call: bool = False,
+    ) -> Handle: ...
+    def register_forward_hook(
+        self: Any,
+        hook: AnyHook,
         *,
         prepend: bool = False,
         with_kwargs: bool | None = None,
@@ -67,9 +106,13 @@ class HookMixin(nn.Module):
             self, hook, prepend=prepend, with_kwargs=with_kwargs, always_call=always_call
         )
 
-    def register_backward_hook(  # type: ignore[override]
+    @overload  # type: ignore[override]
+    def register_backward_hook(
         self: TypedModule[M, ..., R], hook: BackwardHook[M, R], *, prepend: bool = False
-    ) -> Handle:
+    ) -> Handle: ...
+    @overload
+    def register_backward_hook(self: Impossible, hook: AnyHook) -> Handle: ...
+    def register_backward_hook(self: Any, hook: AnyHook, *, prepend: bool = False) -> Handle:
         """See [`register_backward_hook`][hookkit.register_backward_hook]."""
         return _register.register_backward_hook(self, hook, prepend=prepend)
 
@@ -121,9 +164,13 @@ def _has_plain_call(cls: type[HookMixin]) -> bool:
     return not own and not _torch.has_own_dispatch(cls)
 
 
-def _guard_on_hook_counts(module: object) -> int:
-    """Dynamo does not guard on an empty hook table, unless it is read through `__dict__`."""
-    return sum([len(module.__dict__[name]) for name in _torch.ALL_TABLES])
+def _guard_on_empty_tables(module: object) -> int:
+    """Dynamo does not guard on an empty hook table, unless it is read through `__dict__`.
+
+    A table with hooks is left alone: read in that way, each new id would compile anew.
+    """
+    empty = [name for name in _torch.ALL_TABLES if not getattr(module, name)]
+    return sum([len(module.__dict__[name]) for name in empty])
 
 
 def _is_written_for_torchscript(kind: str, hook: object) -> bool:

@@ -47,6 +47,16 @@ def gather(trees: Sequence[T], device: torch.device | str | int, dim: int = 0) -
 class DataParallel(nn.DataParallel[M]):
     """torch's `DataParallel`, splitting and joining with `scatter` and `gather`."""
 
+    def __init__(
+        self,
+        module: M,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        dim: int = 0,
+    ) -> None:
+        super().__init__(module, device_ids, output_device, dim)
+        self.dim: int = dim  # torch leaves it unset where there is no GPU
+
     def scatter(
         self,
         inputs: tuple[Any, ...],

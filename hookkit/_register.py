@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import nn
@@ -15,7 +15,17 @@ from hookkit._errors import HookError, name_of
 from hookkit._handle import Handle
 from hookkit._signature import is_long_form
 from hookkit._tables import Tables, lock, new_id, shares_tables, tables_of, unshare_tables
-from hookkit._types import BackwardHook, ForwardHook, GradHook, M, PreHook, R, TypedModule
+from hookkit._types import (
+    BackwardHook,
+    ForwardHook,
+    GradHook,
+    LongForwardHook,
+    M,
+    PreHook,
+    R,
+    ShortForwardHook,
+    TypedModule,
+)
 
 
 def register_forward_pre_hook(
@@ -44,6 +54,25 @@ def register_forward_pre_hook(
     return Handle(key, tables)
 
 
+# Overloads, since mypy cannot infer a lambda's parameters from a union.
+@overload
+def register_forward_hook(
+    module: TypedModule[M, ..., R],
+    hook: ShortForwardHook[M, R],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
+@overload
+def register_forward_hook(
+    module: TypedModule[M, ..., R],
+    hook: LongForwardHook[M, R],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
 def register_forward_hook(
     module: TypedModule[M, ..., R],
     hook: ForwardHook[M, R],

@@ -134,6 +134,38 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+def break_graph_if_written(clone: Tensor, reason: str) -> None:
+    """Traced code sees only a symbol for a version counter, but the tracer knows the number."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_if_written)
+
+
+def _break_if_written(tracer: Any) -> None:
+    if tracer.get_local("clone").as_fake()._version:
+        tracer.graph_break(tracer.get_local("reason").as_python_constant())
+
+
+def break_graph_if_base_is_known(view: Tensor, reason: str) -> None:
+    """Lets pass only a view of something that the model never held, as a 3-D `linear` gives."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_if_base_is_known)
+
+
+def _break_if_base_is_known(tracer: Any) -> None:
+    view = tracer.get_local("view")
+    sources = [node.meta.get("example_value") for node in view.as_proxy().node.all_input_nodes]
+    if any(isinstance(s, Tensor) and owner_of(s) is view.as_fake()._base for s in sources):
+        tracer.graph_break(tracer.get_local("reason").as_python_constant())
+
+
+def constant_under_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def is_being_exported() -> bool:
     """Whether fx, `torch.export` or `jit.trace` is recording a program that outlives its hooks."""
     return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or torch.compiler.is_exporting()
@@ -143,6 +175,12 @@ def is_being_exported() -> bool:
 
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 """The tensor that a view looks into. An in-place write on the view changes *its* history."""
+
+
+def owner_of(tensor: Tensor) -> Tensor:
+    """A view's base, or else the tensor itself. Dynamo can trace this, unlike `base_of`."""
+    return tensor if tensor._base is None else tensor._base
+
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 """The count of in-place writes, shared by all views and detached aliases of one tensor."""

@@ -28,6 +28,15 @@ class TypedModule(Protocol[M_co, P, R_co]):
     def eval(self) -> M_co: ...
 
 
+class Impossible(Protocol):
+    """The `self` of an overload that is never chosen.
+
+    pyright rejects `class X(HookMixin, nn.Linear)` unless some overload is as wide as torch's.
+    """
+
+    def __no_module_has_this__(self) -> None: ...
+
+
 LongPreHook: TypeAlias = Callable[[M, Args, Kwargs], object]
 ShortPreHook: TypeAlias = Callable[[M, Args], object]
 LongForwardHook: TypeAlias = Callable[[M, Args, Kwargs, R], R | None]

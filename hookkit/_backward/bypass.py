@@ -26,6 +26,7 @@ REROUTED = "hookkit.rerouted"
 
 _WRITE_THROUGH_VIEW = "torch::autograd::CopySlices"
 _RENEWED_VIEW = "AsStridedBackward0"
+_COMPILED = "CompiledFunctionBackward"
 _REMEDY = "Make that write out of place, or clone the output before it."
 
 
@@ -109,12 +110,14 @@ class Bypass:
             return Route.DIRECT
         edge = base, self._base_output
         separable = self.region.is_separable()
-        if separable and self._is_plain and not self._is_bypassed(graph, edge):
+        # A compiled graph that writes into one of two aliases reads both from their base.
+        compiled = any(n.name() == _COMPILED and self._is_later(n) for n, _ in _users(graph, edge))
+        if separable and self._is_plain and not compiled and not self._is_bypassed(graph, edge):
             return Route.DIRECT
         if not (separable and self._can_listen):
             self._warn_of_loss()
             return Route.DIRECT
-        if self._is_only_use(graph, edge):
+        if not compiled and self._is_only_use(graph, edge):
             return Route.BASE
         warn(f"{self._mixed_message()} Hooks see their sum. {_REMEDY}")
         return Route.MIXED

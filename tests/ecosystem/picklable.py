@@ -1,0 +1,49 @@
+"""A model with every kind of hook. `tests/fixtures/hooked-v1.pt` holds one, so these names stay."""
+
+import torch
+from torch import nn
+
+import hookkit as hk
+
+
+class Triple(hk.HookableModule):
+    def forward(self, x, shift=0):
+        return 3 * x + shift
+
+    def add_one(self, module, args, output):
+        return output + 1
+
+
+def shift(module, args, kwargs):
+    return args, {"shift": 1}
+
+
+def double(module, args, kwargs, output):
+    return 2 * output
+
+
+def times_five(module, grad_input, grad_output):
+    return (5 * grad_input[0],)
+
+
+def times_seven(module, path, grad):
+    return 7 * grad
+
+
+def build():
+    model = nn.Sequential(Triple(), nn.Identity())
+    model[0].register_forward_pre_hook(shift)
+    model[0].handle = model[0].register_forward_hook(model[0].add_one, always_call=True)
+    model[0].register_backward_hook(times_five)
+    hk.register_forward_hook(model[1], double)
+    model[1].handle = hk.register_grad_hook(model[1], times_seven)
+    return model
+
+
+def value_and_gradient(model):
+    x = torch.ones((), requires_grad=True)
+    y = model(x)
+    return y.item(), torch.autograd.grad(y, x)[0].item()
+
+
+EXPECTED = (3 + 1 + 1) * 2, 3 * 5 * 2 * 7

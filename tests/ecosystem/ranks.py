@@ -1,0 +1,87 @@
+"""Run by `test_distributed.py`, once in each of two processes: RANK FOLDER."""
+
+import os
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import hookkit as hk
+
+
+def build(mixin):
+    """A model with all four hooks, each of which changes the result."""
+
+    def like(cls):
+        return type(cls.__name__, (hk.HookMixin, cls), {}) if mixin else cls
+
+    torch.manual_seed(0)
+    linear = like(nn.Linear)
+    model = like(nn.Sequential)(linear(4, 8), like(nn.Tanh)(), linear(8, 4))
+    for module in model.modules():
+        hk.register_forward_pre_hook(module, lambda m, args, kwargs: args[0] * 0.9)
+        hk.register_forward_hook(module, lambda m, args, kwargs, output: output * 1.1)
+        hk.register_backward_hook(module, lambda m, gi, go: hk.map_leaves(lambda g: g * 2, gi))
+        hk.register_grad_hook(module, lambda m, path, grad: grad * 3)
+    return model
+
+
+def gradients(model, x):
+    model(x).square().mean().backward()
+    grads = [p.grad for p in model.parameters()]
+    return [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in grads]
+
+
+def sharded(model, mesh):
+    for module in model[0], model[2], model:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def split(model, mesh):
+    plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
+    return parallelize_module(model, mesh, plan)
+
+
+def main(rank, folder):
+    mesh, x = init_device_mesh("cpu", (2,)), torch.arange(16.0).view(4, 4) / 16
+    for mixin in True, False:
+        expected, half = gradients(build(mixin), x), x.chunk(2)[rank]
+        ddp = nn.parallel.DistributedDataParallel(build(mixin))
+        assert_close(gradients(ddp, half), expected, rtol=1e-4, atol=1e-4)
+        assert_close(gradients(sharded(build(mixin), mesh), half), expected, rtol=1e-4, atol=1e-4)
+        assert_close(gradients(split(build(mixin), mesh), x), expected, rtol=1e-4, atol=1e-4)
+
+    whole, model = build(mixin=False), split(build(mixin=False), mesh)
+    with hk.capture(whole, "0", grads=True) as plain:
+        gradients(whole, x)
+    with (
+        hk.capture(model, "0", grads=True) as acts,
+        hk.capture(model, "0", to=folder / "acts"),
+        hk.find_nans(model),
+    ):
+        gradients(model, x)
+    assert_close(acts["0"].full_tensor(), plain["0"])
+    assert_close(acts.grads["0"].full_tensor(), plain.grads["0"])
+    assert acts.summary()[0].shape == (4, 8)
+    assert_close(hk.load(folder / "acts")["0"], plain["0"].chunk(2, dim=1)[rank])
+    torch.save(plain["0"], folder / f"expected-{rank}.pt")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", hk.HookWarning)
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    store = (folder / "store").as_uri()
+    distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    main(rank, folder)
+    distributed.barrier()
+    distributed.destroy_process_group()

@@ -1,0 +1,112 @@
+"""Programs that both checkers accept, with no generics, casts or ignores."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from typing_extensions import assert_type
+
+import hookkit as hk
+from tests.typing.models import Linear, Net, Out, Plain
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+x, net = torch.ones(3), Net()
+
+
+class Deeper(Net):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner = Linear(3, 3)
+        self.register_forward_hook(self.note)
+
+    def note(self, module: Net, args: Args, output: Out) -> None:
+        assert_type(self.inner(output.logits), Tensor)
+
+
+assert_type(net(x, scale=2.0), Out)
+assert_type(Deeper()(x=x), Out)
+assert_type(Linear(3, 3)(x), Tensor)
+as_module: nn.Module = net
+
+
+def long_pre(module: Net, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    return args, kwargs
+
+
+def short_pre(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return args[0]
+
+
+def long_forward(module: Net, args: Args, kwargs: Kwargs, output: Out) -> Out | None:
+    return output
+
+
+def any_forward(module: nn.Module, args: Args, output: object) -> None:
+    pass
+
+
+def named_forward(name: str, module: nn.Linear, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output
+
+
+def long_backward(module: Net, args: Args, kwargs: Kwargs, grad: Out) -> tuple[Args, Kwargs]:
+    return args, kwargs
+
+
+def short_backward(
+    module: nn.Module, grad_input: tuple[Tensor | None, ...], grad_output: tuple[Tensor, ...]
+) -> tuple[Tensor | None, ...]:
+    return grad_input
+
+
+def clip(module: nn.Module, path: str, grad: Tensor) -> Tensor:
+    return grad.clamp(-1, 1)
+
+
+assert_type(net.register_forward_pre_hook(long_pre, with_kwargs=True), hk.Handle)
+net.register_forward_pre_hook(short_pre, prepend=True)
+net.register_forward_hook(long_forward, always_call=True)
+net.register_forward_hook(any_forward)
+net.register_forward_hook(lambda module, args, output: Out(output.logits * module.width))
+net.register_forward_hook(lambda module, args, kwargs, output: Out(output.logits))
+net.register_forward_pre_hook(lambda module, args: None)
+net.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs))
+net.register_backward_hook(long_backward)
+net.register_backward_hook(short_backward)
+net.register_backward_hook(lambda module, grad_input, grad_output: None)
+net.register_grad_hook(clip, inputs=True)
+Deeper().register_forward_hook(long_forward)
+Linear(3, 3).register_forward_hook(partial(named_forward, "name"))
+
+handle: RemovableHandle = hk.register_forward_hook(nn.Linear(3, 3), partial(named_forward, "name"))
+hk.register_forward_hook(Plain(), lambda module, args, output: (output[0], output[1] + 1))
+hk.register_forward_hook(as_module, any_forward)
+hk.register_forward_hook(nn.Sequential(), any_forward)
+hk.register_forward_hook(nn.LSTM(3, 3), any_forward)
+hk.register_forward_pre_hook(net, long_pre)
+hk.register_backward_hook(Plain(), short_backward)
+with hk.register_grad_hook(Plain(), lambda module, path, grad: grad * len(path)) as entered:
+    assert_type(entered, hk.Handle)
+
+pre: hk.PreHook[Net] = long_pre
+forward: hk.ForwardHook[Net, Out] = long_forward
+backward: hk.BackwardHook[Net, Out] = long_backward
+grad: hk.GradHook = clip
+net.register_forward_pre_hook(pre)
+net.register_forward_hook(forward)
+net.register_backward_hook(backward)
+net.register_grad_hook(grad)
+
+assert_type(hk.map_leaves(torch.neg, net(x)), Out)
+assert_type(hk.scatter(net(x), ["cpu"]), list[Out])
+assert_type(hk.select(net, "*", nn.Linear, net, lambda name, module: True), dict[str, nn.Module])
+with hk.capture(net, "") as acts, hk.patch(net, "", lambda out: out), hk.find_nans(net):
+    assert_type(acts.grads, hk.Capture)
+
+
+def register_any_form(hook: hk.ForwardHook[Net, Out]) -> None:
+    net.register_forward_hook(hook)
+    hk.register_forward_hook(net, hook)

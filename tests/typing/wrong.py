@@ -1,0 +1,81 @@
+"""Mistakes that both checkers reject. Each line that says `wrong` must be flagged, and no other."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import hookkit as hk
+from tests.typing.models import Linear, Net, Out, Plain
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+x, net = torch.ones(3), Net()
+
+
+def one_parameter(module: Net) -> None: ...
+def five_parameters(module: Net, a: Any, b: Any, c: Any, d: Any) -> None: ...
+def pre_for_conv(module: nn.Conv1d, args: Args) -> None: ...
+def pre_with_list(module: Net, args: list[Tensor]) -> None: ...
+def pre_with_int_keys(module: Net, args: Args, kwargs: dict[int, Any]) -> None: ...
+def forward_for_conv(module: nn.Conv1d, args: Args, output: Any) -> None: ...
+def takes_tensor(module: nn.Module, args: Args, output: Tensor) -> None: ...
+def long_takes_tensor(module: Net, args: Args, kwargs: Kwargs, output: Tensor) -> None: ...
+def takes_out(module: nn.Module, args: Args, output: Out) -> None: ...
+def kwargs_for_output(module: Net, args: Args, kwargs: Kwargs) -> None: ...
+def grad_without_path(module: Net, grad: Tensor) -> None: ...
+def grad_swapped(module: Net, grad: Tensor, path: str) -> None: ...
+def grad_for_net(module: Net, path: str, grad: Tensor) -> None: ...
+
+
+def returns_tensor(module: Net, args: Args, output: Out) -> Tensor:
+    return x
+
+
+def bare_gradient(module: Net, grad_input: Args, grad_output: Args) -> Tensor:
+    return x
+
+
+def only_kwargs(module: Net, args: Args, kwargs: Kwargs, grad_output: Out) -> Kwargs:
+    return kwargs
+
+
+def grad_returns_float(module: Net, path: str, grad: Tensor) -> float:
+    return 1.0
+
+
+net()  # wrong: a missing argument
+net("text")  # wrong: the argument's type
+net(x, 2.0)  # wrong: keyword-only
+net(x, scale="big")  # wrong: the keyword's type
+net(x, size=2)  # wrong: no such keyword
+net(x).hidden  # wrong: no such field
+as_tensor: Tensor = net(x)  # wrong: the result's type
+Linear(3, 3)(x, x)  # wrong: too many for the base's forward
+net.register_forward_pre_hook(one_parameter)  # wrong: too few parameters
+net.register_forward_pre_hook(pre_for_conv)  # wrong: another module's hook
+net.register_forward_pre_hook(pre_with_list)  # wrong: args is a tuple
+net.register_forward_pre_hook(pre_with_int_keys)  # wrong: kwargs has names
+net.register_forward_hook(3)  # wrong: not callable
+net.register_forward_hook(five_parameters)  # wrong: too many parameters
+net.register_forward_hook(forward_for_conv)  # wrong: another module's hook
+net.register_forward_hook(takes_tensor)  # wrong: the output's type, short form
+net.register_forward_hook(long_takes_tensor)  # wrong: the output's type, long form
+net.register_forward_hook(returns_tensor)  # wrong: returns another type
+net.register_forward_hook(kwargs_for_output)  # wrong: the output is missing
+net.register_forward_hook(takes_out, always=True)  # wrong: no such option
+net.register_forward_hook(takes_out, True)  # wrong: options are keyword-only
+net.register_forward_hook(lambda module, args, output: output.hidden)  # wrong: in a lambda
+net.register_backward_hook(bare_gradient)  # wrong: not in a tuple
+net.register_backward_hook(only_kwargs)  # wrong: not a pair
+net.register_backward_hook(long_takes_tensor)  # wrong: the gradient's structure
+net.register_grad_hook(grad_without_path)  # wrong: no path
+net.register_grad_hook(grad_swapped)  # wrong: the order
+net.register_grad_hook(grad_returns_float)  # wrong: not a tensor
+Linear(3, 3).register_forward_hook(takes_out)  # wrong: the base's output
+hk.register_forward_hook(nn.Linear(3, 3), takes_out)  # wrong: a plain module's output
+hk.register_forward_hook(nn.Linear(3, 3), forward_for_conv)  # wrong: a plain module's class
+hk.register_forward_hook(Plain(), takes_tensor)  # wrong: a tuple output
+hk.register_forward_hook(x, takes_tensor)  # wrong: not a module
+hk.register_grad_hook(Plain(), grad_for_net)  # wrong: another module's hook
+alias: hk.ForwardHook[Net, Out] = takes_tensor  # wrong: against the alias
