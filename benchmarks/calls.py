@@ -1,0 +1,83 @@
+"""Time per call, as a ratio to torch's own hooks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import hookkit as hk
+from benchmarks.timing import fastest, report
+
+
+class Ours(hk.HookableModule):
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Theirs(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class OursScaled(hk.HookableModule):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 3
+
+
+class TheirsScaled(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 3
+
+
+def two(module: Any, a: Any) -> None: ...
+def three(module: Any, a: Any, b: Any) -> None: ...
+def four(module: Any, a: Any, b: Any, c: Any) -> None: ...
+
+
+def forward_row(label: str, ours: nn.Module, pre: int, post: int, *, long: bool = True) -> None:
+    theirs, x = Theirs(), torch.ones(1)
+    before: Callable[..., None] = three if long else two
+    after: Callable[..., None] = four if long else three
+    for _ in range(pre):
+        hk.register_forward_pre_hook(ours, before)
+        theirs.register_forward_pre_hook(before, with_kwargs=long)
+    for _ in range(post):
+        hk.register_forward_hook(ours, after)
+        theirs.register_forward_hook(after, with_kwargs=long)
+    report(label, *fastest(partial(ours, x), partial(theirs, x), number=2000, repeats=60))
+
+
+def backward_row(label: str, register: Callable[..., object], native: str, hook: Any) -> None:
+    """What the hook adds to a forward and backward pass."""
+    x, grad = torch.ones(4, requires_grad=True), torch.ones(4)
+    modules = OursScaled(), OursScaled(), TheirsScaled(), TheirsScaled()
+    register(modules[0], three)
+    getattr(modules[2], native)(hook)
+
+    def step(module: nn.Module) -> None:
+        module(x).backward(grad)
+
+    times = fastest(*[partial(step, module) for module in modules], number=100, repeats=150)
+    report(label, times[0] - times[1], times[2] - times[3])
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    forward_row("HookableModule, no hooks", Ours(), 0, 0)
+    forward_row("one forward hook, long form", Ours(), 0, 1)
+    forward_row("8 pre-hooks and 8 forward hooks, long form", Ours(), 8, 8)
+    forward_row("8 pre-hooks and 8 forward hooks, short form", Ours(), 8, 8, long=False)
+    backward_row(
+        "added by a backward hook", hk.register_backward_hook, "register_full_backward_hook", three
+    )
+    backward_row(
+        "added by a grad hook", hk.register_grad_hook, "register_full_backward_pre_hook", two
+    )
+    forward_row("a forward hook without the mixin, long form", Theirs(), 0, 1)
+    forward_row("a forward hook without the mixin, short form", Theirs(), 0, 1, long=False)
+
+
+if __name__ == "__main__":
+    main()
