@@ -46,7 +46,7 @@ def forward_row(label: str, ours: nn.Module, pre: int, post: int, *, long: bool 
     for _ in range(post):
         hk.register_forward_hook(ours, after)
         theirs.register_forward_hook(after, with_kwargs=long)
-    report(label, *fastest(partial(ours, x), partial(theirs, x), number=2000, repeats=60))
+    report(label, *fastest(partial(ours, x), partial(theirs, x), number=100, repeats=1500))
 
 
 def backward_row(label: str, register: Callable[..., object], native: str, hook: Any) -> None:
@@ -59,7 +59,7 @@ def backward_row(label: str, register: Callable[..., object], native: str, hook:
     def step(module: nn.Module) -> None:
         module(x).backward(grad)
 
-    times = fastest(*[partial(step, module) for module in modules], number=100, repeats=150)
+    times = fastest(*[partial(step, module) for module in modules], number=10, repeats=2000)
     report(label, times[0] - times[1], times[2] - times[3])
 
 

@@ -13,12 +13,14 @@ def fastest(*jobs: Job, number: int, repeats: int) -> list[float]:
     for job in jobs:
         job()
     gc.collect()
+    gc.disable()  # as `timeit` does: a full collection costs by the size of the whole process
     for _ in range(repeats):
         for index, job in enumerate(jobs):
             start = perf_counter()
             for _ in range(number):
                 job()
             best[index] = min(best[index], (perf_counter() - start) / number)
+    gc.enable()
     return best
 
 

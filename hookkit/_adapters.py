@@ -5,6 +5,7 @@ Pickled modules name these classes and their attributes, so both stay as they ar
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -24,7 +25,7 @@ class _NotScriptableError(HookError, AttributeError):
     """Also an `AttributeError`, so that code that merely looks for a name carries on."""
 
 
-class Entry:
+class _Adapter:
     """A callable of ours in one of torch's tables."""
 
     @property
@@ -33,7 +34,7 @@ class Entry:
         raise _NotScriptableError(SCRIPT_REFUSAL)
 
 
-class ForwardAdapter(Entry):
+class ForwardAdapter(_Adapter):
     """A forward hook of the long form."""
 
     def __init__(self, hook: AnyHook) -> None:
@@ -41,12 +42,13 @@ class ForwardAdapter(Entry):
 
     @_torch.inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
+        hook = self.hook
         if output is ...:  # called in the short form, so `kwargs` is the output
-            return self.hook(module, args, _torch.kwargs_of_current_call(), kwargs)
-        return self.hook(module, args, kwargs, output)
+            return hook(module, args, _torch.kwargs_of_current_call(), kwargs)
+        return hook(module, args, kwargs, output)
 
 
-class PreAdapter(Entry):
+class PreAdapter(_Adapter):
     """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
 
     def __init__(self, hook: AnyHook, *, merges: bool) -> None:
@@ -112,7 +114,7 @@ class Spent:
 
 def checked_pair(hook: AnyHook, module: nn.Module, result: Any) -> tuple[Args, Kwargs]:
     """The result of a pre-hook that was registered with `with_kwargs=True`."""
-    if isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "keys"):
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], (dict, Mapping)):
         return result
     raise HookError(
         f"The pre-hook {name_of(hook)} on {name_of(module)} returned a {type(result).__name__}. "

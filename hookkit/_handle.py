@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import Self
 
-from hookkit._tables import WATCH_ID, Tables, lock, retire_id
+from hookkit._tables import Tables, lock, retire_id
 
 
 class Handle(RemovableHandle):
@@ -35,11 +35,7 @@ class Handle(RemovableHandle):
     def remove(self) -> None:
         """Remove the hook. Safe to call twice, during a call, or after the module is gone."""
         with lock:
-            tables = self._live_tables()
-            tables.discard(self.id)
-            entry = tables.pre.get(WATCH_ID) or tables.forward.get(WATCH_ID)
-            if entry is not None:
-                entry.watch.remove(self.id, tables)
+            self._live_tables().remove(self.id)
 
     def _live_tables(self) -> Tables:
         tables = [reference() for reference in self._tables]

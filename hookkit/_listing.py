@@ -10,7 +10,6 @@ from torch import nn
 
 from hookkit import _torch
 from hookkit._adapters import ForwardAdapter, PreAdapter, Spent
-from hookkit._backward.watch import Watch
 from hookkit._errors import name_of
 from hookkit._register import check_module
 from hookkit._tables import WATCH_ID, tables_of
@@ -62,8 +61,8 @@ def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
         for key, entry in [*table.items()]:
             if key != WATCH_ID:
                 yield kind, entry.hook if isinstance(entry, PreAdapter | ForwardAdapter) else entry
-    if (watch := Watch.of(tables)) is not None:
-        yield from ((_GRADIENT_KINDS[hook.kind], hook.function) for hook in watch.hooks.values())
+    if (watch := tables.watch()) is not None:
+        yield from ((_GRADIENT_KINDS[hook.kind], hook.function) for hook in watch.hooks)
     for kind, name in (
         ("full_backward_pre", _torch.NATIVE_BACKWARD_PRE_HOOKS),
         ("full_backward", _torch.NATIVE_BACKWARD_HOOKS),

@@ -15,8 +15,7 @@ from hookkit._adapters import SCRIPT_REFUSAL
 from hookkit._errors import HookError, name_of
 from hookkit._handle import Handle
 from hookkit._listing import hooks_on
-from hookkit._pipeline import run_pipeline
-from hookkit._torch import FORWARD_HOOKS, PRE_HOOKS, needs_torch_dispatch
+from hookkit._pipeline import make_call
 from hookkit._types import (
     AnyHook,
     BackwardHook,
@@ -41,7 +40,7 @@ class HookMixin(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if _has_plain_call(cls):
-            cls.__call__ = _make_call(cls)  # type: ignore[method-assign]
+            cls.__call__ = make_call(cls)  # type: ignore[method-assign]
         # A lazy module would turn into torch's class at its first call, and lose these methods.
         if not issubclass(getattr(cls, "cls_to_become", None) or cls, HookMixin):
             cls.cls_to_become = None  # type: ignore[attr-defined]
@@ -49,7 +48,7 @@ class HookMixin(nn.Module):
     @_torch.inline_only
     def __call__(self: TypedModule[Any, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run the pre-hooks, `forward` and the forward hooks."""
-        # Most calls take the shortcut in `_make_call`, and come here only when torch must see them.
+        # Most calls stay in `make_call`, and come here only when torch must see them.
         if is_dynamo_compiling():
             _guard_on_empty_tables(self)
         return super().__call__(*args, **kwargs)  # type: ignore[misc, no-any-return]
@@ -138,29 +137,12 @@ class HookMixin(nn.Module):
         return prepare()
 
 
-def _make_call(owner: type[HookMixin]) -> Callable[..., Any]:
-    """A `__call__` that runs the hook tables itself, for instances of exactly `owner`."""
-
-    def __call__(self: HookMixin, /, *args: Any, **kwargs: Any) -> Any:
-        state = self.__dict__
-        if is_dynamo_compiling() or type(self) is not owner or needs_torch_dispatch(state):
-            return super(owner, self).__call__(*args, **kwargs)
-        if state[FORWARD_HOOKS] or state[PRE_HOOKS]:
-            return run_pipeline(self, state, args, kwargs)
-        return self.forward(*args, **kwargs)
-
-    # Dynamo allows 8 compilations per code object, so each class needs its own.
-    __call__.__code__ = __call__.__code__.replace()
-    __call__.is_shortcut = True  # type: ignore[attr-defined]
-    return __call__
-
-
 def _has_plain_call(cls: type[HookMixin]) -> bool:
-    """Whether no class in `cls`'s ancestry has a `__call__` that the shortcut would skip."""
+    """Whether no class in `cls`'s ancestry has a `__call__` that the pipeline would skip."""
     calls = [
         vars(base).get("__call__") for base in cls.__mro__ if base not in (HookMixin, nn.Module)
     ]
-    own = [call for call in calls if call is not None and not hasattr(call, "is_shortcut")]
+    own = [call for call in calls if call is not None and not hasattr(call, "is_pipeline")]
     return not own and not _torch.has_own_dispatch(cls)
 
 

@@ -1,73 +1,107 @@
-"""One call of a module that has hooks: pre-hooks, `forward`, forward hooks."""
+"""One call of a module with the mixin: pre-hooks, `forward`, forward hooks."""
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from hookkit._adapters import ForwardAdapter, PreAdapter, checked_pair
 from hookkit._errors import name_of, warn
-from hookkit._tables import WATCH_ID
+from hookkit._tables import WATCH_ID, Table, tables_of
 from hookkit._torch import (
-    FORWARD_ALWAYS,
     FORWARD_HOOKS,
     FORWARD_KWARGS,
     PRE_HOOKS,
     PRE_KWARGS,
-    inline_only,
+    needs_torch_dispatch,
 )
-from hookkit._types import Args, Kwargs
+from hookkit._types import AnyHook, Args, Kwargs
 
 
-@inline_only
-def run_pipeline(module: nn.Module, state: dict[str, Any], args: Args, kwargs: Kwargs) -> Any:
-    """Do what `Module.__call__` does with these tables. `state` is the module's `__dict__`.
+def make_call(owner: type[Any]) -> Callable[..., Any]:
+    """A `__call__` that does what `Module.__call__` does, for instances of exactly `owner`.
 
     It is one function, and reaches through the adapters, because a Python call costs as much as a
     hook. Each table is copied first, since hooks and other threads may change it.
     """
-    __tracebackhide__ = True
-    output = remaining = None
-    try:
-        if state[PRE_HOOKS]:
-            for key, hook in [*state[PRE_HOOKS].items()]:
-                if type(hook) is PreAdapter:
-                    if (result := hook.hook(module, args, kwargs)) is not None:
-                        args, kwargs = hook.interpret(module, args, kwargs, result)
-                elif key in state[PRE_KWARGS]:
-                    if (result := hook(module, args, kwargs)) is not None:
-                        args, kwargs = checked_pair(hook, module, result)
-                elif (result := hook(module, args)) is not None:
-                    args = result if isinstance(result, tuple) else (result,)
 
-        output = module.forward(*args, **kwargs)
+    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        state = self.__dict__
+        if is_dynamo_compiling() or type(self) is not owner or needs_torch_dispatch(state):
+            return super(owner, self).__call__(*args, **kwargs)
+        pre_hooks, forward_hooks = state[PRE_HOOKS], state[FORWARD_HOOKS]
+        if not (pre_hooks or forward_hooks):
+            return self.forward(*args, **kwargs)
 
-        remaining = iter([*state[FORWARD_HOOKS].items()])
-        for key, hook in remaining:
-            if type(hook) is ForwardAdapter:
-                result = hook.hook(module, args, kwargs, output)
-            elif key == WATCH_ID or key in state[FORWARD_KWARGS]:
-                result = hook(module, args, kwargs, output)
-            else:
-                result = hook(module, args, output)
-            if result is not None:
-                output = result
-        return output
-    except BaseException:
-        not_run = [*(remaining or state[FORWARD_HOOKS].items())]
-        _run_always_call_hooks(module, not_run, args, kwargs, output)
-        raise
+        output = remaining = flagged = None
+        try:
+            if pre_hooks:
+                flags = state[PRE_KWARGS]
+                for hook in [*pre_hooks.values()]:
+                    if type(hook) is PreAdapter:
+                        function = hook.hook
+                        if (result := function(self, args, kwargs)) is not None:
+                            args, kwargs = hook.interpret(self, args, kwargs, result)
+                    elif flags and (flagged := flagged or _flagged(pre_hooks, flags))(hook):
+                        if (result := hook(self, args, kwargs)) is not None:
+                            args, kwargs = checked_pair(hook, self, result)
+                    elif (result := hook(self, args)) is not None:
+                        args = result if isinstance(result, tuple) else (result,)
+
+            output = self.forward(*args, **kwargs)
+
+            flags, flagged = state[FORWARD_KWARGS], None
+            for hook in (remaining := iter([*forward_hooks.values()])):
+                if type(hook) is ForwardAdapter:
+                    function = hook.hook
+                    result = function(self, args, kwargs, output)
+                elif flags and (flagged := flagged or _flagged(forward_hooks, flags))(hook):
+                    result = hook(self, args, kwargs, output)
+                else:
+                    result = hook(self, args, output)
+                if result is not None:
+                    output = result
+            return output
+        except BaseException:
+            not_run = remaining or [*forward_hooks.values()]
+            _run_always_call_hooks(self, not_run, args, kwargs, output)
+            raise
+
+    # Dynamo allows 8 compilations per code object, so each class needs its own.
+    __call__.__code__ = __call__.__code__.replace()
+    __call__.is_pipeline = True  # type: ignore[attr-defined]
+    return __call__
+
+
+def _flagged(table: Table, flags: Table) -> Callable[[AnyHook], bool]:
+    """Says of each hook without an adapter, in turn, whether torch gave it `with_kwargs=True`."""
+    if min(flags, default=WATCH_ID) >= WATCH_ID:  # every flag is ours, and so has an adapter
+        return _never
+    answers: dict[int, deque[bool]] = defaultdict(deque)
+    for key, hook in [*table.items()]:
+        answers[id(hook)].append(key in flags)
+    return lambda hook: bool(answers[id(hook)]) and answers[id(hook)].popleft()
+
+
+def _never(hook: AnyHook) -> bool:
+    return False
 
 
 def _run_always_call_hooks(
-    module: nn.Module, hooks: list[tuple[int, Any]], args: Args, kwargs: Kwargs, output: Any
+    module: nn.Module, not_run: Iterable[AnyHook], args: Args, kwargs: Kwargs, output: Any
 ) -> None:
-    state = module.__dict__
-    for key, hook in hooks:
-        if key not in state[FORWARD_ALWAYS]:
+    tables = tables_of(module)
+    entries = [*tables.forward.items()]
+    already_run = Counter(id(hook) for _, hook in entries) - Counter(map(id, not_run))
+    for key, hook in entries:
+        already_run[id(hook)] -= 1  # one callable may be there several times
+        if already_run[id(hook)] >= 0 or key not in tables.forward_always:
             continue
-        rest = (kwargs, output) if key in state[FORWARD_KWARGS] else (output,)
+        rest = (kwargs, output) if key in tables.forward_kwargs else (output,)
         try:
             result = hook(module, args, *rest)
         except Exception as error:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, overload
 
-import torch
 from torch import nn
+from torch.jit import ScriptModule
 
 from hookkit import _signature, _torch
 from hookkit._adapters import ForwardAdapter, PreAdapter
@@ -14,7 +14,7 @@ from hookkit._backward.watch import Watch
 from hookkit._errors import HookError, name_of
 from hookkit._handle import Handle
 from hookkit._signature import is_long_form
-from hookkit._tables import Tables, lock, new_id, shares_tables, tables_of, unshare_tables
+from hookkit._tables import WATCH_ID, Tables, lock, new_id, shares_tables, tables_of, unshare_tables
 from hookkit._types import (
     BackwardHook,
     ForwardHook,
@@ -49,7 +49,7 @@ def register_forward_pre_hook(
     long = is_long_form(hook, _signature.PRE, with_kwargs)
     entry = PreAdapter(hook, merges=with_kwargs is None) if long else hook
     with lock:
-        tables, key = _open(module)
+        tables, key = open_tables(module)
         tables.add_pre_hook(key, entry, kwargs=long, prepend=prepend)
     return Handle(key, tables)
 
@@ -96,7 +96,7 @@ def register_forward_hook(
     long = is_long_form(hook, _signature.FORWARD, with_kwargs)
     entry = ForwardAdapter(hook) if long else hook
     with lock:
-        tables, key = _open(module)
+        tables, key = open_tables(module)
         tables.add_forward_hook(key, entry, kwargs=long, always=always_call, prepend=prepend)
     return Handle(key, tables, Tables._fields.index("forward"))
 
@@ -116,7 +116,7 @@ def register_backward_hook(
     """
     check_module(module)
     long = is_long_form(hook, _signature.BACKWARD)
-    return add_gradient_hook(module, GradientHook(hook, "long" if long else "short"), prepend)
+    return _add_gradient_hook(module, GradientHook(hook, "long" if long else "short"), prepend)
 
 
 def register_grad_hook(
@@ -136,16 +136,20 @@ def register_grad_hook(
     """
     check_module(module)
     is_long_form(hook, _signature.GRAD)
-    return add_gradient_hook(module, GradientHook(hook, "input" if inputs else "output"), prepend)
+    return _add_gradient_hook(module, GradientHook(hook, "input" if inputs else "output"), prepend)
 
 
-def add_gradient_hook(module: Any, hook: GradientHook, prepend: bool = False) -> Handle:
+def _add_gradient_hook(module: Any, hook: GradientHook, prepend: bool) -> Handle:
     with lock:
-        tables, key = _open(module)
-        watch = Watch.of(tables) or Watch({})
-        watch.add(key, hook, prepend=prepend)
-        watch.install(tables)
+        tables, key = open_tables(module)
+        add_to_watch(tables, key, hook, prepend=prepend)
     return Handle(key, tables)
+
+
+def add_to_watch(tables: Tables, key: int, hook: GradientHook, *, prepend: bool = False) -> None:
+    watch = tables.watch() or Watch()
+    watch.add(key, hook, prepend=prepend)
+    watch.install(tables)
 
 
 def check_module(module: object) -> None:
@@ -165,13 +169,13 @@ def separate_replica(replica: nn.Module) -> None:
     """Give a `DataParallel` replica the original's hooks, in tables of its own."""
     unshare_tables(replica)
     tables = tables_of(replica)
-    if (watch := Watch.of(tables)) is not None:
-        Watch(watch.hooks).install(tables)
+    if (watch := tables.watch()) is not None:
+        Watch(watch.items()).install(tables)
 
 
-def _open(module: Any) -> tuple[Tables, int]:
+def open_tables(module: Any) -> tuple[Tables, int]:
     """The tables to register in, and an id that is free in them."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, ScriptModule):
         raise HookError(
             f"{module.original_name} is a TorchScript module, which runs no Python hooks. "
             "Hook the module that it was made from, or use torch.compile."
@@ -179,5 +183,5 @@ def _open(module: Any) -> tuple[Tables, int]:
     if shares_tables(module):
         separate_replica(module)
     tables = tables_of(module)
-    watch = Watch.of(tables)
-    return tables, new_id(tables.pre, tables.forward, watch.hooks if watch else ())
+    watched = tables.watch().by_id if WATCH_ID in tables.forward else ()
+    return tables, new_id(tables.pre, tables.forward, watched)

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Container
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,10 +23,11 @@ WATCH_ID = 1 << 40
 """The id of the two entries that serve a module's backward and grad hooks. They stay last."""
 
 _ids = itertools.count(WATCH_ID + 1)
+_get_tables = itemgetter(*_torch.FORWARD_TABLES)
 _OWNER = "_hookkit_tables_owner"
 
 lock = threading.RLock()
-"""Held while tables change. Calls never take it."""
+"""Held while tables change."""
 
 
 class Tables(NamedTuple):
@@ -43,7 +45,7 @@ class Tables(NamedTuple):
             self.pre_kwargs[key] = True
         _insert(self.pre, key, entry, prepend)
         if key == WATCH_ID:
-            _Snapshot.install(self.pre)
+            _add_reader(self.pre)
 
     def add_forward_hook(
         self, key: int, entry: AnyHook, *, kwargs: bool, always: bool, prepend: bool
@@ -52,28 +54,58 @@ class Tables(NamedTuple):
             self.forward_kwargs[key] = True
         if always:
             self.forward_always[key] = True
-            _Snapshot.install(self.forward)
+            _add_reader(self.forward)
         _insert(self.forward, key, entry, prepend)
 
-    def discard(self, key: int) -> None:
-        for table in self:
-            table.pop(key, None)
-        if WATCH_ID not in self.pre:
-            _Snapshot.uninstall(self.pre)
-        if not self.forward_always:
-            _Snapshot.uninstall(self.forward)
+    def add_pair(self, key: int, before: AnyHook, after: AnyHook, *, prepend: bool) -> None:
+        """A short pre-hook and a short `always_call` hook that never removes itself."""
+        self.forward_always[key] = True
+        _insert(self.forward, key, after, prepend)
+        _insert(self.pre, key, before, prepend)
+
+    def watch(self) -> Any:
+        """The module's `Watch`, if it has backward or grad hooks."""
+        return watch_in(self.pre) or watch_in(self.forward)
+
+    def remove(self, key: int) -> None:
+        """Remove a hook of any kind, and whatever only it had needed."""
+        pre, pre_kwargs, forward, forward_kwargs, forward_always = self
+        if key in pre:
+            del pre[key]
+        if key in forward:
+            del forward[key]
+        for flags in pre_kwargs, forward_kwargs, forward_always:
+            if key in flags:
+                del flags[key]
+        if WATCH_ID in pre or WATCH_ID in forward:
+            watch = self.watch()
+            watch.remove(key)
+            if not watch.hooks:
+                self.remove(WATCH_ID)
+        elif key == WATCH_ID or "items" in forward.__dict__:
+            _drop_reader(pre)
+            if not forward_always:
+                _drop_reader(forward)
 
 
 def tables_of(module: nn.Module) -> Tables:
-    return Tables._make(map(module.__dict__.__getitem__, _torch.FORWARD_TABLES))
+    return tuple.__new__(Tables, _get_tables(module.__dict__))
+
+
+def watch_in(table: Table) -> Any:
+    entry = table.get(WATCH_ID)
+    return None if entry is None else entry.hook.__self__
 
 
 def new_id(*taken: Container[int]) -> int:
     """An id that this process has not used, and that is in none of the tables."""
-    key = next(_ids)
-    while any(key in table for table in taken):
+    while True:
         key = next(_ids)
-    return key
+        for table in taken:
+            if key in table:
+                break
+        else:
+            return key
 
 
 def retire_id(key: int) -> None:
@@ -94,7 +126,7 @@ def unshare_tables(replica: nn.Module) -> None:
         shared = state[name]
         state[name] = OrderedDict(shared.items())
         if "items" in vars(shared):
-            _Snapshot.install(state[name])
+            _add_reader(state[name])
     state[_OWNER] = id(replica)
 
 
@@ -106,12 +138,13 @@ def _insert(table: Table, key: int, entry: AnyHook, prepend: bool) -> None:
         table.move_to_end(WATCH_ID)
 
 
-class _Snapshot:
-    """Stands in for the `items` method of one table, which is how torch reads it for a call.
+class _Reader:
+    """Stands in for the `items` and `values` methods of one table, by which a call reads it.
 
     It puts the watch last, behind hooks that torch's own methods have added since. And it gives a
     list, since torch iterates over the live table while `always_call` hooks may remove themselves.
     A subclass of the table would not do: existing handles refer to this very object.
+    Pickled modules name this class and its two methods, so they stay as they are.
     """
 
     __slots__ = ("_table",)
@@ -119,25 +152,31 @@ class _Snapshot:
     def __init__(self, table: Table) -> None:
         self._table = weakref.ref(table)
 
-    def __call__(self) -> list[tuple[int, Any]]:
-        table = self._table()
-        assert table is not None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reader, (self._table(),)
+
+    def items(self) -> list[tuple[int, Any]]:
+        table: Any = self._table()
         items = [*OrderedDict.items(table)]
-        if items and items[-1][0] != WATCH_ID and WATCH_ID in table:
+        if WATCH_ID in table and items and items[-1][0] != WATCH_ID:
             items.sort(key=lambda item: item[0] == WATCH_ID)
             with lock:
                 if WATCH_ID in table:
                     table.move_to_end(WATCH_ID)
         return items
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Snapshot, (self._table(),)
+    def values(self) -> list[Any]:
+        table: Any = self._table()
+        values = [*OrderedDict.values(table)]
+        return values if len(values) < 2 else [value for _, value in self.items()]
 
-    @staticmethod
-    def install(table: Table) -> None:
-        if "items" not in vars(table):
-            vars(table)["items"] = _Snapshot(table)
 
-    @staticmethod
-    def uninstall(table: Table) -> None:
-        vars(table).pop("items", None)
+def _add_reader(table: Table) -> None:
+    if "items" not in table.__dict__:
+        reader = _Reader(table)
+        table.__dict__.update(items=reader.items, values=reader.values)
+
+
+def _drop_reader(table: Table) -> None:
+    if "items" in table.__dict__:
+        del table.__dict__["items"], table.__dict__["values"]

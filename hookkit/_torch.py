@@ -222,6 +222,10 @@ def has_own_kernels(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return tensor._backward_hooks is not None
+
+
 def add_tensor_hook(tensor: Tensor, node: Node, hook: Callable[[Tensor], Tensor | None]) -> None:
     """`tensor.register_hook`, leaving the tensor as it was: the hook belongs to `node` alone."""
     users_hooks = tensor._backward_hooks

@@ -84,8 +84,7 @@ def require_model(name):
 
 
 def tiny_gpt2(cls=None, **options):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         n_layer=2, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0, **options

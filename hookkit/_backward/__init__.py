@@ -9,6 +9,7 @@ In the forward pass:
     hooks       a module's hooks, sorted by what they need
     watch       the two table entries that open and close each call
     crossing    one call, from its entrance to its exit
+    shortcut    the same for the commonest calls, with less work
     inputs      gives `forward` views of its arguments, to learn the call's share of each gradient
     outputs     finds or makes a node for each output
     marks       the data-free operations that make those nodes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from threading import get_ident
 
 from torch import Tensor, nn
@@ -30,8 +31,8 @@ class Call:
         self.plan = plan
         self.moment = now()
         self.thread = get_ident()
-        self.passed_through: list[tuple[int, Bypass]] = []
-        """The slot of each argument of which the output holds a view, and that view's bypass."""
+        self.passed_through: dict[int, list[Bypass]] = {}
+        """For each argument of which the output holds views, the bypasses of those views."""
         self.has_second_order_graph = False
 
     def public_path(self, path: str) -> str:
@@ -54,15 +55,26 @@ class Call:
         if hook.removed:
             return grad
         if hook.records:
-            for path in (p for p, s in zip(side.paths, side.slots, strict=True) if s == slot):
+            for path in side.paths_by_slot()[slot]:
                 function(self.module, self.public_path(path), grad)
             return grad
         path = side.paths[slot]
         result = function(self.module, self.public_path(path), grad)
-        if result is None:
-            return grad
+        return grad if result is None else self.checked_edit(function, path, grad, result)
+
+    def checked_edit(self, function: AnyHook, path: str, grad: Tensor, result: object) -> Tensor:
+        """What a grad hook returned, if it can replace `grad`."""
         try:
             return edits.checked_gradient(path, grad, result)
+        except edits.BadEditError as error:
+            raise self.blame(function, error) from None
+
+    def checked_changes(
+        self, function: AnyHook, result: object, grads: Sequence[Tensor | None], *, long: bool
+    ) -> dict[int, Tensor]:
+        """What a backward hook's result changes, by slot."""
+        try:
+            return edits.changes_by_slot(result, self.inputs, grads, long=long)
         except edits.BadEditError as error:
             raise self.blame(function, error) from None
 

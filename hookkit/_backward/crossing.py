@@ -8,12 +8,12 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from hookkit import _torch
 from hookkit._backward import marks, writes
 from hookkit._backward.call import Call
-from hookkit._backward.hooks import Plan
-from hookkit._backward.inputs import Argument
+from hookkit._backward.inputs import Argument, open_arguments
 from hookkit._backward.outputs import Outputs
 from hookkit._backward.side import Side
 from hookkit._tree.mirror import Mirror
@@ -21,7 +21,12 @@ from hookkit._tree.state import hidden_tensors
 from hookkit._tree.walk import Leaves, is_under, leaves_under, outline_of, replace_leaves
 from hookkit._types import Args, Kwargs
 
-Complaint = Callable[[str], None]
+Complaint = Callable[[nn.Module, str], None]
+
+
+def nodes_of_arguments(args: Args, kwargs: Kwargs) -> list[Node | None]:
+    """Node numbers are per thread, so they alone could mistake an argument for a new tensor."""
+    return [arg.grad_fn for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
 
 
 class Crossing:
@@ -29,8 +34,12 @@ class Crossing:
 
     __slots__ = ("__weakref__", "arguments", "call", "complain", "older", "start", "write_back")
 
-    def __init__(self, module: nn.Module, plan: Plan, complain: Complaint) -> None:
-        self.call = Call(module, plan)
+    start: int
+    """The number of the first node that `forward` makes."""
+    older: list[Node | None]
+
+    def __init__(self, call: Call, complain: Complaint) -> None:
+        self.call = call
         self.complain = complain
         self.arguments: list[Argument] = []
         self.write_back: Callable[[], object] | None = None
@@ -38,10 +47,10 @@ class Crossing:
     def enter(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """The arguments for `forward`."""
         plan = self.call.plan
-        if plan.on_inputs or plan.records_output:
-            args, kwargs = self._with_views(args, kwargs)
-        # Node numbers are per thread, so they alone could mistake an argument for a new tensor.
-        self.older = [arg.grad_fn for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        with _torch.without_torch_function():
+            if plan.on_inputs or plan.records_output:
+                args, kwargs = self._with_views(args, kwargs)
+        self.older = nodes_of_arguments(args, kwargs)
         self.start = _torch.next_node_number()
         return args, kwargs
 
@@ -55,8 +64,8 @@ class Crossing:
         if call.plan.on_inputs:
             if not found:
                 self._complain_if_hidden("arguments", (args, kwargs))
-            self.arguments = [Argument(s, t) for s, t in tensors.items() if marks.tracked_layers(t)]
-            tensors = tensors | {argument.slot: argument.open() for argument in self.arguments}
+            self.arguments = open_arguments(tensors)
+            tensors = tensors | {argument.slot: argument.inner for argument in self.arguments}
         changed = {id(given[slot]): new for slot, new in tensors.items() if new is not given[slot]}
         return self._replaced(args, kwargs, changed) if changed else (args, kwargs)
 
@@ -87,6 +96,10 @@ class Crossing:
 
     def leave(self, output: Any) -> Any:
         """The output for the caller."""
+        with _torch.without_torch_function():
+            return self._leave(output)
+
+    def _leave(self, output: Any) -> Any:
         made = range(self.start, _torch.next_node_number())
         if self.write_back is not None:
             self.write_back()
@@ -166,6 +179,7 @@ class Crossing:
     def _complain_if_hidden(self, what: str, value: object) -> None:
         if any(tensor.requires_grad for tensor in hidden_tensors(value)):
             self.complain(
+                self.call.module,
                 f"find no tensor in its {what}: they are inside an object that hookkit does not "
-                "look into. Use a tuple, dict or dataclass, or call hookkit.register_container."
+                "look into. Use a tuple, dict or dataclass, or call hookkit.register_container.",
             )

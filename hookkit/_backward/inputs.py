@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,31 +15,19 @@ from hookkit._backward.visit import Gate, visit_of
 Grads = tuple[Tensor | None, ...]
 
 
-class Argument:
+class Argument(NamedTuple):
     """One tensor that `forward` is given a view of. It lives only as long as the call.
 
     original <- outer <- inner. `forward` gets `inner`, whose node collects the share, and the node
-    of `outer` releases it.
+    of `outer` releases it. There is a gate and an origin for each layer of the tensor.
     """
 
-    __slots__ = ("gates", "inner", "is_view", "original", "origins", "outer", "slot")
-
-    def __init__(self, slot: int, original: Tensor) -> None:
-        self.slot = slot
-        self.original = original
-        self.is_view = marks.can_view(original)
-        self.outer = marks.alias(original)
-
-    def open(self) -> Tensor:
-        """Make `inner`. All outer views come first, so that backward meets them last."""
-        self.inner = inner = marks.alias(self.outer)
-        self.gates: list[Gate] = []
-        self.origins: list[Origin] = []
-        layers = zip(marks.nodes_of(inner), marks.nodes_of(self.outer), strict=True)
-        for (layer, collect), (_, release) in layers:
-            self.gates.append(Gate(self.slot, collect, release))
-            self.origins.append(Origin(layer))
-        return inner
+    slot: int
+    original: Tensor
+    outer: Tensor
+    inner: Tensor
+    gates: list[Gate]
+    origins: list[Origin]
 
     def was_written(self) -> bool:
         return any(origin.was_written() for origin in self.origins)
@@ -71,6 +60,19 @@ class Origin:
     def has_new_history(self) -> bool:
         """Whether `forward` wrote into the memory in a way that autograd recorded."""
         return (self.view if self.base is None else self.base).grad_fn is not self.node
+
+
+def open_arguments(tensors: dict[int, Tensor]) -> list[Argument]:
+    """All outer views are made first, so that backward has collected before it releases."""
+    outers = {slot: marks.alias(t) for slot, t in tensors.items() if marks.tracked_layers(t)}
+    return [_open(slot, tensors[slot], outer) for slot, outer in outers.items()]
+
+
+def _open(slot: int, original: Tensor, outer: Tensor) -> Argument:
+    inner = marks.alias(outer)
+    layers = [*zip(marks.nodes_of(inner), marks.nodes_of(outer), strict=True)]
+    gates = [Gate(slot, collect, release) for (_, collect), (_, release) in layers]
+    return Argument(slot, original, outer, inner, gates, [Origin(view) for (view, _), _ in layers])
 
 
 def _collect(call: Call, slot: int, grads: Grads) -> None:

@@ -13,6 +13,12 @@ from hookkit import _torch
 ALIAS_NODE = "AliasBackward0"
 REBASE_NODE = "TransposeBackward1"
 
+KEEPS_NO_RESULT = frozenset(
+    f"{name}Backward0"
+    for name in ("Add", "Addmm", "Cat", "Convolution", "Div", "Embedding", "Gelu", "Mm", "Mul")
+)
+"""Common nodes that do not save their result, through which second-order gradients would enter."""
+
 
 def tracked_layers(tensor: Tensor) -> list[Tensor]:
     """The tensors that record `tensor`'s history: itself, or under `torch.func` one per level."""
@@ -112,8 +118,11 @@ def can_rebase(tensor: Tensor) -> bool:
 
 def rebase(tensor: Tensor) -> None:
     """Make all later uses of this very object pass through a new node. Earlier uses do not."""
-    with UnseenWrite(tensor):
-        tensor.transpose_(0, 0)
+    version, forward_ad = _torch.version_of(tensor), _torch.forward_ad_enabled()
+    _torch.set_forward_ad_enabled(False)  # as `UnseenWrite` does, without the cost of a `with`
+    tensor.transpose_(0, 0)
+    _torch.set_forward_ad_enabled(forward_ad)
+    _torch.set_versions((tensor,), (version,))
 
 
 def tie(tensor: Tensor, thread: Tensor) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import starmap
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from hookkit import _torch
 from hookkit._backward import junction, marks
 from hookkit._backward.bypass import Bypass, warn_if_written
 from hookkit._backward.call import Call
-from hookkit._backward.inputs import Argument, Grads
+from hookkit._backward.inputs import Argument, Grads, Origin
 from hookkit._backward.passes import first_inputs
 from hookkit._backward.region import Layout, Region
 from hookkit._backward.visit import Gate, visit_of
@@ -26,12 +27,16 @@ class Outputs:
     what comes from outside, which takes a new node that the uses inside do not pass.
     """
 
-    __slots__ = ("arguments", "call", "gates", "start")
+    __slots__ = ("_by_node", "call", "gates", "start")
 
     def __init__(self, call: Call, arguments: Sequence[Argument], start: int) -> None:
         self.call = call
-        self.arguments = arguments
-        self.gates = [gate for argument in arguments for gate in argument.gates]
+        self._by_node: dict[Node | None, tuple[Gate, Origin]] = {
+            gate.collect: (gate, origin)
+            for argument in arguments
+            for gate, origin in zip(argument.gates, argument.origins, strict=True)
+        }
+        self.gates = [gate for gate, _ in self._by_node.values()]
         self.start = start
 
     def watch(self, slot: int, tensor: Tensor, *, is_new: bool, is_unused: bool) -> Tensor:
@@ -42,17 +47,16 @@ class Outputs:
         plan = self.call.plan
         if not is_new and (plan.on_output or plan.has_backward):
             tensor, is_unused = self._alias_of_old(slot, tensor), True
-        # Second-order gradients enter at a saved tensor's node, and those are from inside.
-        is_free = is_new and (is_unused or not _torch.is_held_by_others(tensor))
-        if plan.has_backward and is_free and marks.can_rebase(tensor):
-            self._listen(slot, tensor, totals=True, outside=False, shares=False)
-            self._rebase(slot, tensor)
-        elif plan.has_backward and not (is_unused and _is_bare_view(tensor)):
-            self._listen(slot, tensor, totals=True, outside=False, shares=False)
-            tensor = marks.alias(tensor)
-            self._listen(slot, tensor, totals=False, outside=True)
-        else:
+        if not plan.has_backward or (is_unused and all(starmap(can_serve, marks.nodes_of(tensor)))):
             self._listen(slot, tensor, totals=True, outside=plan.has_backward)
+            return tensor
+        self._listen(slot, tensor, totals=True, outside=False, shares=False)
+        # Second-order gradients enter at a saved tensor's node, and those are from inside.
+        if marks.can_rebase(tensor) and (is_unused or not _torch.is_held_by_others(tensor)):
+            self._rebase(slot, tensor)
+            return tensor
+        tensor = marks.alias(tensor)
+        self._listen(slot, tensor, totals=False, outside=True)
         return tensor
 
     def _alias_of_old(self, slot: int, tensor: Tensor) -> Tensor:
@@ -76,7 +80,7 @@ class Outputs:
         """Listen for grad hooks (`totals`), backward hooks (`outside`) and arguments' `shares`."""
         call = self.call
         totals = totals and bool(call.plan.on_output)
-        shares = shares and bool(self.arguments)
+        shares = shares and bool(self.gates)
         if not (totals or outside or shares):
             return
         for layer, node in marks.nodes_of(tensor):
@@ -111,27 +115,23 @@ class Outputs:
 
     def _note_if_passed_through(self, view: Tensor, base: Tensor, bypass: Bypass) -> None:
         """A write into a view of an argument leads around the argument's nodes as well."""
-        for argument in self.arguments:
-            for gate, origin in zip(argument.gates, argument.origins, strict=True):
-                if origin.base is base and not origin.was_written() and _descends(view, gate):
-                    region = Region(Layout.of(origin.view), bypass.region.base)
-                    self.call.passed_through.append((gate.slot, bypass))
-                    listener = partial(_share_at_base, self.call, gate.slot, region)
-                    bypass.listen(base, self.call.moment, listener)
+        below = first_inputs(view.grad_fn)
+        node = next((n for n in below if _torch.node_number(n) < self.start), None)
+        gate, origin = self._by_node.get(node, (None, None))
+        if gate and origin and origin.base is base and not origin.was_written():
+            region = Region(Layout.of(origin.view), bypass.region.base)
+            self.call.passed_through.setdefault(gate.slot, []).append(bypass)
+            listener = partial(_share_at_base, self.call, gate.slot, region)
+            bypass.listen(base, self.call.moment, listener)
 
 
-def _is_bare_view(tensor: Tensor) -> bool:
-    """Whether a view's own node has no hook on it yet, so that it can serve as the new node."""
-    return all(
-        _torch.base_of(layer) is not None and not junction.has_listeners(layer, node)
-        for layer, node in marks.nodes_of(tensor)
+def can_serve(unused: Tensor, node: Node) -> bool:
+    """Whether the node of a tensor that has no uses yet will see only what comes from outside."""
+    return (
+        (node.name() in marks.KEEPS_NO_RESULT or _torch.base_of(unused) is not None)
+        and not _torch.has_tensor_hooks(unused)
+        and not junction.has_listeners(unused, node)
     )
-
-
-def _descends(view: Tensor, gate: Gate) -> bool:
-    oldest = _torch.node_number(gate.collect)
-    inside = takewhile(lambda node: _torch.node_number(node) >= oldest, first_inputs(view.grad_fn))
-    return gate.collect in inside
 
 
 def _at_own_node(call: Call, slot: int, bypass: Bypass | None, grad: Tensor) -> Tensor | None:
@@ -179,8 +179,8 @@ def _share_at_base(call: Call, slot: int, argument: Region, grad: Tensor) -> Ten
         return None
     zeros = torch.zeros_like(grad)
     ours, rest = zeros, grad
-    for at, bypass in call.passed_through:
-        if at == slot and bypass.is_taken():
+    for bypass in call.passed_through[slot]:
+        if bypass.is_taken():
             part = bypass.region.take(grad)
             ours = bypass.region.put(ours, part)
             rest = bypass.region.put(rest, torch.zeros_like(part))

@@ -96,6 +96,10 @@ class Pass:
 _running: dict[int, weakref.ref[Pass]] = {}
 
 
+def has_unfinished_calls(pass_id: int) -> bool:
+    return pass_id in _running and bool(current_pass().unfinished)
+
+
 def current_pass() -> Pass:
     key = _torch.backward_pass_id()
     reference = _running.get(key)

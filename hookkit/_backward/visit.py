@@ -85,13 +85,11 @@ class Visit:
 
     def awaits_bypass(self, slot: int) -> bool:
         """Whether this argument's share will be found at its base, and not at its own nodes."""
-        return any(at == slot and bypass.is_taken() for at, bypass in self.call.passed_through)
+        return any(bypass.is_taken() for bypass in self.call.passed_through.get(slot, ()))
 
     def _is_complete(self) -> bool:
-        return not self.awaited and not any(
-            slot not in self.shares and bypass.is_taken()
-            for slot, bypass in self.call.passed_through
-        )
+        missing = (slot for slot in self.call.passed_through if slot not in self.shares)
+        return not self.awaited and not any(map(self.awaits_bypass, missing))
 
     def _finish_calls_inside(self) -> None:
         """Later calls whose arguments get no gradient have no release, but must come first."""
@@ -139,14 +137,9 @@ class Visit:
         else:
             as_tuple = grad_output if isinstance(grad_output, tuple) else (grad_output,)
             result = function(call.module, fill(args, grads), as_tuple)
-        if result is None:
-            return
-        try:
-            changes = edits.changes_by_slot(result, call.inputs, grads, long=long)
-        except edits.BadEditError as error:
-            raise call.blame(function, error) from None
-        for slot, grad in changes.items():
-            self._replace(function, slot, grad)
+        if result is not None:
+            for slot, grad in call.checked_changes(function, result, grads, long=long).items():
+                self._replace(function, slot, grad)
 
     def _replace(self, function: AnyHook, slot: int, grad: Tensor) -> None:
         if slot in self.released:

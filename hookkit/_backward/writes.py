@@ -27,7 +27,7 @@ from hookkit._errors import warn
 
 def reroute(call: Call, argument: Argument, outputs: Sequence[Tensor], start: int) -> None:
     """Hook each stray edge. `start` is the number of the first node that `forward` made."""
-    if not argument.is_view:
+    if not _is_view_of_original(argument):
         _copy_back(argument)
     if argument.origins[0].base is None:
         return
@@ -115,6 +115,11 @@ def _divert(
     left = torch.zeros_like(part) if _torch.will_run(gate.release) else visit.release(gate.slot)
     assert left is not None
     return (*grads[:position], region.put(grad, left), *grads[position + 1 :])
+
+
+def _is_view_of_original(argument: Argument) -> bool:
+    # Not `marks.can_view`, which would renew the node of the caller's view before it is tied.
+    return _torch.base_of(_torch.layers_of(argument.outer)[-1]) is not None
 
 
 def _copy_back(argument: Argument) -> None:

@@ -114,7 +114,10 @@ def is_cache(value: object) -> bool:
 
 def is_instance_of(value: object, package: str, name: str) -> bool:
     """`isinstance`, for a class from a package that we do not import."""
-    return any(c.__name__ == name and c.__module__.startswith(package) for c in type(value).__mro__)
+    for cls in type(value).__mro__:
+        if cls.__name__ == name and cls.__module__.startswith(package):
+            return True
+    return False
 
 
 def field_names(value: object) -> Sequence[str] | None:

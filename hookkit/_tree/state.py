@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -18,7 +18,10 @@ _BUILTINS: tuple[Any, ...] = (OrderedDict, dict, list, deque, tuple)
 
 
 def _builtin_base(cls: type) -> Any:
-    return next((base for base in _BUILTINS if issubclass(cls, base)), None)
+    for base in _BUILTINS:
+        if issubclass(cls, base):
+            return base
+    return None
 
 
 def items_of(value: object) -> Pairs:
@@ -33,7 +36,7 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in cls.__mro__
-        if "__slots__" in vars(base) or base.__name__ == "defaultdict"
+        if base is defaultdict or base.__dict__.get("__slots__")
         for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import TracebackType
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -19,14 +19,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from hookkit import _torch
-from hookkit._adapters import Spent
+from hookkit._adapters import PreAdapter, Spent
+from hookkit._backward.hooks import GradientHook, Kind
 from hookkit._errors import UsageError, warn
 from hookkit._handle import Handle
-from hookkit._register import register_forward_hook, register_forward_pre_hook
+from hookkit._register import add_to_watch, open_tables
+from hookkit._tables import Tables, lock
 from hookkit._text import module_label
 from hookkit._types import AnyHook, Args, Kwargs
 
 T = TypeVar("T")
+Place = tuple[int, Tables]
+"""A hook's id and tables. A `Handle` for each would double the cost of a capture's set-up."""
 
 COMPILE_REMEDY = (
     "A model that was compiled before the block ignores new hooks: call torch.compiler.reset() "
@@ -37,32 +41,63 @@ COMPILE_REMEDY = (
 class ToolHook:
     """A hook of a tool, which a copy of the model must not inherit."""
 
-    __slots__ = ("block", "function", "handle", "name")
-    handle: Handle
+    __slots__ = ("block", "name", "place")
 
-    def __init__(self, block: Block[Any], function: AnyHook, name: str) -> None:
+    def __init__(self, block: Block[Any], name: str, place: Place) -> None:
         self.block = block
-        self.function = function
         self.name = name
-
-    @_torch.eager_unless_inlined
-    def __call__(self, *args: Any) -> Any:
-        if is_dynamo_compiling():
-            _torch.break_graph("hookkit's tools run as plain Python")
-        return self.function(self.name, *args)
+        self.place = place
 
     @property
     def __name__(self) -> str:
         return self.block.tool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spent, (), {"handle": self.handle}
+        return Spent, (), {"handle": Handle(*self.place)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Spent:
         spent = memo[id(self)] = Spent()
-        spent.handle = copy.deepcopy(self.handle, memo)
+        spent.handle = copy.deepcopy(Handle(*self.place), memo)
         self.block.handles.append(spent.handle)
         return spent
+
+
+class _Before(ToolHook):
+    __slots__ = ()
+
+    @_torch.eager_unless_inlined
+    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
+        if is_dynamo_compiling():
+            _torch.break_graph("hookkit's tools run as plain Python")
+        block, name = self.block, self.name
+        call = block.begin(name)
+        block.open.by_name[name].append((call, sys.exc_info()[1]))
+        if call is None or kwargs is None:
+            return None
+        return block.on_inputs(name, call, module, args, kwargs)
+
+
+class _After(ToolHook):
+    __slots__ = ()
+
+    @_torch.eager_unless_inlined
+    def __call__(self, module: nn.Module, args: Args, output: Any) -> Any:
+        block, name = self.block, self.name
+        calls = block.open.by_name[name]
+        call, being_handled = calls.pop() if calls else (None, None)
+        if call is None:
+            return None
+        if sys.exc_info()[1] is not being_handled:  # `always_call` does not say why it called
+            return block.on_failure(name, call)
+        return block.on_output(name, call, output)
+
+
+class _OnGradients(ToolHook):
+    __slots__ = ("function",)
+    function: AnyHook
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(self.name, *args)
 
 
 class _OpenCalls(threading.local):
@@ -74,17 +109,20 @@ class Block(ABC, Generic[T]):
     """A tool's hooks on the selected modules. `T` is what it keeps for a call that is under way."""
 
     tool: ClassVar[str]
+    reads_inputs = True
+    """Whether `on_inputs` is called."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self.modules = modules
         self.handles: list[RemovableHandle] = []
+        self._places: list[Place] = []
         self.is_active = False
-        self.counts: dict[str, int] = {}
-        self._open = _OpenCalls()
+        self.counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self.open = _OpenCalls()
 
     @abstractmethod
     def install(self, name: str, module: nn.Module) -> None:
-        """Add the hooks for one module: `follow_calls`, and any others through `add`."""
+        """Add the hooks for one module: `follow_calls`, and perhaps `add_gradient_hook`."""
 
     @abstractmethod
     def begin(self, name: str) -> T | None:
@@ -108,43 +146,33 @@ class Block(ABC, Generic[T]):
 
     def count(self, name: str) -> int:
         """Count a call, and give its number."""
-        with _counting:
-            number = self.counts.get(name, 0)
-            self.counts[name] = number + 1
-        return number
+        return next(self.counters[name])
 
     def current(self, name: str) -> T | None:
         """What `begin` gave for this thread's innermost open call of a module."""
-        calls = self._open.by_name[name]
+        calls = self.open.by_name[name]
         return calls[-1][0] if calls else None
 
-    def add(self, register: AnyHook, function: AnyHook, name: str) -> None:
-        """Register `function`, to be called with the module's name before the usual arguments."""
-        hook = ToolHook(self, function, name)
-        hook.handle = register(hook)
-        self.handles.append(hook.handle)
+    def add_gradient_hook(
+        self, name: str, module: nn.Module, function: AnyHook, kind: Kind, *records: str
+    ) -> None:
+        """`function` is called with the module's name before the usual arguments."""
+        place = key, tables = self._new_place(module)
+        hook = _OnGradients(self, name, place)
+        hook.function = function
+        add_to_watch(tables, key, GradientHook(hook, kind, records=records))
 
     def follow_calls(self, name: str, module: nn.Module, *, prepend: bool = False) -> None:
-        before = partial(register_forward_pre_hook, module, prepend=prepend, with_kwargs=True)
-        after = partial(
-            register_forward_hook, module, prepend=prepend, with_kwargs=False, always_call=True
-        )
-        self.add(before, self._before, name)
-        self.add(after, self._after, name)
+        place = key, tables = self._new_place(module)
+        before: AnyHook = _Before(self, name, place)
+        if self.reads_inputs:
+            before, tables.pre_kwargs[key] = PreAdapter(before, merges=False), True
+        tables.add_pair(key, before, _After(self, name, place), prepend=prepend)
 
-    def _before(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        call = self.begin(name)
-        self._open.by_name[name].append((call, sys.exc_info()[1]))
-        return None if call is None else self.on_inputs(name, call, module, args, kwargs)
-
-    def _after(self, name: str, module: nn.Module, args: Args, output: Any) -> Any:
-        calls = self._open.by_name[name]
-        call, being_handled = calls.pop() if calls else (None, None)
-        if call is None:
-            return None
-        if sys.exc_info()[1] is not being_handled:  # `always_call` does not say why it called
-            return self.on_failure(name, call)
-        return self.on_output(name, call, output)
+    def _new_place(self, module: nn.Module) -> Place:
+        tables, key = open_tables(module)
+        self._places.append(place := (key, tables))
+        return place
 
     def start(self) -> None:
         """Install everything, or nothing."""
@@ -152,14 +180,24 @@ class Block(ABC, Generic[T]):
             raise UsageError(f"This {self.tool}() is in use. Call {self.tool}() again to nest it.")
         self.is_active = True
         try:
-            for name, module in self.modules.items():
-                self.install(name, module)
+            with lock:
+                for name, module in self.modules.items():
+                    self.install(name, module)
         except BaseException:
             self.stop()
             raise
 
+    def enter(self) -> None:
+        """Begin the `with` block."""
+        self.start()
+        self.counters.clear()
+
     def stop(self) -> None:
         self.is_active = False
+        with lock:
+            while self._places:
+                key, tables = self._places.pop()
+                tables.remove(key)
         while self.handles:
             self.handles.pop().remove()
 
@@ -187,7 +225,7 @@ class Block(ABC, Generic[T]):
 
     def complaint(self) -> str | None:
         """What to warn of at a normal exit."""
-        names = [module_label(name) for name in self.modules if name not in self.counts]
+        names = [module_label(name) for name in self.modules if name not in self.counters]
         if not names:
             return None
         return (
@@ -195,9 +233,6 @@ class Block(ABC, Generic[T]):
             "direct .forward(), or on a container or a module whose parent only uses its weights. "
             f"{COMPILE_REMEDY}"
         )
-
-
-_counting = threading.Lock()
 
 
 def in_backward() -> bool:

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hookkit import _torch
-from hookkit._backward.hooks import GradientHook, Kind
 from hookkit._errors import UsageError, warn
-from hookkit._register import add_gradient_hook
 from hookkit._text import module_label
 from hookkit._tree.containers import SCALARS, contents_of
-from hookkit._tree.walk import Leaves, Outline, fill, is_under, outline_of
+from hookkit._tree.walk import Leaves, is_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools import paths
-from hookkit.tools.block import Block, in_backward
-from hookkit.tools.records import Capture, GradShape, Record, Records, Stored
+from hookkit.tools.block import Block
+from hookkit.tools.records import Capture, Record, Records
 from hookkit.tools.replay import Replays
 from hookkit.tools.select import Where, select
-from hookkit.tools.snapshot import holds_tensors, snapshot
+from hookkit.tools.snapshot import holds_tensors
 from hookkit.tools.storage.writer import Writer
+from hookkit.tools.stores import Memory, Reduce, Store, in_memory
 
 
 def capture(
@@ -65,52 +64,8 @@ def capture(
     at = list(at) if isinstance(at, list | tuple) else at
     modules = select(model, *where)
     target = None if device is None else torch.device(device)
-    store = _Memory(target) if to is None else Writer(to)
+    store = Memory(target) if to is None else Writer(to)
     return _Capturing(modules, at, store, keep, grads=grads, detach=detach, stop=stop)
-
-
-Reduce = Callable[[Tensor], Any]
-
-
-class Store(Protocol):
-    """Where a capture's values go."""
-
-    def open(self, records: Records) -> None: ...
-    def put(self, value: Any, reduce: Reduce, path: str) -> Stored: ...
-    def grad_shape(self, outline: Outline, paths: list[str]) -> GradShape: ...
-    def add_call(self, record: Record) -> None: ...
-    def add_grad(self, record: Record, path: str) -> None: ...
-    def close(self, *, complete: bool) -> None: ...
-
-
-class _Memory:
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
-
-    def put(self, value: Any, reduce: Reduce, path: str) -> Stored:
-        copy = snapshot(value, lambda tensor: snapshot(reduce(tensor), self._copy, path), path)
-        return lambda: copy
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.clone() if self._device is None else tensor.to(self._device, copy=True)
-
-    def grad_shape(self, outline: Outline, paths: list[str]) -> GradShape:
-        def shape(grads: Mapping[str, Stored]) -> Any:
-            return fill(outline, [grads[path]() if path in grads else None for path in paths])
-
-        return shape
-
-    def open(self, records: Records) -> None:
-        pass
-
-    def add_call(self, record: Record) -> None:
-        pass
-
-    def add_grad(self, record: Record, path: str) -> None:
-        pass
-
-    def close(self, *, complete: bool) -> None:
-        pass
 
 
 class _Stop(BaseException):
@@ -135,15 +90,18 @@ class _Capturing(Block[Record]):
         every_path: list[Any] = at if isinstance(at, list) and at else [at]
         self._inputs = tuple(path for path in every_path if paths.is_input(path))
         self._outputs = tuple(path for path in every_path if path not in self._inputs)
+        self.reads_inputs = bool(self._inputs)
         self._at, self._store, self._keep = at, store, keep
         self._grads, self._detach, self._stops = grads, detach, stop
+        options = at, store, keep, grads, detach
+        self._is_plain = options == ("output", Memory(None), None, False, True)
         self._replays: Replays[int] = Replays()
         self._awaiting_grads: dict[tuple[str, int], Record] = {}
         self._embeddings: set[nn.Module] = set()
 
     def __enter__(self) -> Capture:
-        self.start()
-        self.counts, self._signal = {}, _Stop()
+        self.enter()
+        self._signal = _Stop()
         self._records = Records(self._at, has_grads=self._grads)
         try:
             self._store.open(self._records)
@@ -175,18 +133,10 @@ class _Capturing(Block[Record]):
     def install(self, name: str, module: nn.Module) -> None:
         self.follow_calls(name, module)
         if self._grads and self._inputs:
-            self._record_grads(name, module, "input", self._inputs, self._grad_hook)
+            self.add_gradient_hook(name, module, self._grad_hook, "input", *self._inputs)
         if self._grads and self._outputs:
-            self._record_grads(name, module, "output", self._outputs, self._grad_hook)
+            self.add_gradient_hook(name, module, self._grad_hook, "output", *self._outputs)
             self._thaw_embeddings(module)
-
-    def _record_grads(
-        self, name: str, module: nn.Module, kind: Kind, at: tuple[str, ...], function: AnyHook
-    ) -> None:
-        def register(hook: AnyHook) -> Any:
-            return add_gradient_hook(module, GradientHook(hook, kind, records=at))
-
-        self.add(register, function, name)
 
     def _thaw_embeddings(self, module: nn.Module) -> None:
         """With integer inputs and frozen weights, the graph inside a call has to start here."""
@@ -194,11 +144,12 @@ class _Capturing(Block[Record]):
             is_frozen = isinstance(child, nn.Embedding) and not child.weight.requires_grad
             if is_frozen and child is not module and child not in self._embeddings:
                 self._embeddings.add(child)
-                self._record_grads("", child, "output", ("output",), lambda name: None)
+                self.add_gradient_hook("", child, lambda name: None, "output", "output")
 
     def begin(self, name: str) -> Record | None:
         if not self._grads:
-            return None if in_backward() else Record(name, self.count(name))
+            is_call = _torch.backward_pass_id() == -1
+            return Record(name, next(self.counters[name])) if is_call else None
         # Under reentrant checkpointing, only the recomputation has a graph.
         number = self._replays.call(self, name, self.count)
         if number is None:
@@ -208,17 +159,20 @@ class _Capturing(Block[Record]):
     def on_inputs(
         self, name: str, call: Record, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> None:
-        if self._inputs and self._replays.current is None:
+        if self._replays.current is None:
             for path in self._inputs:
                 self._take(call, path, paths.named_arguments(module, args, kwargs, path))
 
     def on_output(self, name: str, call: Record, output: Any) -> None:
         if self._replays.current is not None:
             return
-        for path in self._outputs:
-            self._take(call, path, output)
+        if self._is_plain and type(output) is Tensor:  # most calls, at half the cost
+            call.values["output"] = in_memory(output.detach().clone())
+        else:
+            for path in self._outputs:
+                self._take(call, path, output)
+            self._store.add_call(call)
         self._records.add(call)
-        self._store.add_call(call)
         if self._stops and len(self._records.by_module) == len(self.modules):
             raise self._signal
 

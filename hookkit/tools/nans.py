@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hookkit import _torch
-from hookkit._backward.hooks import GradientHook
 from hookkit._errors import NonFiniteError
-from hookkit._register import add_gradient_hook
 from hookkit._signature import forward_parameters
 from hookkit._text import module_label
 from hookkit._tree.walk import is_under, leaves_under
@@ -69,8 +67,8 @@ class _NanFinder(Block[_Call]):
             self._tests |= {"inf": _is_positive_infinity, "-inf": _is_negative_infinity}
 
     def __enter__(self) -> None:
-        self.start()
-        self.counts, self._trail = {}, _Trail()
+        self.enter()
+        self._trail = _Trail()
         self._outermost: set[str] = set()
         self._backward_suspect: NonFiniteError | None = None
         self._bad_weight_grads: dict[str, Found] = {}
@@ -91,7 +89,7 @@ class _NanFinder(Block[_Call]):
 
     def install(self, name: str, module: nn.Module) -> None:
         self.follow_calls(name, module)
-        self.add(partial(_register_long_form, module), self._on_backward, name)
+        self.add_gradient_hook(name, module, self._on_backward, "long")
 
     def begin(self, name: str) -> _Call | None:
         if in_backward():
@@ -204,11 +202,7 @@ class _NanFinder(Block[_Call]):
         inside = [other for other in self.modules if not name or is_under(other, [name])]
         # A compiled model's root runs hooks as ever, and `out_proj` is never called.
         children = [n for n in inside if n != name and not n.endswith(("_orig_mod", "out_proj"))]
-        return not any(other in self.counts for other in children or inside)
-
-
-def _register_long_form(module: nn.Module, hook: Any) -> Any:
-    return add_gradient_hook(module, GradientHook(hook, "long"))
+        return not any(other in self.counters for other in children or inside)
 
 
 def _named_leaves(module: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, Tensor]]:

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 
 from hookkit import _torch
 from hookkit._errors import HookError, UsageError, name_of
-from hookkit._tables import lock, tables_of
+from hookkit._tables import tables_of
 from hookkit._text import module_label
 from hookkit._tree.walk import map_leaves
 from hookkit._types import Args, Kwargs
@@ -75,15 +75,15 @@ class _Patch(Block[bool]):
     ) -> None:
         super().__init__(modules)
         self._edit, self._at, self._calls = edit, at, calls
-        self._is_input = paths.is_input(at)
+        self.reads_inputs = paths.is_input(at)
         self._replays: Replays[bool] = Replays()
         self._patched: set[str] = set()
         self.entry = 0
 
     def __enter__(self) -> None:
         self.entry = next(_entries)
-        self.start()
-        self.counts, self._patched = {}, set()
+        self.enter()
+        self._patched.clear()
 
     def install(self, name: str, module: nn.Module) -> None:
         # First, so that captures and transformers' `hidden_states` see the patched value.
@@ -126,9 +126,7 @@ class _Patch(Block[bool]):
 
     def on_inputs(
         self, name: str, call: bool, module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> tuple[Args, Kwargs] | None:
-        if not self._is_input:
-            return None
+    ) -> tuple[Args, Kwargs]:
         named = paths.named_arguments(module, args, kwargs, self._at)
         positional = [*named][: len(args)]
         edited = self._replace(name, named)
@@ -142,7 +140,7 @@ class _Patch(Block[bool]):
         return tuple(rest.pop(key) for key in positional), rest
 
     def on_output(self, name: str, call: bool, output: Any) -> Any:
-        return None if self._is_input else self._replace(name, output)
+        return None if self.reads_inputs else self._replace(name, output)
 
     def _replace(self, name: str, root: Any) -> Any:
         return paths.replace_at(root, self._at, name, partial(self._new_value, name, root))
@@ -160,7 +158,7 @@ class _Patch(Block[bool]):
         return new
 
     def complaint(self) -> str | None:
-        missed = {name: n for name, n in self.counts.items() if name not in self._patched}
+        missed = {name: self.count(name) for name in self.counters if name not in self._patched}
         never_ran = super().complaint()
         if not (missed and self._calls):
             return never_ran
@@ -171,13 +169,12 @@ class _Patch(Block[bool]):
 def _order_patches(module: nn.Module) -> None:
     """Prepending put the newest patch first, where the oldest belongs."""
     tables = tables_of(module)
-    with lock:
-        for table in tables.pre, tables.forward:
-            hooks = {key: getattr(entry, "hook", entry) for key, entry in table.items()}
-            entries = {
-                key: hook.block.entry
-                for key, hook in hooks.items()
-                if isinstance(hook, ToolHook) and isinstance(hook.block, _Patch)
-            }
-            for key in sorted(entries, key=entries.__getitem__, reverse=True):
-                table.move_to_end(key, last=False)
+    for table in tables.pre, tables.forward:
+        hooks = {key: getattr(entry, "hook", entry) for key, entry in table.items()}
+        entries = {
+            key: hook.block.entry
+            for key, hook in hooks.items()
+            if isinstance(hook, ToolHook) and isinstance(hook.block, _Patch)
+        }
+        for key in sorted(entries, key=entries.__getitem__, reverse=True):
+            table.move_to_end(key, last=False)

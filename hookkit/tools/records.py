@@ -50,8 +50,10 @@ class Records:
 
     def add(self, record: Record) -> None:
         self.in_order.append(record)
-        # A recursive call returns before the one that made it.
-        insort(self.by_module.setdefault(record.module, []), record, key=_number)
+        if record.module in self.by_module:  # a recursive call returns before the one that made it
+            insort(self.by_module[record.module], record, key=_number)
+        else:
+            self.by_module[record.module] = [record]
 
 
 _number = attrgetter("number")

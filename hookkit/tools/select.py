@@ -13,6 +13,7 @@ from hookkit import _torch
 from hookkit._errors import SelectionError, name_of
 from hookkit._register import check_module
 
+Modules: TypeAlias = dict[str, nn.Module]
 One: TypeAlias = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], object]
 Where: TypeAlias = One | Sequence[One]
 
@@ -35,8 +36,9 @@ def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
     ['0', '1']
     """
     check_module(model)
-    modules = dict(_named(model, "", ()))
-    names_by_id = {id(module): name for name, module in reversed(modules.items())}
+    modules = {"": model}
+    _add_names(model, "", (model,), modules)
+    names_by_id = dict(zip(map(id, reversed(modules.values())), reversed(modules), strict=True))
     matched: set[str] = set()
     for one in _flattened(where or ("**",)):
         names = _matches(one, modules, names_by_id)
@@ -51,15 +53,15 @@ def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
     }
 
 
-def _named(
-    module: nn.Module, name: str, above: tuple[nn.Module, ...]
-) -> Iterator[tuple[str, nn.Module]]:
+def _add_names(
+    module: nn.Module, prefix: str, above: tuple[nn.Module, ...], found: Modules
+) -> None:
     """Every name, where `named_modules` gives one per module or else recurses without end."""
-    yield name, module
-    above = (*above, module)
     for key, child in _torch.children_of(module).items():
         if child is not None and child not in above:
-            yield from _named(child, f"{name}.{key}" if name else key, above)
+            found[prefix + key] = child
+            if _torch.children_of(child):
+                _add_names(child, f"{prefix}{key}.", (*above, child), found)
 
 
 def _flattened(where: Iterable[Any]) -> Iterator[Any]:
@@ -67,12 +69,13 @@ def _flattened(where: Iterable[Any]) -> Iterator[Any]:
         yield from one if isinstance(one, list | tuple | set) and one else (one,)
 
 
-def _matches(one: Any, modules: dict[str, nn.Module], names_by_id: dict[int, str]) -> list[str]:
+def _matches(one: Any, modules: Modules, names_by_id: dict[int, str]) -> list[str]:
     if isinstance(one, str):
         if one in modules or "*" not in one:
             return [one] if one in modules else []
         fits = _compile(one).fullmatch
-        return [n for n, m in modules.items() if fits(n and f".{n}") and _torch.has_forward(m)]
+        names = modules if one == "**" else [name for name in modules if fits(name and f".{name}")]
+        return [name for name in names if _torch.has_forward(modules[name])]
     if isinstance(one, nn.Module):
         return [names_by_id[id(one)]] if id(one) in names_by_id else []
     if isinstance(one, type):
@@ -99,7 +102,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 _ANY_SEGMENTS = r"(?:\.[^.]+)*"
 
 
-def _no_match(one: Any, model: nn.Module, modules: dict[str, nn.Module]) -> str:
+def _no_match(one: Any, model: nn.Module, modules: Modules) -> str:
     start = f"No module of {name_of(model)} matches"
     if isinstance(one, str):
         names = [name for name in modules if name]

@@ -1,0 +1,95 @@
+"""Every task of the project. `nox` runs the checks, and `nox --list` shows the rest.
+
+Sessions inherit the caller's environment, so the `HF_HUB_*` variables reach the model downloads.
+"""
+
+import os
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "docs", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+TORCH = "torch==2.13.0"
+
+
+def develop(session: nox.Session) -> None:
+    # torch goes first, or a package that asks for any version could fetch a far larger build.
+    session.install(TORCH)
+    session.install("-r", "requirements-dev.txt", "-e", ".")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting."""
+    session.install("ruff==0.17.8")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the source with mypy, and that pyright knows the type of every public name."""
+    develop(session)
+    session.run("mypy")
+    python = str(Path(session.bin, "python"))
+    verify = "--verifytypes", "hookkit", "--ignoreexternal"
+    session.run("pyright", "--pythonpath", python, *verify, env={"PYTHONPATH": os.getcwd()})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/."""
+    session.install("mkdocs==1.6.1", "mkdocs-material==9.8.3", "mkdocstrings-python==2.0.11")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments after -- go to pytest."""
+    develop(session)
+    session.run("pytest", *(session.posargs or ["-n", "2"]))
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Run the demo, which downloads no model."""
+    session.install(TORCH, "numpy", "-e", ".")
+    session.run("python", "examples/demo.py")
+
+
+@nox.session
+def example(session: nox.Session) -> None:
+    """Run one of examples/, as in: nox -s example -- grad_cam"""
+    names = sorted(file.stem for file in Path("examples").glob("*.py"))
+    if len(session.posargs) != 1 or session.posargs[0] not in names:
+        session.error(f"Name one example after --. They are: {', '.join(names)}")
+    develop(session)
+    session.run("python", f"examples/{session.posargs[0]}.py")
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Measure hookkit beside torch's own hooks. Name some after -- to run only those."""
+    develop(session)
+    for name in session.posargs or ["calls", "captures", "growth", "disk"]:
+        session.run("python", "-m", f"benchmarks.{name}")
+
+
+@nox.session
+@nox.parametrize("peer", ["nnsight", "transformer-lens"])
+def peers(session: nox.Session, peer: str) -> None:
+    """Measure another library's capture, in an environment of its own."""
+    session.install(TORCH)
+    session.install(TORCH, peer, "-e", ".")
+    session.run("python", "-m", "benchmarks.peers", peer)
+
+
+@nox.session
+@nox.parametrize("python,torch", [("3.10", "2.7.1"), ("3.11", "2.14.1"), ("3.13", "2.13.0")])
+def versions(session: nox.Session, torch: str) -> None:
+    """Run the tests that need no other library on other versions of Python and torch."""
+    session.install(f"torch=={torch}", "hypothesis", "pytest", "pytest-xdist", "-e", ".[disk,plot]")
+    session.run("pytest", "-n", "2", "-m", "not hub and not tooling", *session.posargs)

@@ -1,0 +1,50 @@
+"""Every code block of the README and the manual.
+
+A page's Python blocks run in order, as one program. A `text` block holds what the Python block
+before it prints. The `sh` blocks set up whole environments, so their commands are only checked
+against the sessions and examples that exist. `.ci/run` runs the README's test command.
+"""
+
+import re
+import runpy
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
+    assert {language for language, _ in found} <= {"python", "text", "sh"}
+    return [(language, body) for language, body in found if language in languages]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    scope, printed = {}, ""
+    for number, (language, body) in enumerate(blocks(page, "python", "text")):
+        if language == "text":
+            assert printed == body
+            printed = ""
+        else:
+            assert printed == "", "the page does not show what the block before this one prints"
+            (tmp_path / f"block{number}.py").write_text(body, encoding="utf-8")
+            scope = runpy.run_path(f"block{number}.py", scope)
+            printed = capsys.readouterr().out
+    assert printed == ""
+
+
+def test_shell_commands_name_what_exists():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    sessions = re.findall(r"^def (\w+)\(session", (ROOT / "noxfile.py").read_text(), re.M)
+    assert {"demo"} < set(re.findall(r"nox -s (\w+)", text)) <= set(sessions)
+    for example in re.findall(r"nox -s example -- ([a-z_0-9]+)", text):
+        assert (ROOT / "examples" / f"{example}.py").exists()
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = (ROOT / ".ci/run").read_text().splitlines()[-1]
+    assert ("sh", command + "\n") in blocks(ROOT / "README.md", "sh")
