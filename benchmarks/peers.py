@@ -17,36 +17,35 @@ from benchmarks.captures import IDS, small_gpt2, with_capture
 from benchmarks.timing import Job, fastest, report
 
 
-def nnsight_jobs() -> tuple[Job, Any]:
+def with_nnsight() -> Job:
     wrapped = import_module("nnsight").NNsight(small_gpt2())
 
-    def job() -> object:
+    def job() -> list[str]:
         with wrapped.trace(IDS) as tracer:
             cache = tracer.cache().save()
-        return cache
+        return list(cache.keys())
 
-    assert len(job()) > 70  # type: ignore[arg-type]
-    return job, small_gpt2()
+    return job
 
 
-def transformer_lens_jobs() -> tuple[Job, Any]:
-    """It runs a model of its own, so hookkit is measured on that one too."""
-    lens = import_module("transformer_lens")
-    sizes = {"n_layers": 6, "d_model": 24, "d_head": 12, "n_ctx": 1024, "d_vocab": 100}
-    model = lens.HookedTransformer(lens.HookedTransformerConfig(**sizes, act_fn="gelu_new"))
-    return partial(model.run_with_cache, IDS), model
+def with_transformer_lens() -> Job:
+    build = import_module("transformer_lens.model_bridge.sources._bridge_builder")
+    model = small_gpt2()
+    bridge = build.build_bridge_from_module(model, "GPT2LMHeadModel", hf_config=model.config)
+    return lambda: list(bridge.run_with_cache(IDS)[1])
 
 
 def main(peer: str) -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     warnings.simplefilter("ignore", hk.HookWarning)
-    job, model = nnsight_jobs() if peer == "nnsight" else transformer_lens_jobs()
-    where = "**" if peer == "nnsight" else "**.hook_*"
-    jobs = job, partial(with_capture, model, where), partial(model, IDS)
+    job, model = with_nnsight() if peer == "nnsight" else with_transformer_lens(), small_gpt2()
+    names: Any = job()
+    print(f"{peer} captures {len(names)} names")
+    jobs = job, partial(with_capture, model, "**"), partial(model, IDS)
     theirs, ours, plain = fastest(*jobs, number=1, repeats=300)
     report(f"{peer} {version(peer)}, against a plain forward", theirs, plain)
-    report("hookkit on the same model, against a plain forward", ours, plain)
+    report("hookkit in the same process, against a plain forward", ours, plain)
 
 
 if __name__ == "__main__":

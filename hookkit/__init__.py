@@ -20,13 +20,7 @@ from hookkit._register import (
 from hookkit._tree.containers import register_container
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import BackwardHook, ForwardHook, GradHook, PreHook
-from hookkit.tools.capture import capture
-from hookkit.tools.compare import compare
-from hookkit.tools.nans import find_nans
-from hookkit.tools.patch import patch
-from hookkit.tools.records import Capture
-from hookkit.tools.select import select
-from hookkit.tools.storage.reader import load
+from hookkit.tools import Capture, capture, compare, find_nans, load, patch, select
 
 __all__ = [
     "BackwardHook",

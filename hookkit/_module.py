@@ -43,7 +43,7 @@ class HookMixin(nn.Module):
             cls.__call__ = make_call(cls)  # type: ignore[method-assign]
         # A lazy module would turn into torch's class at its first call, and lose these methods.
         if not issubclass(getattr(cls, "cls_to_become", None) or cls, HookMixin):
-            cls.cls_to_become = None  # type: ignore[attr-defined]
+            type.__setattr__(cls, "cls_to_become", None)
 
     @_torch.inline_only
     def __call__(self: TypedModule[Any, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:

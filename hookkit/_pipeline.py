@@ -30,6 +30,7 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
     """
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the pre-hooks, `forward` and the forward hooks."""
         state = self.__dict__
         if is_dynamo_compiling() or type(self) is not owner or needs_torch_dispatch(state):
             return super(owner, self).__call__(*args, **kwargs)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -46,18 +47,21 @@ is_jit_tracing: Callable[[], bool] = _C._is_tracing
 
 def needs_torch_dispatch(state: dict[str, Any]) -> bool:
     """Whether a call must go through `Module.__call__`. `state` is the module's `__dict__`."""
-    return not not (  # noqa: SIM208 (bool() is a call, and this runs on every module call)
-        state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "_compiled_call_impl" in state
-        or _GLOBAL_PRE
-        or _GLOBAL_FORWARD
-        or _GLOBAL_BACKWARD
-        or _GLOBAL_BACKWARD_PRE
-        or Module.__call__ is not _MODULE_CALL  # fx and export patch it
-        or profiler._is_profiler_enabled  # it finds modules by torch's own frame
-        or is_jit_tracing()
-    )
+    try:
+        return not not (  # noqa: SIM208 (faster than calling bool)
+            state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "_compiled_call_impl" in state
+            or _GLOBAL_PRE
+            or _GLOBAL_FORWARD
+            or _GLOBAL_BACKWARD
+            or _GLOBAL_BACKWARD_PRE
+            or Module.__call__ is not _MODULE_CALL  # fx and export patch it
+            or profiler._is_profiler_enabled  # it finds modules by torch's own frame
+            or is_jit_tracing()
+        )
+    except KeyError:  # `__init__` has not run, which torch will report
+        return True
 
 
 def has_own_dispatch(cls: type[nn.Module]) -> bool:
@@ -302,7 +306,7 @@ def enclosing_checkpoints(boundary: Callable[..., Any]) -> Iterator[tuple[Any, s
         code = frame.f_code
         if code is boundary.__code__:
             return
-        if code.co_name == "checkpoint" and _is_checkpoint_frame(frame):
+        if "gen" in code.co_varnames and _is_checkpoint_frame(frame):
             steps = frame.f_locals.get("gen")
             if steps is not None and steps.gi_frame is not None:
                 yield steps.gi_frame.f_locals["new_frame"], "recompute_fn"
@@ -341,4 +345,4 @@ def pytree_keys(value: object) -> list[Any] | None:
     flatten = PYTREE_CLASSES[type(value)].flatten_with_keys_fn
     if flatten is None:
         return None
-    return [next(iter(vars(key).values())) for key, _ in flatten(value)[0]]
+    return [getattr(key, dataclasses.fields(key)[0].name) for key, _ in flatten(value)[0]]

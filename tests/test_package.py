@@ -111,7 +111,7 @@ import sys; sys.path.append({sysconfig.get_path("purelib")!r})  # torch, without
 import pathlib, torch, hookkit as hk
 layer = torch.nn.ReLU()
 hk.register_forward_hook(layer, lambda module, args, kwargs, output: output + 1)
-folder = pathlib.Path(hk.__file__).parent
-print(layer(torch.ones(())).item(), (folder / "py.typed").exists(), folder.is_relative_to(sys.prefix))
+home = pathlib.Path(hk.__file__).parent
+print(layer(torch.ones(())).item(), (home / "py.typed").exists(), home.is_relative_to(sys.prefix))
 """
     assert run_python("-I", "-c", program, cwd=tmp_path, python=python) == "2.0 True True\n"

@@ -235,6 +235,17 @@ def test_checkpoint_regions(reentrant, attribute):
     assert events == [attribute, True]
 
 
+def test_nested_checkpoint_regions():
+    counts = []
+
+    def body(x):
+        counts.append(len(set(_torch.enclosing_checkpoints(leaf))))
+        return x
+
+    checkpoint(lambda x: checkpoint(body, x, use_reentrant=False), leaf(), use_reentrant=False)
+    assert counts == [2]
+
+
 def test_pytree_registry():
     class Box:
         pass

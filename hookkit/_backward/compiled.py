@@ -25,7 +25,7 @@ def enter(module: nn.Module, plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Ar
         _torch.break_graph("hookkit's gradient hooks are not part of a traced or exported program")
     if plan.has_backward or plan.records:
         _torch.break_graph("hookkit runs backward hooks as plain Python; grad hooks can compile")
-    if not plan.on_inputs:
+    if len(plan.on_inputs) == 0:
         return None
     names = [*_positional_names(module, len(args)), *kwargs]
     clones = {}

@@ -115,5 +115,6 @@ def _same_values(a: Tensor, b: Tensor) -> bool:
         return True
     if a.is_nested:
         return all(map(_same_values, a.unbind(), b.unbind()))
-    differs = ~torch.isclose(a.to_dense(), b.to_dense(), rtol=0, atol=0, equal_nan=True)
+    a, b = a.to_dense(), b.to_dense()
+    differs = (a != b) & ~(a.isnan() & b.isnan())
     return not _torch.layers_of(differs)[-1].any()  # `vmap` would refuse to branch on a batch

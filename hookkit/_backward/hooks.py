@@ -38,7 +38,7 @@ class Plan:
         self.on_output = tuple(pair for pair in self.all if pair[0].kind == "output")
         self.on_inputs = tuple(pair for pair in self.all if pair[0].kind != "output")
         self.has_backward = any(hook.kind != "input" for hook, _ in self.on_inputs)
-        self.only_totals = not self.on_inputs and not any(hook.records for hook, _ in self.all)
+        self.only_totals = all(hook.kind == "output" and not hook.records for hook, _ in self.all)
         self.only_backward = all(hook.kind in ("long", "short") for hook, _ in self.all)
         self.records = tuple(path for hook, _ in self.all for path in hook.records)
         self.records_output = any(hook.records for hook, _ in self.on_output)

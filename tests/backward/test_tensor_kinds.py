@@ -188,5 +188,4 @@ def test_retained_gradients_and_tensor_hooks_still_work(make):
     y = module(leaf())
     y.register_hook(lambda grad: seen.append(grad.tolist()))
     y.sum().backward()
-    assert seen == [[1, 1]]
-    assert kept[0].grad.tolist() == [10, 10]
+    assert seen == [kept[0].grad.tolist()] == [[10, 10]]  # both come after the grad hook

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hookkit as hk
-from hookkit.tools.storage import writer
+from hookkit.tools._storage import writer
 from tests.helpers import ROOT, Out, State, leaf, listed, run_python
 from tests.tools.test_tables import captured
 
@@ -98,7 +98,7 @@ def test_a_folder_that_cannot_be_made(folder):
 
 WRITER = """
 import os, sys, torch, hookkit as hk
-from hookkit.tools.storage import writer
+from hookkit.tools._storage import writer
 writer.SHARD_BYTES = 4000
 model = torch.nn.Identity()
 with hk.capture(model, to=sys.argv[1]):

@@ -10,7 +10,7 @@ from typing import Any
 
 from hookkit._errors import HookError, SelectionError
 from hookkit._text import module_label
-from hookkit.tools.summary import Leaf, Summary, leaves_of, summarize
+from hookkit.tools._summary import Leaf, Summary, leaves_of, summarize
 
 Stored = Callable[[], Any]
 """Gives a recorded value, from memory or from disk."""
@@ -25,8 +25,8 @@ class Record:
     __slots__ = ("grad_pass", "grad_shapes", "grads", "module", "number", "values")
 
     def __init__(self, module: str, number: int) -> None:
-        self.module = module
-        self.number = number
+        self.module: str = module
+        self.number: int = number
         self.values: dict[str, Stored] = {}
         self.grad_shapes: dict[str, GradShape] = {}
         self.grads: dict[str, Stored] = {}
@@ -43,8 +43,8 @@ class Records:
     """The calls of one capture. `at` is the path, or the list of paths, that the user gave."""
 
     def __init__(self, at: str | Sequence[str], *, has_grads: bool) -> None:
-        self.at = at
-        self.has_grads = has_grads
+        self.at: str | Sequence[str] = at
+        self.has_grads: bool = has_grads
         self.in_order: list[Record] = []
         self.by_module: dict[str, list[Record]] = {}
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hookkit._text import module_label, printable
-from hookkit.tools.extras import require
+from hookkit.tools._extras import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from hookkit import _torch
 from hookkit._types import AnyHook
-from hookkit.tools.block import Block, in_backward
+from hookkit.tools._block import Block, in_backward
 
 T = TypeVar("T")
 

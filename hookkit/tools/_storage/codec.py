@@ -19,8 +19,8 @@ from torch import Tensor
 
 from hookkit._tree.containers import contents_of, field_names
 from hookkit._tree.walk import Ancestors, descend, join
-from hookkit.tools.numbers import local
-from hookkit.tools.snapshot import NotCaptured
+from hookkit.tools._numbers import local
+from hookkit.tools._snapshot import NotCaptured
 
 Json = Any
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from hookkit._errors import HookError, UsageError
 from hookkit._tree.walk import Outline, fill
-from hookkit.tools.extras import require
-from hookkit.tools.records import GradShape, Record, Records, Stored
-from hookkit.tools.storage import layout
-from hookkit.tools.storage.codec import Json, encode, encode_tensor
-from hookkit.tools.storage.reader import Shards, StoredShape, StoredValue
+from hookkit.tools._extras import require
+from hookkit.tools._records import GradShape, Record, Records, Stored
+from hookkit.tools._storage import layout
+from hookkit.tools._storage.codec import Json, encode, encode_tensor
+from hookkit.tools._storage.reader import Shards, StoredShape, StoredValue
 
 SHARD_BYTES = 32 * 2**20
 """A shard is written once this much is waiting, which bounds the memory in use."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hookkit._tree.walk import Outline, fill
-from hookkit.tools.records import GradShape, Record, Records, Stored
-from hookkit.tools.snapshot import snapshot
+from hookkit.tools._records import GradShape, Record, Records, Stored
+from hookkit.tools._snapshot import snapshot
 
 Reduce = Callable[[Tensor], Any]
 

@@ -18,14 +18,14 @@ from hookkit._text import module_label
 from hookkit._tree.containers import SCALARS, contents_of
 from hookkit._tree.walk import Leaves, is_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools import paths
-from hookkit.tools.block import Block
-from hookkit.tools.records import Capture, Record, Records
-from hookkit.tools.replay import Replays
-from hookkit.tools.select import Where, select
-from hookkit.tools.snapshot import holds_tensors
-from hookkit.tools.storage.writer import Writer
-from hookkit.tools.stores import Memory, Reduce, Store, in_memory
+from hookkit.tools import _paths as paths
+from hookkit.tools._block import Block
+from hookkit.tools._records import Capture, Record, Records
+from hookkit.tools._replay import Replays
+from hookkit.tools._select import Where, select
+from hookkit.tools._snapshot import holds_tensors
+from hookkit.tools._storage.writer import Writer
+from hookkit.tools._stores import Memory, Reduce, Store, in_memory
 
 
 def capture(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hookkit._text import Table
 from hookkit._tree.walk import leaves_under
-from hookkit.tools import figures
-from hookkit.tools.numbers import numbers_in, shape_of, widened
+from hookkit.tools import _figures as figures
+from hookkit.tools._numbers import numbers_in, shape_of, widened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

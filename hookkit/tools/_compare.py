@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hookkit._errors import UsageError, name_of
 from hookkit._text import Table
-from hookkit.tools import figures
-from hookkit.tools.numbers import numbers_in, shape_of, widened
-from hookkit.tools.records import Capture
+from hookkit.tools import _figures as figures
+from hookkit.tools._numbers import numbers_in, shape_of, widened
+from hookkit.tools._records import Capture
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -19,9 +19,9 @@ from hookkit._signature import forward_parameters
 from hookkit._text import module_label
 from hookkit._tree.walk import is_under, leaves_under
 from hookkit._types import Args, Kwargs
-from hookkit.tools.block import COMPILE_REMEDY, Block, in_backward
-from hookkit.tools.numbers import numbers_in
-from hookkit.tools.select import select
+from hookkit.tools._block import COMPILE_REMEDY, Block, in_backward
+from hookkit.tools._numbers import numbers_in
+from hookkit.tools._select import select
 
 Found = dict[str, str]
 """For each kind of bad number ("NaN", "inf", "-inf"), the first path that holds one."""

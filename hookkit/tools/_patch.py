@@ -18,10 +18,10 @@ from hookkit._tables import tables_of
 from hookkit._text import module_label
 from hookkit._tree.walk import map_leaves
 from hookkit._types import Args, Kwargs
-from hookkit.tools import paths
-from hookkit.tools.block import Block, ToolHook, in_backward
-from hookkit.tools.replay import Replays
-from hookkit.tools.select import Where, select
+from hookkit.tools import _paths as paths
+from hookkit.tools._block import Block, ToolHook, in_backward
+from hookkit.tools._replay import Replays
+from hookkit.tools._select import Where, select
 
 
 def patch(

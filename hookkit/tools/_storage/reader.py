@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from hookkit._errors import HookError, warn
-from hookkit.tools.extras import require
-from hookkit.tools.records import Capture, Record, Records, Stored
-from hookkit.tools.storage import layout
-from hookkit.tools.storage.codec import Json, decode
+from hookkit.tools._extras import require
+from hookkit.tools._records import Capture, Record, Records, Stored
+from hookkit.tools._storage import layout
+from hookkit.tools._storage.codec import Json, decode
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 

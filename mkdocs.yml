@@ -1,0 +1,32 @@
+site_name: hookkit
+site_description: Typed hooks for PyTorch modules that see every argument, output and gradient.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - tables
+  - toc: {permalink: true}
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_overloads: false
+            members_order: source
+            heading_level: 3
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Tour: index.md
+  - Guide: [hooks.md, gradients.md, structured-values.md, typing.md, tools.md, storage.md]
+  - Choosing: [from-torch.md, comparison.md, compatibility.md, benchmarks.md]
+  - Reference: [faq.md, api.md, architecture.md]
