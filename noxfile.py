@@ -88,7 +88,7 @@ def peers(session: nox.Session, peer: str) -> None:
 
 
 @nox.session
-@nox.parametrize("python,torch", [("3.10", "2.7.1"), ("3.11", "2.14.1"), ("3.13", "2.13.0")])
+@nox.parametrize("python,torch", [("3.10", "2.13.0"), ("3.11", "2.14.1"), ("3.13", "2.14.1")])
 def versions(session: nox.Session, torch: str) -> None:
     """Run the tests that need no other library on other versions of Python and torch."""
     session.install(f"torch=={torch}", "hypothesis", "pytest", "pytest-xdist", "-e", ".[disk,plot]")

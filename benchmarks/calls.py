@@ -31,6 +31,10 @@ class TheirsScaled(nn.Module):
         return x * 3
 
 
+def as_view(x: Tensor) -> Tensor:
+    return (x * 3).view(4)
+
+
 def two(module: Any, a: Any) -> None: ...
 def three(module: Any, a: Any, b: Any) -> None: ...
 def four(module: Any, a: Any, b: Any, c: Any) -> None: ...
@@ -49,10 +53,14 @@ def forward_row(label: str, ours: nn.Module, pre: int, post: int, *, long: bool 
     report(label, *fastest(partial(ours, x), partial(theirs, x), number=100, repeats=1500))
 
 
-def backward_row(label: str, register: Callable[..., object], native: str, hook: Any) -> None:
+def backward_row(
+    label: str, register: Callable[..., object], native: str, hook: Any, forward: Any = None
+) -> None:
     """What the hook adds to a forward and backward pass."""
     x, grad = torch.ones(4, requires_grad=True), torch.ones(4)
     modules = OursScaled(), OursScaled(), TheirsScaled(), TheirsScaled()
+    for module in modules if forward else ():
+        vars(module)["forward"] = forward
     register(modules[0], three)
     getattr(modules[2], native)(hook)
 
@@ -69,12 +77,13 @@ def main() -> None:
     forward_row("one forward hook, long form", Ours(), 0, 1)
     forward_row("8 pre-hooks and 8 forward hooks, long form", Ours(), 8, 8)
     forward_row("8 pre-hooks and 8 forward hooks, short form", Ours(), 8, 8, long=False)
-    backward_row(
-        "added by a backward hook", hk.register_backward_hook, "register_full_backward_hook", three
-    )
-    backward_row(
-        "added by a grad hook", hk.register_grad_hook, "register_full_backward_pre_hook", two
-    )
+    backward = hk.register_backward_hook, "register_full_backward_hook", three
+    grad = hk.register_grad_hook, "register_full_backward_pre_hook", two
+    backward_row("added by a backward hook", *backward)
+    backward_row("added by a backward hook, if the result is saved", *backward, torch.tanh)
+    backward_row("added by a backward hook, if the output is a view", *backward, as_view)
+    backward_row("added by a grad hook", *grad)
+    backward_row("added by a grad hook, if the output is a view", *grad, as_view)
     forward_row("a forward hook without the mixin, long form", Theirs(), 0, 1)
     forward_row("a forward hook without the mixin, short form", Theirs(), 0, 1, long=False)
 

@@ -1,5 +1,8 @@
 """Typed hooks for PyTorch modules that see every argument, output and gradient."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from hookkit._errors import (
     HookError,
     HookSignatureError,
@@ -20,7 +23,21 @@ from hookkit._register import (
 from hookkit._tree.containers import register_container
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import BackwardHook, ForwardHook, GradHook, PreHook
-from hookkit.tools import Capture, capture, compare, find_nans, load, patch, select
+
+if TYPE_CHECKING:
+    from hookkit.tools import Capture, capture, compare, find_nans, load, patch, select
+else:
+    # The tools are a third of the package, so they are imported on first use.
+    def __getattr__(name: str) -> object:
+        if name not in __all__ and name != "tools":
+            raise AttributeError(f"module 'hookkit' has no attribute {name!r}")
+        tools = import_module("hookkit.tools")
+        globals().update({each: getattr(tools, each) for each in tools.__all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "BackwardHook",

@@ -77,6 +77,8 @@ class PreAdapter(_Adapter):
     ) -> tuple[Args, Kwargs]:
         """The arguments that the hook's `result` stands for."""
         if not self.merges:
+            if type(result) is tuple and len(result) == 2 and isinstance(result[1], dict):
+                return result  # as at every watched call, so it is worth a shortcut
             return checked_pair(self.hook, module, result)
         if not isinstance(result, tuple):
             return (result,), kwargs

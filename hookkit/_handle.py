@@ -44,6 +44,7 @@ class Handle(RemovableHandle):
     def __enter__(self) -> Self:
         return self
 
+    # Pickled modules hold this state, so it stays as it is.
     def __getstate__(self) -> tuple[Any, ...]:
         return self.id, tuple(self._live_tables()), self._home
 

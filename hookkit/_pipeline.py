@@ -26,7 +26,7 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
     """A `__call__` that does what `Module.__call__` does, for instances of exactly `owner`.
 
     It is one function, and reaches through the adapters, because a Python call costs as much as a
-    hook. Each table is copied first, since hooks and other threads may change it.
+    hook, and so does an empty `**kwargs`. Each table is copied first, since hooks and other threads may change it.
     """
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +36,7 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
             return super(owner, self).__call__(*args, **kwargs)
         pre_hooks, forward_hooks = state[PRE_HOOKS], state[FORWARD_HOOKS]
         if not (pre_hooks or forward_hooks):
-            return self.forward(*args, **kwargs)
+            return self.forward(*args, **kwargs) if kwargs else self.forward(*args)
 
         output = remaining = flagged = None
         try:
@@ -53,7 +53,7 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                     elif (result := hook(self, args)) is not None:
                         args = result if isinstance(result, tuple) else (result,)
 
-            output = self.forward(*args, **kwargs)
+            output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
 
             flags, flagged = state[FORWARD_KWARGS], None
             for hook in (remaining := iter([*forward_hooks.values()])):

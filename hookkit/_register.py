@@ -10,7 +10,6 @@ from torch.jit import ScriptModule
 from hookkit import _signature, _torch
 from hookkit._adapters import ForwardAdapter, PreAdapter
 from hookkit._backward.hooks import GradientHook
-from hookkit._backward.watch import Watch
 from hookkit._errors import HookError, name_of
 from hookkit._handle import Handle
 from hookkit._signature import is_long_form
@@ -147,6 +146,8 @@ def _add_gradient_hook(module: Any, hook: GradientHook, prepend: bool) -> Handle
 
 
 def add_to_watch(tables: Tables, key: int, hook: GradientHook, *, prepend: bool = False) -> None:
+    from hookkit._backward.watch import Watch  # large, and many programs never need it
+
     watch = tables.watch() or Watch()
     watch.add(key, hook, prepend=prepend)
     watch.install(tables)
@@ -170,7 +171,7 @@ def separate_replica(replica: nn.Module) -> None:
     unshare_tables(replica)
     tables = tables_of(replica)
     if (watch := tables.watch()) is not None:
-        Watch(watch.items()).install(tables)
+        watch.copy().install(tables)
 
 
 def open_tables(module: Any) -> tuple[Tables, int]:

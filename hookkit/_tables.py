@@ -8,6 +8,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Container
 from operator import itemgetter
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -43,7 +44,8 @@ class Tables(NamedTuple):
         # Flags come first and go last, so that another thread never finds an entry without them.
         if kwargs:
             self.pre_kwargs[key] = True
-        _insert(self.pre, key, entry, prepend)
+        self.pre[key] = entry
+        _place(self.pre, key, prepend)
         if key == WATCH_ID:
             _add_reader(self.pre)
 
@@ -55,13 +57,16 @@ class Tables(NamedTuple):
         if always:
             self.forward_always[key] = True
             _add_reader(self.forward)
-        _insert(self.forward, key, entry, prepend)
+        self.forward[key] = entry
+        _place(self.forward, key, prepend)
 
     def add_pair(self, key: int, before: AnyHook, after: AnyHook, *, prepend: bool) -> None:
         """A short pre-hook and a short `always_call` hook that never removes itself."""
         self.forward_always[key] = True
-        _insert(self.forward, key, after, prepend)
-        _insert(self.pre, key, before, prepend)
+        self.forward[key], self.pre[key] = after, before
+        if prepend or WATCH_ID in self.pre:
+            _place(self.forward, key, prepend)
+            _place(self.pre, key, prepend)
 
     def watch(self) -> Any:
         """The module's `Watch`, if it has backward or grad hooks."""
@@ -70,19 +75,15 @@ class Tables(NamedTuple):
     def remove(self, key: int) -> None:
         """Remove a hook of any kind, and whatever only it had needed."""
         pre, pre_kwargs, forward, forward_kwargs, forward_always = self
-        if key in pre:
-            del pre[key]
-        if key in forward:
-            del forward[key]
-        for flags in pre_kwargs, forward_kwargs, forward_always:
-            if key in flags:
-                del flags[key]
+        for table in pre, forward, pre_kwargs, forward_kwargs, forward_always:
+            if key in table:
+                del table[key]
         if WATCH_ID in pre or WATCH_ID in forward:
             watch = self.watch()
             watch.remove(key)
             if not watch.hooks:
                 self.remove(WATCH_ID)
-        elif key == WATCH_ID or "items" in forward.__dict__:
+        elif key == WATCH_ID or type(forward.items) is MethodType:  # it has a reader
             _drop_reader(pre)
             if not forward_always:
                 _drop_reader(forward)
@@ -116,7 +117,8 @@ def retire_id(key: int) -> None:
 
 
 def shares_tables(module: nn.Module) -> bool:
-    return _torch.is_replica(module) and module.__dict__.get(_OWNER) != id(module)
+    state = module.__dict__
+    return _torch.IS_REPLICA in state and state.get(_OWNER) != id(module)
 
 
 def unshare_tables(replica: nn.Module) -> None:
@@ -130,8 +132,7 @@ def unshare_tables(replica: nn.Module) -> None:
     state[_OWNER] = id(replica)
 
 
-def _insert(table: Table, key: int, entry: AnyHook, prepend: bool) -> None:
-    table[key] = entry
+def _place(table: Table, key: int, prepend: bool) -> None:
     if prepend:
         table.move_to_end(key, last=False)
     elif WATCH_ID in table:
@@ -144,7 +145,6 @@ class _Reader:
     It puts the watch last, behind hooks that torch's own methods have added since. And it gives a
     list, since torch iterates over the live table while `always_call` hooks may remove themselves.
     A subclass of the table would not do: existing handles refer to this very object.
-    Pickled modules name this class and its two methods, so they stay as they are.
     """
 
     __slots__ = ("_table",)
@@ -152,8 +152,9 @@ class _Reader:
     def __init__(self, table: Table) -> None:
         self._table = weakref.ref(table)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Reader, (self._table(),)
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """Copies and pickles the table, so that the copy gets a reader of its own."""
+        return table_with_reader, (), None, None, iter(self.items())
 
     def items(self) -> list[tuple[int, Any]]:
         table: Any = self._table()
@@ -167,16 +168,23 @@ class _Reader:
 
     def values(self) -> list[Any]:
         table: Any = self._table()
-        values = [*OrderedDict.values(table)]
+        values = [*dict.values(table)]  # in no particular order, but fast
         return values if len(values) < 2 else [value for _, value in self.items()]
+
+
+def table_with_reader() -> Table:
+    """Pickled modules name this function, so it stays as it is."""
+    table: Table = OrderedDict()
+    _add_reader(table)
+    return table
 
 
 def _add_reader(table: Table) -> None:
     if "items" not in table.__dict__:
         reader = _Reader(table)
-        table.__dict__.update(items=reader.items, values=reader.values)
+        table.__dict__.update(items=reader.items, values=reader.values, __reduce_ex__=reader.reduce)
 
 
 def _drop_reader(table: Table) -> None:
-    if "items" in table.__dict__:
-        del table.__dict__["items"], table.__dict__["values"]
+    for name in "items", "values", "__reduce_ex__":
+        table.__dict__.pop(name, None)

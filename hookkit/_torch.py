@@ -9,7 +9,7 @@ import dataclasses
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any, Final, TypeVar
 
@@ -79,9 +79,8 @@ children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_m
 """A module's children under every name. `named_children` leaves out a child's second name."""
 
 
-def is_replica(module: nn.Module) -> bool:
-    """Whether `DataParallel` made this module, which then shares the original's hook tables."""
-    return "_is_replica" in module.__dict__
+IS_REPLICA: Final = "_is_replica"
+"""An attribute of each module that `DataParallel` made, which shares the original's tables."""
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -226,8 +225,7 @@ def has_own_kernels(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def has_tensor_hooks(tensor: Tensor) -> bool:
-    return tensor._backward_hooks is not None
+tensor_hooks_of: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
 
 
 def add_tensor_hook(tensor: Tensor, node: Node, hook: Callable[[Tensor], Tensor | None]) -> None:
@@ -244,8 +242,7 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 """The number that this thread's next node will get. The engine runs higher numbers first."""
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id
@@ -327,9 +324,8 @@ def _is_checkpoint_frame(frame: FrameType) -> bool:
 
 def _checkpoint_that_saves_tensors() -> Iterator[tuple[Any, str]]:
     # The composable checkpoint works through module hooks, and leaves no frame on the stack.
-    top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)  # torch 2.8 on
-    hooks = top_hooks(False) if top_hooks else None
-    for cell in getattr(hooks[0], "__closure__", None) or () if hooks else ():
+    pack, _ = _C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    for cell in getattr(pack, "__closure__", None) or ():
         if type(cell.cell_contents).__name__ == "_CheckpointFrame":
             yield cell.cell_contents, "recompute_fn"
 
@@ -342,7 +338,7 @@ PYTREE_CLASSES: Final = _pytree.SUPPORTED_NODES
 
 def pytree_keys(value: object) -> list[Any] | None:
     """The names that a pytree class gives its children, if it gives any."""
-    flatten = PYTREE_CLASSES[type(value)].flatten_with_keys_fn
+    flatten: Any = PYTREE_CLASSES[type(value)].flatten_with_keys_fn
     if flatten is None:
         return None
     return [getattr(key, dataclasses.fields(key)[0].name) for key, _ in flatten(value)[0]]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from typing import get_origin
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def public_api():
         thing = getattr(hk, name)
         if inspect.isfunction(thing):
             lines.append(name + plain_signature(thing))
-        elif inspect.isclass(thing):
+        elif inspect.isclass(thing) and get_origin(thing) is None:
             bases = [base.__name__ for base in thing.__bases__]
             lines.append(f"class {name}({', '.join(bases)})")
             for key, member in vars(thing).items():
@@ -74,6 +75,10 @@ def public_api():
 def test_public_names_and_signatures():
     """Programs depend on each of these lines. Add to the file, but never change or drop one."""
     assert public_api() == (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines()
+
+
+def test_the_right_typing_sample_also_runs():
+    assert importlib.import_module("tests.typing.right").net.width == 3
 
 
 def test_docstring_examples():

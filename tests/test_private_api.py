@@ -77,7 +77,7 @@ def test_module_structure():
     model = nn.Sequential(child, child)
     replica = model._replicate_for_data_parallel()
     assert list(_torch.children_of(model)) == ["0", "1"]
-    assert (_torch.is_replica(replica), _torch.is_replica(model)) == (True, False)
+    assert [_torch.IS_REPLICA in vars(each) for each in (replica, model)] == [True, False]
     assert replica._forward_hooks is model._forward_hooks
     assert (_torch.has_forward(model), _torch.has_forward(nn.ModuleList())) == (True, False)
     assert _torch.has_own_dispatch(type("Own", (nn.Module,), {"_call_impl": None}))
@@ -191,9 +191,9 @@ def test_a_tensor_hook_that_belongs_to_the_node():
     x = leaf(1.0)
     y = x * 1
     _torch.add_tensor_hook(y, y.grad_fn, lambda grad: grad * 10)
-    assert not _torch.has_tensor_hooks(y)
+    assert not _torch.tensor_hooks_of(y)
     y.register_hook(lambda grad: grad + 1)
-    assert _torch.has_tensor_hooks(y)
+    assert _torch.tensor_hooks_of(y)
     y.backward()
     assert x.grad == 11
 

@@ -115,6 +115,6 @@ def _same_values(a: Tensor, b: Tensor) -> bool:
         return True
     if a.is_nested:
         return all(map(_same_values, a.unbind(), b.unbind()))
-    a, b = a.to_dense(), b.to_dense()
+    a, b = (grad if grad.layout is torch.strided else grad.to_dense() for grad in (a, b))
     differs = (a != b) & ~(a.isnan() & b.isnan())
     return not _torch.layers_of(differs)[-1].any()  # `vmap` would refuse to branch on a batch

@@ -129,7 +129,7 @@ def can_serve(unused: Tensor, node: Node) -> bool:
     """Whether the node of a tensor that has no uses yet will see only what comes from outside."""
     return (
         (node.name() in marks.KEEPS_NO_RESULT or _torch.base_of(unused) is not None)
-        and not _torch.has_tensor_hooks(unused)
+        and not _torch.tensor_hooks_of(unused)
         and not junction.has_listeners(unused, node)
     )
 

@@ -78,28 +78,32 @@ def enter_whole(call: Call, complain: Complaint, original: Tensor) -> tuple[Args
     origin, start = Origin(inner), _torch.next_node_number()
 
     def leave(output: Any) -> Any:
-        node: Any = _node_if_simple(output, start)
-        if node is None or origin.was_written() or not _make_exclusive(output, node):
+        node = _node_if_simple(output, start)
+        if (
+            node is None
+            or _torch.version_of(inner) != origin.version
+            or not (node := _exclusive_node(output, node))
+        ):
             crossing, gates = Crossing(call, complain), [Gate(0, collect, release)]
             crossing.arguments = [Argument(0, original, outer, inner, gates, [origin])]
             return _hand_over(crossing, [], start, output)
         call.outputs = _ONE_OUTPUT
         arrived: dict[int, Tensor] = {}  # by pass, and only until the release
-        output.grad_fn.register_prehook(partial(_arrive, call, arrived, release))
+        node.register_prehook(partial(_arrive, call, arrived, release))
         _torch.add_tensor_hook(outer, release, partial(_release, call, arrived))
         return None
 
     return (inner,), leave
 
 
-def _make_exclusive(output: Tensor, node: Node) -> bool:
-    """Give `output` a node that no use inside the call passes, if that is easy."""
+def _exclusive_node(output: Tensor, node: Node) -> Node | None:
+    """A node for `output` that no use inside the call passes, if one is easy to get."""
     if _torch.node_number(node) + 1 == _torch.next_node_number() and can_serve(output, node):
-        return True
+        return node
     if output.retains_grad or _torch.is_held_by_others(output):
-        return False
+        return None
     marks.rebase(output)
-    return True
+    return output.grad_fn
 
 
 def _hand_over(crossing: Crossing, older: list[Node | None], start: int, output: Any) -> Any:

@@ -47,12 +47,16 @@ class Watch:
         self._plan: Plan | None = None
         self._complaints: set[str] = set()
 
-    def items(self) -> list[tuple[int, GradientHook]]:
+    def _items(self) -> list[tuple[int, GradientHook]]:
         ids = {hook: key for key, hook in self.by_id.items()}
         return [(ids[hook], hook) for hook in self.hooks]
 
+    def copy(self) -> Watch:
+        """The same hooks, in a list of their own."""
+        return Watch(self._items())
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"hooks": self.items()}
+        return {"hooks": self._items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Watch.__init__(self, state["hooks"])

@@ -82,6 +82,8 @@ class _Survey:
         return _Blueprint(state.factory_for(value), items, [(n, parts[n]) for n, _ in attributes])
 
     def _part(self, key: Any, value: Any, depth: int) -> Any:
+        if id(value) not in self.places and isinstance(value, _ATOMS):
+            return value
         position = self._position(key, value)
         if position is not None:
             self.found.add(position)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hookkit import _torch
 from hookkit._errors import UsageError, warn
 from hookkit._text import module_label
-from hookkit._tree.containers import SCALARS, contents_of
+from hookkit._tree.containers import contents_of
 from hookkit._tree.walk import Leaves, is_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools import _paths as paths
@@ -167,7 +167,8 @@ class _Capturing(Block[Record]):
         if self._replays.current is not None:
             return
         if self._is_plain and type(output) is Tensor:  # most calls, at half the cost
-            call.values["output"] = in_memory(output.detach().clone())
+            value = output.detach() if output.requires_grad else output
+            call.values["output"] = in_memory(value.clone())
         else:
             for path in self._outputs:
                 self._take(call, path, output)
@@ -213,7 +214,7 @@ class _Capturing(Block[Record]):
                 f"{subject} has no graph for detach=False to keep, because it runs inside an "
                 "autograd Function. For checkpointing, pass use_reentrant=False."
             )
-        is_known = isinstance(value, Tensor) or type(value) in SCALARS or contents_of(value)
+        is_known = isinstance(value, Tensor | tuple | dict | None) or contents_of(value)
         if not is_known and holds_tensors(value):
             warn(
                 f"{subject} is a {type(value).__name__}, which hookkit does not look into, so it "

@@ -30,7 +30,7 @@ def numbers_in(tensor: Tensor, *, stored_only: bool = False) -> Tensor:
         return tensor.dequantize()
     if tensor.is_floating_point() and tensor.element_size() == 1:
         return tensor.float()
-    return tensor.to_dense()
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
 def widened(tensor: Tensor) -> Tensor:

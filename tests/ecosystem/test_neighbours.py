@@ -1,5 +1,7 @@
 """torch's own users of hooks, and classes with their own `__call__`."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -153,6 +155,15 @@ def test_other_calls_in_the_class_hierarchy(bases, expected):
     module = type("Mixed", bases, {})()
     module.register_forward_hook(double)
     assert module(1) == expected
+
+
+def test_a_table_that_is_saved_and_put_back(make):
+    module, x = make(), leaf(1.0)
+    make.grad(module, grad_times_ten)
+    saved = copy.copy(module._forward_hooks)
+    make.forward(module, double)
+    module._forward_hooks = saved
+    assert torch.autograd.grad(module(x), x) == (30,)
 
 
 def test_tables_that_other_code_edits():

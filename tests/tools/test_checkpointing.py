@@ -108,6 +108,17 @@ def test_feature_loss_under_reentrant_checkpointing_warns(layer, x):
             WAYS["reentrant"](layer, x)
 
 
+def test_the_composable_checkpoint(layer, x):
+    from torch.distributed._composable import checkpoint as checkpoint_module
+
+    model = checkpoint_module(nn.Sequential(layer, nn.Tanh()))
+    (expected,) = torch.autograd.grad((2 * layer(x)).tanh().sum(), x)
+    with hk.patch(model, "0", lambda y: 2 * y):
+        y = model(x)
+    y.sum().backward()
+    assert_close(x.grad, expected)
+
+
 class HomeMade(torch.autograd.Function):
     @staticmethod
     def forward(ctx, layer, x):

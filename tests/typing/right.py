@@ -102,9 +102,10 @@ net.register_grad_hook(grad)
 
 assert_type(hk.map_leaves(torch.neg, net(x)), Out)
 assert_type(hk.scatter(net(x), ["cpu"]), list[Out])
-assert_type(hk.select(net, "*", nn.Linear, net, lambda name, module: True), dict[str, nn.Module])
+assert_type(hk.select(as_module, "**", Net, net, lambda name, module: True), dict[str, nn.Module])
 with hk.capture(net, "") as acts, hk.patch(net, "", lambda out: out), hk.find_nans(net):
-    assert_type(acts.grads, hk.Capture)
+    net(x)
+assert_type(acts, hk.Capture)
 
 
 def register_any_form(hook: hk.ForwardHook[Net, Out]) -> None:
