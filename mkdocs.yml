@@ -5,6 +5,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 markdown_extensions:
+  - admonition
   - tables
   - toc: {permalink: true}
   - pymdownx.highlight

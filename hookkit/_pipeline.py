@@ -26,7 +26,8 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
     """A `__call__` that does what `Module.__call__` does, for instances of exactly `owner`.
 
     It is one function, and reaches through the adapters, because a Python call costs as much as a
-    hook, and so does an empty `**kwargs`. Each table is copied first, since hooks and other threads may change it.
+    hook, and so does an empty `**kwargs`. Each table is copied first, since hooks and other
+    threads may change it. One with a single entry has no order, so `dict` can read it faster.
     """
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,11 +53,13 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                             args, kwargs = checked_pair(hook, self, result)
                     elif (result := hook(self, args)) is not None:
                         args = result if isinstance(result, tuple) else (result,)
+                flagged = None
 
             output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
 
-            flags, flagged = state[FORWARD_KWARGS], None
-            for hook in (remaining := iter([*forward_hooks.values()])):
+            flags = state[FORWARD_KWARGS]
+            hooks = dict.values(forward_hooks) if len(forward_hooks) < 2 else forward_hooks.values()
+            for hook in (remaining := iter([*hooks])):
                 if type(hook) is ForwardAdapter:
                     function = hook.hook
                     result = function(self, args, kwargs, output)

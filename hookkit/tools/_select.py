@@ -38,9 +38,11 @@ def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
     check_module(model)
     modules = {"": model}
     _add_names(model, "", (model,), modules)
-    names_by_id = dict(zip(map(id, reversed(modules.values())), reversed(modules), strict=True))
+    choices = [*_flattened(where or ("**",))]
+    by_identity = any(isinstance(one, nn.Module) for one in choices)
+    names_by_id = {id(m): name for name, m in reversed(modules.items())} if by_identity else {}
     matched: set[str] = set()
-    for one in _flattened(where or ("**",)):
+    for one in choices:
         names = _matches(one, modules, names_by_id)
         if not names:
             raise SelectionError(_no_match(one, model, modules))

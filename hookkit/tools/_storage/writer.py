@@ -24,6 +24,7 @@ from hookkit.tools._storage.reader import Shards, StoredShape, StoredValue
 SHARD_BYTES = 32 * 2**20
 """A shard is written once this much is waiting, which bounds the memory in use."""
 
+_ALIGNMENT = 16
 _SHARD_ENTRIES = 10_000  # safetensors limits the size of a header
 
 
@@ -64,6 +65,9 @@ class Writer:
 
     def open(self, records: Records) -> None:
         self._refuse_if_taken()
+        # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
+        with torch.inference_mode(False):
+            self._buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu")
         self._manifest = {
             "format": layout.FORMAT,
             "version": layout.VERSION,
@@ -94,9 +98,11 @@ class Writer:
         self._add(record, values=_data(record.values), shapes=_data(record.grad_shapes))
 
     def add_grad(self, record: Record, path: str) -> None:
-        self._add(record, path=path, grad=_data(record.grads)[path], **{"pass": record.grad_pass})
+        grad: Any = record.grads[path]
+        self._add(record, path=path, grad=grad.data, **{"pass": record.grad_pass})
 
     def close(self, *, complete: bool) -> None:
+        del self._buffer
         if self._has_failed:
             return
         with self._lock:
@@ -114,12 +120,13 @@ class Writer:
     def _put_tensor(self, tensor: Tensor) -> Json:
         with self._lock:
             place = [self._count, len(self._tensors)]
-            self._bytes += tensor.nbytes
-            is_last = self._bytes >= SHARD_BYTES
-            # The last tensor of a shard is written at once, so it needs no copy of its own.
-            dense = tensor.to("cpu", memory_format=torch.contiguous_format, copy=not is_last)
-            self._tensors[str(place[1])] = dense.contiguous().as_subclass(Tensor)
-            if is_last:
+            start, end = self._bytes, self._bytes + tensor.nbytes
+            if end < len(self._buffer):
+                room = self._buffer[start:end].view(tensor.dtype).view(tensor.shape)
+                self._tensors[str(place[1])] = room.copy_(tensor).as_subclass(Tensor)
+                self._bytes = end + -end % _ALIGNMENT
+            else:  # it fills the shard and is written at once, so it needs no copy
+                self._tensors[str(place[1])] = tensor.cpu().contiguous().as_subclass(Tensor)
                 self._flush()
         return {"tensor": place}
 
