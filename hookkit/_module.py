@@ -34,7 +34,8 @@ from hookkit._types import (
 class HookMixin(nn.Module):
     """Gives a module class typed calls and hookkit's hooks. List it before the other base.
 
-    >>> class Linear(HookMixin, torch.nn.Linear): ...
+    Examples:
+        >>> class Linear(HookMixin, torch.nn.Linear): ...
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -171,6 +171,31 @@ def test_always_call_hook_removes_itself_while_forward_raises(make):
     assert seen == [None]
 
 
+def test_the_mixin_runs_always_call_hooks_on_an_interrupt():
+    class Interrupted(hk.HookableModule):
+        def forward(self):
+            raise KeyboardInterrupt
+
+    module, seen = Interrupted(), []
+    module.register_forward_hook(lambda m, args, output: seen.append(output), always_call=True)
+    with pytest.raises(KeyboardInterrupt):
+        module()
+    assert seen == [None]
+
+
+def test_one_callable_in_both_of_torchs_forms(make):
+    module, counts = make(), []
+
+    def hook(*args):
+        counts.append(len(args))
+
+    for with_kwargs in False, True, False:
+        nn.Module.register_forward_pre_hook(module, hook, with_kwargs=with_kwargs)
+        nn.Module.register_forward_hook(module, hook, with_kwargs=not with_kwargs)
+    module(1)
+    assert counts == [2, 3, 2, 4, 3, 4]
+
+
 def test_a_failing_always_call_hook_does_not_hide_the_error(make):
     module = make(lambda x: 1 / x)
     make.forward(module, lambda m, a, o: o.missing, always_call=True)

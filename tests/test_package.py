@@ -50,6 +50,12 @@ print(*{n for n in new if n.partition(".")[0] not in {"hookkit", *sys.stdlib_mod
     assert run_python("-c", program).split() == []
 
 
+def test_names_that_are_loaded_on_first_use():
+    assert set(hk.tools.__all__) < set(dir(hk))
+    with pytest.raises(AttributeError, match="no attribute 'captur'"):
+        hk.captur  # noqa: B018
+
+
 def plain_signature(function):
     parameters = inspect.signature(function).parameters.values()
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
@@ -95,6 +101,8 @@ def as_wheel(source, folder):
 
 
 def as_git_url(source, folder):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in ["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]:
         subprocess.run(["git", *command], cwd=source, check=True)

@@ -23,8 +23,9 @@ Ancestors = tuple[int, ...]
 def leaves(tree: object) -> list[tuple[str, Tensor]]:
     """The `(path, tensor)` pairs of a structured value, in order.
 
-    >>> [path for path, _ in leaves({"a": torch.ones(1), "b": [3, torch.ones(1)]})]
-    ['a', 'b.1']
+    Examples:
+        >>> [path for path, _ in leaves({"a": torch.ones(1), "b": [3, torch.ones(1)]})]
+        ['a', 'b.1']
     """
     return leaves_under("", tree)
 
@@ -32,8 +33,9 @@ def leaves(tree: object) -> list[tuple[str, Tensor]]:
 def map_leaves(fn: Callable[[Tensor], Any], tree: T) -> T:
     """`tree` with `fn(tensor)` at each leaf. Only containers with a changed leaf are rebuilt.
 
-    >>> map_leaves(torch.neg, {"a": torch.ones(1), "b": 4})
-    {'a': tensor([-1.]), 'b': 4}
+    Examples:
+        >>> map_leaves(torch.neg, {"a": torch.ones(1), "b": 4})
+        {'a': tensor([-1.]), 'b': 4}
     """
     if not callable(fn):
         raise HookError(f"map_leaves takes the function first, but got a {type(fn).__name__}.")

@@ -32,8 +32,9 @@ def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
     Raises:
         SelectionError: One of `where` matches nothing.
 
-    >>> list(select(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), "*"))
-    ['0', '1']
+    Examples:
+        >>> list(select(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), "*"))
+        ['0', '1']
     """
     check_module(model)
     modules = {"": model}

@@ -60,17 +60,25 @@ def main(rank, folder):
         assert_close(gradients(sharded(build(mixin), mesh), half), expected, rtol=1e-4, atol=1e-4)
         assert_close(gradients(split(build(mixin), mesh), x), expected, rtol=1e-4, atol=1e-4)
 
+    model, kinds = sharded(build(mixin=True), mesh), []
+    for prepend in True, False:
+        model[0].register_forward_hook(lambda m, *_: kinds.append(type(m.weight)), prepend=prepend)
+    model(x)
+    assert kinds == [nn.Parameter, DTensor]
+
     whole, model = build(mixin=False), split(build(mixin=False), mesh)
     with hk.capture(whole, "0", grads=True) as plain:
         gradients(whole, x)
     with (
         hk.capture(model, "0", grads=True) as acts,
         hk.capture(model, "0", to=folder / "acts"),
+        hk.capture(model, "0", keep=DTensor.full_tensor) as gathered,
         hk.find_nans(model),
     ):
         gradients(model, x)
     assert_close(acts["0"].full_tensor(), plain["0"])
     assert_close(acts.grads["0"].full_tensor(), plain.grads["0"])
+    assert_close(gathered["0"], plain["0"])
     assert acts.summary()[0].shape == (4, 8)
     assert_close(hk.load(folder / "acts")["0"], plain["0"].chunk(2, dim=1)[rank])
     torch.save(plain["0"], folder / f"expected-{rank}.pt")

@@ -1,5 +1,7 @@
 """torch.compile."""
 
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -90,6 +92,7 @@ def test_late_hooks_on_the_mixin(compiled):
     assert torch.autograd.grad(model(x), x) == (3,)
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
 def test_inductor():
     module, x = define(hk.HookableModule), leaf()
     module.register_forward_hook(double)
