@@ -35,6 +35,7 @@ class Oracle:
         self.weights = [Name(weight) for weight in self.leaves[2:]]
         self.clock = 0
         self.records = []
+        self.past_arguments = set()
         self.wrote = False
         self.undefined = set()  # modules with an alias whose gradient has no single meaning
 
@@ -83,7 +84,9 @@ class Oracle:
             value = whole.flatten().index_copy(0, places, value.flatten()).view(whole.shape)
         for name, module, since in root.watchers:
             below = ancestry[: ancestry.index(name)] if name in ancestry else None
-            if below is None or any(view.serial < since for view in below):
+            # What lies outside a returned slice passes the write, but was never the call's.
+            is_wider = name in self.past_arguments and name.value.numel() > a.value.numel()
+            if below is None or is_wider or any(view.serial < since for view in below):
                 root.onlookers.add(module)
         if a is not root:
             self.undefined |= root.onlookers
@@ -107,6 +110,7 @@ class Oracle:
 
         results = interpret(self, self.program, number, [given[name] for name in inputs])
 
+        self.past_arguments |= {inner for name, inner in given.items() if inner is not name}
         written = {root for root, version in versions.items() if root.writes != version}
         callers = {inner: name for name, inner in given.items() if name.root in written}
         results = [callers.get(name, name) for name in results]
