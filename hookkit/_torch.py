@@ -132,6 +132,14 @@ def eager_unless_inlined(function: F) -> F:
     return _skip_frames(function, callees_too=True)
 
 
+def always_eager(function: F) -> F:
+    """`torch.compiler.disable`: Dynamo breaks its graph at a call, and leaves all of it alone."""
+    vars(function).update(
+        _torchdynamo_disable=True, _torchdynamo_disable_msg="hookkit runs this as plain Python"
+    )
+    return eager_unless_inlined(function)
+
+
 def break_graph(reason: str) -> None:
     """Make Dynamo, which is tracing the caller, leave the module's call to plain Python."""
     torch._dynamo.graph_break(msg=reason)

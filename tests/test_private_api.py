@@ -92,13 +92,31 @@ def test_kwargs_of_current_call():
 
 @pytest.mark.parametrize(
     ("mark", "expected"),
-    [(_torch.inline_only, [False, True]), (_torch.eager_unless_inlined, [False, False])],
+    [
+        (_torch.inline_only, [False, True]),
+        (_torch.eager_unless_inlined, [False, False]),
+        (_torch.always_eager, [False, False]),
+    ],
 )
 def test_frames_that_dynamo_skips(mark, expected):
     scope = {"torch": torch}
     exec("def inner(x): return x + 1, torch.compiler.is_dynamo_compiling()", scope)
     exec("def outer(x): return [torch.compiler.is_dynamo_compiling(), inner(x + 1)[1]]", scope)
     assert torch.compile(mark(scope["outer"]), backend="eager")(torch.ones(1)) == expected
+
+
+def test_a_function_that_dynamo_never_inlines():
+    @_torch.always_eager
+    def is_traced():
+        return torch.compiler.is_dynamo_compiling()
+
+    def caller(x):
+        return x + 1, torch.compiler.is_dynamo_compiling(), is_traced()
+
+    assert torch.compile(caller, backend="eager")(torch.ones(1))[1:] == (True, False)
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="hookkit runs this as plain Python"):
+        torch.compile(caller, backend="eager", fullgraph=True)(torch.ones(1))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def contents_of(value: Any) -> Contents | None:
         return _flatten_registered(value)[0]
     if isinstance(value, _OPAQUE) or is_cache(value):
         return None
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # the class is quicker to check than the ABC
         items = list(value.items())
         return [key for key, _ in items], [child for _, child in items]
     if isinstance(value, Sequence):
@@ -134,7 +134,7 @@ def _is_struct_sequence(value: object) -> bool:
 
 def _goes_by_pytree(value: object) -> bool:
     # For these classes torch's rules lose state or rerun `__post_init__`, so ours come first.
-    ours = isinstance(value, Mapping | Sequence) or dataclasses.is_dataclass(value)
+    ours = isinstance(value, (dict, Mapping, Sequence)) or dataclasses.is_dataclass(value)
     return not ours and type(value) in _torch.PYTREE_CLASSES
 
 

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import nn
 from torch.autograd.graph import Node
-from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from hookkit import _torch
@@ -65,10 +64,8 @@ class ToolHook:
 class _Before(ToolHook):
     __slots__ = ()
 
-    @_torch.eager_unless_inlined
+    @_torch.always_eager
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
-        if is_dynamo_compiling():
-            _torch.break_graph("hookkit's tools run as plain Python")
         block, name = self.block, self.name
         call = block.begin(name)
         block.open.by_name[name].append((call, sys.exc_info()[1]))
@@ -80,7 +77,7 @@ class _Before(ToolHook):
 class _After(ToolHook):
     __slots__ = ()
 
-    @_torch.eager_unless_inlined
+    @_torch.always_eager
     def __call__(self, module: nn.Module, args: Args, output: Any) -> Any:
         block, name = self.block, self.name
         calls = block.open.by_name[name]

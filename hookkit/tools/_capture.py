@@ -23,7 +23,7 @@ from hookkit.tools._block import Block
 from hookkit.tools._records import Capture, Record, Records
 from hookkit.tools._replay import Replays
 from hookkit.tools._select import Where, select
-from hookkit.tools._snapshot import holds_tensors
+from hookkit.tools._snapshot import holds_tensors, snapshot
 from hookkit.tools._storage.writer import Writer
 from hookkit.tools._stores import Memory, Reduce, Store, in_memory
 
@@ -66,6 +66,10 @@ def capture(
     target = None if device is None else torch.device(device)
     store = Memory(target) if to is None else Writer(to)
     return _Capturing(modules, at, store, keep, grads=grads, detach=detach, stop=stop)
+
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 class _Stop(BaseException):
@@ -164,11 +168,13 @@ class _Capturing(Block[Record]):
                 self._take(call, path, paths.named_arguments(module, args, kwargs, path))
 
     def on_output(self, name: str, call: Record, output: Any) -> None:
-        if self._replays.current is not None:
-            return
         if self._is_plain and type(output) is Tensor:  # most calls, at half the cost
             value = output.detach() if output.requires_grad else output
             call.values["output"] = in_memory(value.clone())
+        elif self._is_plain and isinstance(output, (tuple, dict)):
+            call.values["output"] = in_memory(snapshot(output, _detached_copy, "output"))
+        elif self._replays.current is not None:
+            return
         else:
             for path in self._outputs:
                 self._take(call, path, output)
@@ -183,7 +189,8 @@ class _Capturing(Block[Record]):
         if self._grads:
             found: Leaves = []
             outline = outline_of(value, path, found)
-            record.grad_shapes[path] = self._store.grad_shape(outline, [p for p, _ in found])
+            shape = self._store.grad_shape(outline, [p for p, _ in found])
+            record.grad_shapes = {**record.grad_shapes, path: shape}
         if record.number == 0 and not (self._detach and isinstance(value, Tensor)):
             self._warn_of_surprises(record.module, path, value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Protocol
 
 import torch
@@ -28,7 +29,7 @@ class Store(Protocol):
 
 
 def in_memory(value: Any) -> Stored:
-    return lambda: value
+    return repeat(value).__next__  # `lambda: value`, at less than half the cost
 
 
 @dataclass

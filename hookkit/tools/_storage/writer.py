@@ -121,9 +121,10 @@ class Writer:
         with self._lock:
             place = [self._count, len(self._tensors)]
             start, end = self._bytes, self._bytes + tensor.nbytes
-            if end < len(self._buffer):
+            if end < self._buffer.nbytes:
                 room = self._buffer[start:end].view(tensor.dtype).view(tensor.shape)
-                self._tensors[str(place[1])] = room.copy_(tensor).as_subclass(Tensor)
+                room.copy_(tensor)
+                self._tensors[str(place[1])] = room
                 self._bytes = end + -end % _ALIGNMENT
             else:  # it fills the shard and is written at once, so it needs no copy
                 self._tensors[str(place[1])] = tensor.cpu().contiguous().as_subclass(Tensor)
