@@ -6,7 +6,6 @@ import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -33,7 +32,6 @@ def items_of(value: object) -> Pairs:
     return list(base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value)))
 
 
-@lru_cache(maxsize=256)
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member

@@ -31,6 +31,11 @@ T = TypeVar("T")
 Place = tuple[int, Tables]
 """A hook's id and tables. A `Handle` for each would double the cost of a capture's set-up."""
 
+OpenCall = tuple[Any, BaseException | None, Any]
+"""What `begin` gave, the exception then being handled, and the module's next outer `OpenCall`."""
+
+_NO_CALL: OpenCall = None, None, None
+
 COMPILE_REMEDY = (
     "A model that was compiled before the block ignores new hooks: call torch.compiler.reset() "
     "first, use the uncompiled model, or give those modules hookkit.HookMixin."
@@ -68,7 +73,8 @@ class _Before(ToolHook):
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
         block, name = self.block, self.name
         call = block.begin(name)
-        block.open.by_name[name].append((call, sys.exc_info()[1]))
+        calls = block.open.by_name
+        calls[name] = call, sys.exc_info()[1], calls.get(name)
         if call is None or kwargs is None:
             return None
         return block.on_inputs(name, call, module, args, kwargs)
@@ -80,8 +86,10 @@ class _After(ToolHook):
     @_torch.always_eager
     def __call__(self, module: nn.Module, args: Args, output: Any) -> Any:
         block, name = self.block, self.name
-        calls = block.open.by_name[name]
-        call, being_handled = calls.pop() if calls else (None, None)
+        calls = block.open.by_name
+        call, being_handled, outer = calls.pop(name, _NO_CALL)
+        if outer is not None:
+            calls[name] = outer
         if call is None:
             return None
         if sys.exc_info()[1] is not being_handled:  # `always_call` does not say why it called
@@ -99,7 +107,7 @@ class _OnGradients(ToolHook):
 
 class _OpenCalls(threading.local):
     def __init__(self) -> None:
-        self.by_name: dict[str, list[tuple[Any, BaseException | None]]] = defaultdict(list)
+        self.by_name: dict[str, OpenCall] = {}
 
 
 class Block(ABC, Generic[T]):
@@ -147,8 +155,8 @@ class Block(ABC, Generic[T]):
 
     def current(self, name: str) -> T | None:
         """What `begin` gave for this thread's innermost open call of a module."""
-        calls = self.open.by_name[name]
-        return calls[-1][0] if calls else None
+        call: T | None = self.open.by_name.get(name, _NO_CALL)[0]
+        return call
 
     def add_gradient_hook(
         self, name: str, module: nn.Module, function: AnyHook, kind: Kind, *records: str
