@@ -23,6 +23,7 @@ In the backward pass:
     edits       checks what a hook returned
     writes      follows a gradient around our nodes when `forward` wrote into an argument
     bypass      the same when the caller wrote into an output that is a view
+    splits      finds a tensor's total gradient below the node that a backward hook added
     junction    orders the hooks that meet at one tensor
     region      a view's part of its base's gradient
 """

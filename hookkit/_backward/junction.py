@@ -19,7 +19,7 @@ now: Callable[[], int] = itertools.count().__next__
 """A moment of the forward pass. Backward meets the moments in reverse."""
 
 
-class _Junction(list[tuple[int, Listener]]):
+class Junction(list[tuple[int, Listener]]):
     """Runs listeners latest first, where torch would run tensor hooks earliest first.
 
     A module and its last child return the same tensor, and the parent must see it first.
@@ -36,14 +36,19 @@ class _Junction(list[tuple[int, Listener]]):
         return grad
 
 
-def listen(tensor: Tensor, node: Node, moment: int, listener: Listener) -> None:
-    """Show `listener` the total gradient of the value that `tensor`, made by `node`, has now."""
+def at(tensor: Tensor, node: Node) -> Junction:
+    """The listeners to the value that `tensor`, made by `node`, has now."""
     key = _KEY, tensor.output_nr
-    junction = metadata_of(node).get(key)
+    junction: Junction | None = metadata_of(node).get(key)
     if junction is None:
-        junction = metadata_of(node)[key] = _Junction()
+        junction = metadata_of(node)[key] = Junction()
         _torch.add_tensor_hook(tensor, node, junction)
-    junction.append((moment, listener))
+    return junction
+
+
+def listen(tensor: Tensor, node: Node, moment: int, listener: Listener) -> None:
+    """Show `listener` all the gradient that reaches `tensor` at `node`."""
+    at(tensor, node).append((moment, listener))
 
 
 def has_listeners(tensor: Tensor, node: Node) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit import _torch
-from hookkit._backward import junction, marks
+from hookkit._backward import junction, marks, splits
 from hookkit._backward.bypass import Bypass, warn_if_written
 from hookkit._backward.call import Call
 from hookkit._backward.inputs import Argument, Grads, Origin
@@ -51,12 +51,17 @@ class Outputs:
             self._listen(slot, tensor, totals=True, outside=plan.has_backward)
             return tensor
         self._listen(slot, tensor, totals=True, outside=False, shares=False)
+        earlier = [
+            splits.before_new_node(*at, is_unused=is_unused) for at in marks.nodes_of(tensor)
+        ]
         # Second-order gradients enter at a saved tensor's node, and those are from inside.
         if marks.can_rebase(tensor) and (is_unused or not _torch.is_held_by_others(tensor)):
             self._rebase(slot, tensor)
-            return tensor
-        tensor = marks.alias(tensor)
-        self._listen(slot, tensor, totals=False, outside=True)
+        else:
+            tensor = marks.alias(tensor)
+            self._listen(slot, tensor, totals=False, outside=True)
+        for (_, node), below in zip(marks.nodes_of(tensor), earlier, strict=False):
+            splits.leave_on(node, below)
         return tensor
 
     def _alias_of_old(self, slot: int, tensor: Tensor) -> Tensor:
@@ -92,8 +97,7 @@ class Outputs:
                 if shares:
                     self._note_if_passed_through(layer, base, bypass)
             if totals:
-                listener = partial(_at_own_node, call, slot, bypass)
-                junction.listen(layer, node, junction.now(), listener)
+                splits.listen_to_total(layer, node, partial(_at_own_node, call, slot, bypass))
             if outside:
                 # Unlike a tensor hook, this is skipped by a pass that stops at the output.
                 hook = partial(_before_node, call, slot, self.gates, bypass, layer.output_nr)

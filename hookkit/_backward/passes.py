@@ -83,7 +83,7 @@ class Pass:
 
     @cached_property
     def graph(self) -> Graph:
-        """Read only when an in-place write makes it necessary."""
+        """Read only when a gradient may have gone around one of our nodes."""
         return Graph()
 
     def _end(self) -> None:

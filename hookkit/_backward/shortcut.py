@@ -23,6 +23,7 @@ from hookkit._backward.inputs import Argument, Grads, Origin
 from hookkit._backward.outputs import can_serve
 from hookkit._backward.passes import has_unfinished_calls
 from hookkit._backward.side import Side
+from hookkit._backward.splits import splits_below
 from hookkit._backward.visit import Gate, visit_of
 from hookkit._tree.walk import outline_of
 from hookkit._types import Args, Kwargs
@@ -50,9 +51,9 @@ def leave_with_totals(
 ) -> Any:
     """End a call that has only grad hooks on its output."""
     node = _node_if_simple(output, start)
-    if node is None or node in older:
+    if node is None or node in older or splits_below(node):
         return _hand_over(Crossing(Call(module, plan), complain), older, start, output)
-    junction.listen(output, node, junction.now(), partial(_run_grad_hooks, module, plan))
+    junction.at(output, node).append((junction.now(), partial(_run_grad_hooks, module, plan)))
     return None
 
 
@@ -98,9 +99,11 @@ def enter_whole(call: Call, complain: Complaint, original: Tensor) -> tuple[Args
 
 def _exclusive_node(output: Tensor, node: Node) -> Node | None:
     """A node for `output` that no use inside the call passes, if one is easy to get."""
-    if _torch.node_number(node) + 1 == _torch.next_node_number() and can_serve(output, node):
+    if _torch.node_number(node) + 1 != _torch.next_node_number():
+        return None
+    if can_serve(output, node):
         return node
-    if output.retains_grad or _torch.is_held_by_others(output):
+    if output.retains_grad or _torch.is_held_by_others(output) or splits_below(node):
         return None
     marks.rebase(output)
     return output.grad_fn

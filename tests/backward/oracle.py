@@ -4,6 +4,7 @@ Every variable is a name for some elements of a buffer. A write makes new values
 name and for each name that it was derived from, so the gradient of an old value is well defined.
 """
 
+from collections import Counter
 from functools import reduce
 from itertools import count
 
@@ -28,6 +29,34 @@ class Name:
         return [self, *(self.parent.ancestry() if self.parent else ())]
 
 
+def uses_under(loss):
+    uses, stack = Counter(), [loss.grad_fn]
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            uses[node] += 1
+            if node is not None and uses[node] == 1:
+                stack.append(node)
+    return uses
+
+
+def with_all_uses(value, uses):
+    """The latest copy of a returned value that the uses inside every call still pass."""
+    found = value
+    while hasattr(value, "inside"):
+        if uses[value.inside.grad_fn] > bool(uses[value.grad_fn]):
+            found = value.inside
+        value = value.inside
+    return found
+
+
+def attach(value, hook):
+    # An enclosing call watches later, and must see the gradient first.
+    if not hasattr(value, "chain"):
+        chain = value.chain = []
+        value.register_hook(lambda grad: reduce(lambda g, f: f(g), chain, grad))
+    value.chain.insert(0, hook)
+
+
 class Oracle:
     def __init__(self, program):
         self.program = program
@@ -35,6 +64,7 @@ class Oracle:
         self.weights = [Name(weight) for weight in self.leaves[2:]]
         self.clock = 0
         self.records = []
+        self.hooks = []
         self.past_arguments = set()
         self.wrote = False
         self.undefined = set()  # modules with an alias whose gradient has no single meaning
@@ -42,7 +72,11 @@ class Oracle:
     def run(self):
         top = len(self.program) - 1
         inputs = self.leaves[: 1 if self.program[top].call_style == "one" else 2]
-        loss_of([self.read(name) for name in self.call(top, [*map(Name, inputs)])]).backward()
+        loss = loss_of([self.read(name) for name in self.call(top, [*map(Name, inputs)])])
+        uses = uses_under(loss)
+        for value, hook, is_total in self.hooks:
+            attach(with_all_uses(value, uses) if is_total else value, hook)
+        loss.backward()
         seen = {}
         for key, cells in self.records:
             if any(cells):
@@ -130,7 +164,9 @@ class Oracle:
                 cell = self._watch(number, returned[name], edits=True)
                 self.records.append(((number, "grad"), [cell]))
             if "backward" in hooks:
-                returned[name].value = returned[name].value.clone()
+                inside = returned[name].value
+                returned[name].value = inside.clone()
+                returned[name].value.inside = inside
                 outside[name] = self._watch(number, returned[name], edits=False)
         if "backward" in hooks:
             cells = [shares[name] for name in inputs] + [outside[name] for name in results]
@@ -145,10 +181,6 @@ class Oracle:
             cell.append(grad)
             return grad * factor if edits and factor else grad
 
-        # An enclosing call watches later, and must see the gradient first.
-        if not hasattr(name.value, "chain"):
-            chain = name.value.chain = []
-            name.value.register_hook(lambda grad: reduce(lambda g, f: f(g), chain, grad))
-        name.value.chain.insert(0, hook)
+        self.hooks.append((name.value, hook, edits))
         name.root.watchers.append((name, number, next(serials)))
         return cell
