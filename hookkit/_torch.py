@@ -253,6 +253,11 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
+def is_latest(node: Node) -> bool:
+    """Whether this thread has made no node since this one."""
+    return node_number(node) + 1 == next_node_number()
+
+
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id
 """A number unique to the running backward pass, or -1 outside one."""
 

@@ -176,7 +176,7 @@ def test_node_names():
     view.mul_(2)
     assert (base.grad_fn.name(), view.grad_fn.name()) == (
         bypass._WRITE_THROUGH_VIEW,
-        bypass._RENEWED_VIEW,
+        marks.RENEWED_VIEW,
     )
     for name in marks.KEEPS_NO_RESULT:
         assert not [a for a in dir(getattr(torch._C._functions, name)) if "result" in a]

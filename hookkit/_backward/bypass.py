@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from enum import Enum, auto
 from itertools import takewhile
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -22,12 +23,17 @@ from hookkit._backward.region import Layout, Region
 from hookkit._errors import HookError, warn
 
 REROUTED = "hookkit.rerouted"
-"""On a write whose gradient `writes` sends back through views: the tags of those views."""
+"""On a write whose gradient `writes` sends back through views: a `Rerouting` for each call."""
 
 _WRITE_THROUGH_VIEW = "torch::autograd::CopySlices"
-_RENEWED_VIEW = "AsStridedBackward0"
 _COMPILED = "CompiledFunctionBackward"
 _REMEDY = "Make that write out of place, or clone the output before it."
+
+
+class Rerouting(NamedTuple):
+    call_start: int
+    views: list[object]
+    """The tags of the views that the gradient is sent through."""
 
 
 class Route(Enum):
@@ -37,6 +43,20 @@ class Route(Enum):
     """It is the view's part of the base's gradient."""
     MIXED = auto()
     """It is at the base, summed with that of other uses of the base."""
+    LATE = auto()
+    """It is at the base, which it reaches after the hooks of an enclosing call."""
+
+
+_FLAWS = {
+    Route.MIXED: (
+        "shares memory with a tensor that has other uses, and that memory was later written in "
+        "place, so autograd adds their gradients together. Hooks see their sum"
+    ),
+    Route.LATE: (
+        "shares memory with an argument of an enclosing module, which later wrote into it. Hooks "
+        "see that argument's gradient, after the hooks of the enclosing module"
+    ),
+}
 
 
 class Bypass:
@@ -78,8 +98,8 @@ class Bypass:
 
         def at_base(grad: Tensor) -> Tensor | None:
             edited = listener(grad) if self.is_taken() else None
-            if edited is not None and self._route() is Route.MIXED:
-                raise HookError(f"{self._mixed_message()} A hook cannot edit it. {_REMEDY}")
+            if edited is not None and (flaw := _FLAWS.get(self._route())):
+                raise HookError(f"{self._subject} {flaw}, and cannot edit it. {_REMEDY}")
             return edited
 
         if (node := base.grad_fn) is not None:
@@ -117,10 +137,14 @@ class Bypass:
         if not (separable and self._can_listen):
             self._warn_of_loss()
             return Route.DIRECT
-        if not compiled and self._is_only_use(graph, edge):
+        if self._is_written_by_enclosing_call(graph, edge):
+            route = Route.LATE
+        elif compiled or not self._is_only_use(graph, edge):
+            route = Route.MIXED
+        else:
             return Route.BASE
-        warn(f"{self._mixed_message()} Hooks see their sum. {_REMEDY}")
-        return Route.MIXED
+        warn(f"{self._subject} {_FLAWS[route]}. {_REMEDY}")
+        return route
 
     def _is_bypassed(self, graph: Graph, base: Edge) -> bool:
         """Whether any view of this memory took part in a write, or was used after one."""
@@ -130,7 +154,7 @@ class Bypass:
             users = [n for edge in versions for n, at in _users(graph, edge) if at == 0]
             users = [n for n in users if self._is_later(n) and not self._is_rerouted(graph, n)]
             names = {node.name() for node in users}
-            if _RENEWED_VIEW in names or (writes_left and _WRITE_THROUGH_VIEW in names):
+            if marks.RENEWED_VIEW in names or (writes_left and _WRITE_THROUGH_VIEW in names):
                 return True
             versions = [(node, 0) for node in dict.fromkeys(users)]
         return False
@@ -141,7 +165,14 @@ class Bypass:
     def _is_rerouted(self, graph: Graph, write: Node) -> bool:
         return any(
             graph.find(views[0]) is not None and self._view_tag in views
-            for views in metadata_of(write).get(REROUTED, ())
+            for _, views in metadata_of(write).get(REROUTED, ())
+        )
+
+    def _is_written_by_enclosing_call(self, graph: Graph, base: Edge) -> bool:
+        return any(
+            rerouting.call_start <= self._call_start and self._is_later(user)
+            for user, _ in _users(graph, base)
+            for rerouting in metadata_of(user).get(REROUTED, ())
         )
 
     def _is_only_use(self, graph: Graph, base: Edge) -> bool:
@@ -158,12 +189,6 @@ class Bypass:
 
     def _is_callers_view(self, node: Node) -> bool:
         return node.name() != marks.ALIAS_NODE and _torch.node_number(node) < self._call_start
-
-    def _mixed_message(self) -> str:
-        return (
-            f"{self._subject} shares memory with a tensor that has other uses, and that memory was "
-            "later written in place, so autograd adds their gradients together."
-        )
 
     def _warn_of_loss(self) -> None:
         warn(

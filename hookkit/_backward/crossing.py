@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from hookkit import _torch
-from hookkit._backward import marks, writes
+from hookkit._backward import marks, splits, writes
 from hookkit._backward.call import Call
 from hookkit._backward.inputs import Argument, open_arguments
 from hookkit._backward.outputs import Outputs
@@ -151,8 +151,10 @@ class Crossing:
         for tie in (tie for tie in ties if id(tie[0]) not in returned):
             marks.tie(*tie)
         result = self._watch_outputs(tensors, new | renewed, unused=renewed)
-        for tie in (tie for tie in ties if id(tie[0]) in returned):
-            marks.tie(*tie)
+        for tensor, thread in (tie for tie in ties if id(tie[0]) in returned):
+            earlier = splits.before_new_node(tensor)
+            marks.tie(tensor, thread)
+            splits.leave_on(tensor, earlier)
         return result
 
     def _watch_outputs(
@@ -171,7 +173,7 @@ class Crossing:
         """Whether the call made `tensor`, with a node that has one of these numbers."""
         layers = marks.tracked_layers(tensor)
         for layer in layers:
-            node = layer.grad_fn
+            node = marks.node_of_value(layer)
             if node is None or node in self.older or _torch.node_number(node) not in numbers:
                 return False
         return bool(layers)

@@ -12,6 +12,7 @@ from hookkit import _torch
 
 ALIAS_NODE = "AliasBackward0"
 REBASE_NODE = "TransposeBackward1"
+RENEWED_VIEW = "AsStridedBackward0"
 
 KEEPS_NO_RESULT = frozenset(
     f"{name}Backward0"
@@ -31,6 +32,14 @@ def nodes_of(tensor: Tensor) -> list[tuple[Tensor, Node]]:
     """Each tracked layer that was computed, with the node that computed it."""
     # Reading `grad_fn` also renews the node of a view whose base was written since.
     return [(layer, node) for layer in tracked_layers(tensor) if (node := layer.grad_fn)]
+
+
+def node_of_value(layer: Tensor) -> Node | None:
+    """The node that gave a tensor its value. A view's renewal, at its next use, gives it none."""
+    node, base = layer.grad_fn, _torch.base_of(layer)
+    if base is not None and node and _torch.version_of(layer) and node.name() == RENEWED_VIEW:
+        return base.grad_fn
+    return node
 
 
 def can_view(tensor: Tensor) -> bool:

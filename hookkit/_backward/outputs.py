@@ -51,17 +51,14 @@ class Outputs:
             self._listen(slot, tensor, totals=True, outside=plan.has_backward)
             return tensor
         self._listen(slot, tensor, totals=True, outside=False, shares=False)
-        earlier = [
-            splits.before_new_node(*at, is_unused=is_unused) for at in marks.nodes_of(tensor)
-        ]
+        earlier = splits.before_new_node(tensor)
         # Second-order gradients enter at a saved tensor's node, and those are from inside.
         if marks.can_rebase(tensor) and (is_unused or not _torch.is_held_by_others(tensor)):
             self._rebase(slot, tensor)
         else:
             tensor = marks.alias(tensor)
             self._listen(slot, tensor, totals=False, outside=True)
-        for (_, node), below in zip(marks.nodes_of(tensor), earlier, strict=False):
-            splits.leave_on(node, below)
+        splits.leave_on(tensor, earlier)
         return tensor
 
     def _alias_of_old(self, slot: int, tensor: Tensor) -> Tensor:

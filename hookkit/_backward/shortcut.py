@@ -99,7 +99,7 @@ def enter_whole(call: Call, complain: Complaint, original: Tensor) -> tuple[Args
 
 def _exclusive_node(output: Tensor, node: Node) -> Node | None:
     """A node for `output` that no use inside the call passes, if one is easy to get."""
-    if _torch.node_number(node) + 1 != _torch.next_node_number():
+    if not _torch.is_latest(node):
         return None
     if can_serve(output, node):
         return node

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit import _torch
-from hookkit._backward import junction
+from hookkit._backward import junction, marks
 from hookkit._backward.passes import current_pass, metadata_of, tag_of
 
 _KEY = "hookkit.splits"
@@ -46,15 +46,20 @@ def splits_below(node: Node) -> Splits:
     return splits
 
 
-def before_new_node(tensor: Tensor, node: Node, *, is_unused: bool) -> Splits:
-    """What to `leave_on` the node that `tensor` is about to get."""
-    own = [] if is_unused else [(Split(tensor, node), junction.at(tensor, node))]
-    return [*own, *splits_below(node)]
+def before_new_node(tensor: Tensor) -> list[Splits]:
+    """For each layer of a tensor that is about to get a later node, what to `leave_on` that."""
+    return [
+        splits_below(node)
+        if _torch.is_latest(node)  # so nothing has used it
+        else [(Split(layer, node), junction.at(layer, node)), *splits_below(node)]
+        for layer, node in marks.nodes_of(tensor)
+    ]
 
 
-def leave_on(node: Node, splits: Splits) -> None:
-    if splits:
-        metadata_of(node)[_KEY] = splits
+def leave_on(tensor: Tensor, earlier: list[Splits]) -> None:
+    for (_, node), splits in zip(marks.nodes_of(tensor), earlier, strict=False):
+        if splits:
+            metadata_of(node)[_KEY] = splits
 
 
 def listen_to_total(tensor: Tensor, node: Node, listener: junction.Listener) -> None:

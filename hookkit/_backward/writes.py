@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 
 from hookkit import _torch
 from hookkit._backward import marks
-from hookkit._backward.bypass import REROUTED
+from hookkit._backward.bypass import REROUTED, Rerouting
 from hookkit._backward.call import Call
 from hookkit._backward.inputs import Argument, Grads, Origin
 from hookkit._backward.passes import first_inputs, metadata_of, tag_of, walk
@@ -40,7 +40,7 @@ def reroute(call: Call, argument: Argument, outputs: Sequence[Tensor], start: in
             continue
         for node, position in _stray_edges([origin.base, origin.view, *outputs], origin, start):
             node.register_hook(partial(_divert, call, gate, region, position))
-            metadata_of(node).setdefault(REROUTED, []).append(_views_below(gate))
+            metadata_of(node).setdefault(REROUTED, []).append(Rerouting(start, _views_below(gate)))
     _copy_shape_back(argument)
 
 

@@ -141,6 +141,32 @@ def test_gradients_that_autograd_has_summed_are_reported(make):
         run()
 
 
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.view(2)], ids=["tensor", "view"])
+def test_a_write_through_a_child_into_the_parents_argument_is_reported(make, finish):
+    child, x, log = make.like(nn.Identity), leaf(), Log()
+    parent = make(lambda x: finish(3 * child(x).mul_(2)))
+    make.backward(child, log.backward)
+    make.backward(parent, times_ten)
+    with pytest.warns(hk.HookWarning, match="of Identity shares memory with an argument of an enc"):
+        parent(1 * x).sum().backward()
+    assert listed(x.grad) == [60, 60]
+    make.backward(child, times_ten)
+    with pytest.warns(hk.HookWarning), pytest.raises(hk.HookError, match="cannot edit"):
+        parent(1 * x).sum().backward()
+
+
+@pytest.mark.parametrize("source", ["container", "attribute"])
+def test_an_old_view_is_not_the_calls_own_after_a_write(make, source):
+    base, log = leaf() if source == "attribute" else 3 * leaf(), Log()
+    view = base.view(2)
+    with torch.set_grad_enabled(not base.is_leaf):
+        base.mul_(2)
+    module = make(lambda views=(view,): (views[0], 5 * views[0]))
+    make.grad(module, log.grad)
+    sum(module([view]) if source == "container" else module()).sum().backward()
+    assert sorted(log) == [("output.0", [1, 1]), ("output.1", [1, 1])]
+
+
 def test_aliased_arguments_with_a_write(make):
     module, x = make(lambda a, b: a.mul_(2)[:1] * b), leaf()
     make.backward(module, Log().backward)

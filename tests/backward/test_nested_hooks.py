@@ -58,6 +58,15 @@ def test_the_only_output_feeds_a_loss_that_is_set_aside(make, depth):
     assert log == [("output", [12, 12]), *[(([36, 36],), {}, [10, 10])] * depth]
 
 
+def test_an_argument_that_is_written_used_and_returned(make):
+    inner, log = make(lambda x: (x.mul_(2), 3 * x)), Log()
+    outer = make(lambda x: inner(5 * x))
+    make.backward(inner, nothing)
+    make.grad(outer, log.grad)
+    sum(outer(leaf())).sum().backward()
+    assert log == [("output.1", [1, 1]), ("output.0", [4, 4])]
+
+
 def test_uses_at_several_levels_are_edited_once_from_the_outside_in(make):
     inner, x, log = feeding(make), leaf(), Log()
     middle = make(lambda x: (*(pair := inner(x)), 100 * pair[0]))
