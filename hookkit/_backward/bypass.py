@@ -83,6 +83,8 @@ class Bypass:
         self._base_tag = tag_of(base.grad_fn or [*first_inputs(node)][-1])
         self._base_output = base.output_nr
         self._view = None if self._can_listen else weakref.ref(view)
+        self.has_twin = False
+        """The caller got our view in place of the base, so a write through either looks alike."""
 
     def __del__(self) -> None:
         # We live as long as the view's node. A view that outlives it has been given a new one.
@@ -139,7 +141,7 @@ class Bypass:
             return Route.DIRECT
         if self._is_written_by_enclosing_call(graph, edge):
             route = Route.LATE
-        elif compiled or not self._is_only_use(graph, edge):
+        elif compiled or self.has_twin or not self._is_only_use(graph, edge):
             route = Route.MIXED
         else:
             return Route.BASE
@@ -198,10 +200,10 @@ class Bypass:
 
 
 def _users(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
-    """The users of a tensor, looking through the nodes that `marks.rebase` added."""
+    """The users of a tensor, looking through the nodes of our own marks."""
     found = []
     for node, position in graph.users(edge):
-        is_mark = node.name() == marks.REBASE_NODE
+        is_mark = position == 0 and marks.is_mark(node)
         found += _users(graph, (node, 0)) if is_mark else [(node, position)]
     return found
 

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from hookkit import _torch
+from hookkit._backward.passes import metadata_of
 
 ALIAS_NODE = "AliasBackward0"
 REBASE_NODE = "TransposeBackward1"
 RENEWED_VIEW = "AsStridedBackward0"
+_TIE = "hookkit.tie"
 
 KEEPS_NO_RESULT = frozenset(
     f"{name}Backward0"
@@ -138,6 +140,13 @@ def tie(tensor: Tensor, thread: Tensor) -> None:
     """Make every pass through later uses of `tensor` reach `thread`, a zero from `thread_to`."""
     with UnseenWrite(tensor):
         tensor[None][:0].add_(thread.real.to(tensor))
+    assert tensor.grad_fn is not None
+    metadata_of(tensor.grad_fn)[_TIE] = True
+
+
+def is_mark(node: Node) -> bool:
+    """Whether `rebase` or `tie` made this node, which so hands its first input on unchanged."""
+    return node.name() == REBASE_NODE or _TIE in metadata_of(node)
 
 
 def thread_to(view: Tensor, version: int) -> Tensor:

@@ -27,7 +27,7 @@ class Outputs:
     what comes from outside, which takes a new node that the uses inside do not pass.
     """
 
-    __slots__ = ("_by_node", "call", "gates", "start")
+    __slots__ = ("_by_node", "_bypasses", "call", "gates", "start")
 
     def __init__(self, call: Call, arguments: Sequence[Argument], start: int) -> None:
         self.call = call
@@ -38,6 +38,7 @@ class Outputs:
         }
         self.gates = [gate for gate, _ in self._by_node.values()]
         self.start = start
+        self._bypasses: dict[int, list[Bypass]] = {}  # by the id of the base
 
     def watch(self, slot: int, tensor: Tensor, *, is_new: bool, is_unused: bool) -> Tensor:
         """Attach the hooks, and give the tensor for the caller.
@@ -56,6 +57,9 @@ class Outputs:
         if marks.can_rebase(tensor) and (is_unused or not _torch.is_held_by_others(tensor)):
             self._rebase(slot, tensor)
         else:
+            for layer in marks.tracked_layers(tensor):
+                for bypass in self._bypasses.get(id(layer), ()):
+                    bypass.has_twin = True
             tensor = marks.alias(tensor)
             self._listen(slot, tensor, totals=False, outside=True)
         splits.leave_on(tensor, earlier)
@@ -90,6 +94,7 @@ class Outputs:
             if base is not None and marks.can_view(layer):
                 subject = call.subject(call.outputs.paths[slot])
                 bypass = Bypass(layer, node, marks.WriteCounter(tensor), subject, self.start)
+                self._bypasses.setdefault(id(base), []).append(bypass)
                 self._listen_at_base(slot, base, bypass, totals=totals, outside=outside)
                 if shares:
                     self._note_if_passed_through(layer, base, bypass)

@@ -155,6 +155,23 @@ def test_a_write_through_a_child_into_the_parents_argument_is_reported(make, fin
         parent(1 * x).sum().backward()
 
 
+def test_a_write_into_an_output_that_another_output_views_is_reported(make):
+    module, x = make(lambda x: (h := 3 * x, h.view(2))), leaf()
+    make.backward(module, Log().backward)
+    with pytest.warns(hk.HookWarning, match=r"'output\.1' of Net shares memory"):
+        module(x)[0].mul_(2).sum().backward()
+    assert listed(x.grad) == [6, 6]
+
+
+def test_an_unused_view_of_a_written_argument_gets_no_gradient(make):
+    child, x, log = make.like(nn.Identity), leaf(), Log()
+    parent = make(lambda x: (x.mul_(2), child(x))[0])
+    make.backward(child, log.backward)
+    make.backward(parent, times_ten)
+    parent(1 * x).mul_(2).sum().backward()
+    assert (log, listed(x.grad)) == ([], [40, 40])
+
+
 @pytest.mark.parametrize("source", ["container", "attribute"])
 def test_an_old_view_is_not_the_calls_own_after_a_write(make, source):
     base, log = leaf() if source == "attribute" else 3 * leaf(), Log()
