@@ -136,8 +136,9 @@ class Crossing:
     ) -> dict[int, Tensor]:
         outputs = [*tensors.values()]
         writes.warn_of_shared_memory(self.call, written)
+        gates = [gate for argument in self.arguments for gate in argument.gates]
         for argument in written:
-            writes.reroute(self.call, argument, outputs, self.start)
+            writes.reroute(self.call, argument, gates, outputs, self.start)
         # The caller may go on with either name, so they must be one object, as without hooks.
         own = {id(a.inner): a.original for a in written if a.origins[0].has_new_history()}
         renewed = {slot for slot, tensor in tensors.items() if id(tensor) in own}

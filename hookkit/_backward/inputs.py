@@ -87,7 +87,12 @@ def _release(call: Call, slot: int, grads: Grads) -> Grads | None:
     if visit.awaits_bypass(slot):
         return None
     share = visit.release(slot)
-    return None if share is None or grads[0] is None or share is grads[0] else (share,)
+    if share is None or share is grads[0]:
+        return None
+    if grads[0] is None:
+        visit.stranded[slot] = share
+        return None
+    return (share,)
 
 
 def _collect_and_release(call: Call, slot: int, grads: Grads) -> Grads | None:

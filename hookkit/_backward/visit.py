@@ -36,14 +36,14 @@ class Visit:
     arguments, so hooks never draw a branch of the graph into a pass that would not have run it.
     """
 
-    __slots__ = ("awaited", "call", "done", "grad_outputs", "is_second_order", "released", "shares")
-
     def __init__(self, call: Call) -> None:
         self.call = call
         self.grad_outputs: dict[int, Tensor] = {}
         self.shares: dict[int, Tensor] = {}
         self.awaited: set[int] = set()
         self.released: set[int] = set()
+        self.stranded: dict[int, Tensor] = {}
+        """Shares whose release was given `None`, which autograd lets no hook replace."""
         self.done = False
         self.is_second_order = call.has_second_order_graph
         if torch.is_grad_enabled():
@@ -54,19 +54,22 @@ class Visit:
             self.warn_late(self.call.outputs.paths[slot])
             return
         if not self.grad_outputs:
-            # Node order only holds within one device and thread, so count as well.
-            for gate in gates:
-                if _torch.will_run(gate.release) and _torch.will_run(gate.collect):
-                    self.awaited.add(gate.slot)
-            self.awaited -= self.shares.keys()
+            self.expect(gates)
         self.grad_outputs[slot] = grad
 
+    def expect(self, gates: Sequence[Gate]) -> None:
+        """Node order holds only within one device and thread, and not for writes. So count too."""
+        for slot, collect, release in gates:
+            if slot not in self.shares and _torch.will_run(release) and _torch.will_run(collect):
+                self.awaited.add(slot)
+
     def collect(self, slot: int, grad: Tensor | None) -> bool:
-        """Add to an argument's share. False if it is too late."""
+        """Add to an argument's share, which the release hands on. False if that has passed."""
         if grad is None:
             return True
         if self.done or slot in self.released:
             self.warn_late(self.call.inputs.paths[slot])
+        if slot in self.released:
             return False
         earlier = self.shares.get(slot)
         self.shares[slot] = grad if earlier is None else earlier + grad

@@ -19,14 +19,16 @@ from hookkit._backward import marks
 from hookkit._backward.bypass import REROUTED, Rerouting
 from hookkit._backward.call import Call
 from hookkit._backward.inputs import Argument, Grads, Origin
-from hookkit._backward.passes import first_inputs, metadata_of, tag_of, walk
+from hookkit._backward.passes import current_pass, first_inputs, metadata_of, tag_of, walk
 from hookkit._backward.region import Layout, Region
 from hookkit._backward.visit import Gate, visit_of
 from hookkit._errors import warn
 
 
-def reroute(call: Call, argument: Argument, outputs: Sequence[Tensor], start: int) -> None:
-    """Hook each stray edge. `start` is the number of the first node that `forward` made."""
+def reroute(
+    call: Call, argument: Argument, gates: Sequence[Gate], outputs: Sequence[Tensor], start: int
+) -> None:
+    """Hook each stray edge. `gates` are the call's, and `start` the number of its first node."""
     if not _is_view_of_original(argument):
         _copy_back(argument)
     if argument.origins[0].base is None:
@@ -39,8 +41,10 @@ def reroute(call: Call, argument: Argument, outputs: Sequence[Tensor], start: in
             _warn_inexact(call, argument, "is an expanded or reinterpreted view")
             continue
         for node, position in _stray_edges([origin.base, origin.view, *outputs], origin, start):
-            node.register_hook(partial(_divert, call, gate, region, position))
+            node.register_hook(partial(_divert, call, gate, gates, region, position))
             metadata_of(node).setdefault(REROUTED, []).append(Rerouting(start, _views_below(gate)))
+        if origin.node is not None and origin.has_new_history():
+            origin.node.register_prehook(partial(_recover, call, gate.slot, region, origin.output))
     _copy_shape_back(argument)
 
 
@@ -103,18 +107,39 @@ def _views_below(gate: Gate) -> list[object]:
 
 
 def _divert(
-    call: Call, gate: Gate, region: Region, position: int, grads: Grads, _: Grads
+    call: Call,
+    gate: Gate,
+    gates: Sequence[Gate],
+    region: Region,
+    position: int,
+    grads: Grads,
+    _: Grads,
 ) -> Grads | None:
     grad = grads[position]
     if grad is None:
         return None
     visit, part = visit_of(call), region.take(grad)
+    if not (visit.grad_outputs or visit.shares or visit.released):
+        visit.expect(gates)
     if not visit.collect(gate.slot, part):
         return None
     # With no release to come in this pass, this edge is the share's only way out.
     left = torch.zeros_like(part) if _torch.will_run(gate.release) else visit.release(gate.slot)
     assert left is not None
     return (*grads[:position], region.put(grad, left), *grads[position + 1 :])
+
+
+def _recover(call: Call, slot: int, region: Region, output: int, grads: Grads) -> Grads | None:
+    """Give the base a diverted share that could not go out through its release."""
+    visit, grad = current_pass().notes.get(call), grads[output]
+    if visit is None or grad is None or slot not in visit.stranded:
+        return None
+    warn(
+        f"The gradient of {call.subject(call.inputs.paths[slot])} comes only through an in-place "
+        "write, and the hooks of earlier and enclosing modules missed it. Write out of place."
+    )
+    grad = grad + region.put(torch.zeros_like(grad), visit.stranded.pop(slot))
+    return (*grads[:output], grad, *grads[output + 1 :])
 
 
 def _is_view_of_original(argument: Argument) -> bool:

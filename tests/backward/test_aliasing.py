@@ -163,6 +163,48 @@ def test_a_write_into_an_output_that_another_output_views_is_reported(make):
     assert listed(x.grad) == [6, 6]
 
 
+def write_into_both(a, b):
+    view = a.view(2)
+    b.mul_(2)
+    return view.add_(3 * view).sum()
+
+
+def test_two_written_arguments_and_an_unused_output(make):
+    module, x, log = make(write_into_both), leaf(), Log()
+    make.backward(module, log.backward)
+    a, b = 1 * x, 3 * x
+    module(a, b)
+    (a + b).sum().backward()
+    assert listed(x.grad) == [10, 10]
+    assert log == [(([4, 4], [2, 2]), {}, None)]
+
+
+class NoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+def test_a_share_that_comes_too_late_still_reaches_the_model(make, monkeypatch):
+    from hookkit._backward.visit import Visit
+
+    monkeypatch.setattr(Visit, "expect", lambda self, gates: None)  # as if on another device
+    module, x = make(write_into_both), leaf()
+    make.backward(module, Log().backward)
+    a, b = 1 * x, 3 * x
+    module(a, b)
+    with pytest.warns(hk.HookWarning, match="'input.a' of Net arrived after"):
+        (a + b).sum().backward()
+    assert listed(x.grad) == [10, 10]
+
+
+def test_a_written_argument_whose_other_use_gives_no_gradient(make):
+    module, x = make(lambda x: (NoGradient.apply(x) + x.mul_(2)).view(2)), leaf()
+    make.backward(module, times_ten)
+    with pytest.warns(hk.HookWarning, match="'input.x' of Net"):
+        module(3 * x).sum().backward()
+    assert listed(x.grad) == [60, 60]
+
+
 def test_an_unused_view_of_a_written_argument_gets_no_gradient(make):
     child, x, log = make.like(nn.Identity), leaf(), Log()
     parent = make(lambda x: (x.mul_(2), child(x))[0])
