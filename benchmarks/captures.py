@@ -55,14 +55,14 @@ def main() -> None:
     warnings.simplefilter("ignore", hk.HookWarning)  # GPT-2 never calls `attn_dropout`
     model = small_gpt2()
     jobs = partial(with_capture, model, "**"), partial(by_hand, model), partial(model, IDS)
-    ours, theirs, plain = fastest(*jobs, number=1, repeats=600)
+    ours, theirs, plain = fastest(*jobs, number=1, repeats=4000)
     report("every module of a small GPT-2, against hooks that clone", ours, theirs)
     report("every module of a small GPT-2, against a plain forward", ours, plain)
     report("hooks that clone, against a plain forward", theirs, plain)
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     blocks = partial(with_capture, model, "transformer.h.*")
-    times = fastest(blocks, partial(model, IDS), number=1, repeats=100)
+    times = fastest(blocks, partial(model, IDS), number=1, repeats=400)
     report("distilgpt2's blocks, against a plain forward", *times)
 
 
