@@ -189,8 +189,7 @@ class _Capturing(Block[Record]):
         if self._grads:
             found: Leaves = []
             outline = outline_of(value, path, found)
-            shape = self._store.grad_shape(outline, [p for p, _ in found])
-            record.grad_shapes = {**record.grad_shapes, path: shape}
+            record.grad_shapes[path] = self._store.grad_shape(outline, [p for p, _ in found])
         if record.number == 0 and not (self._detach and isinstance(value, Tensor)):
             self._warn_of_surprises(record.module, path, value)
 

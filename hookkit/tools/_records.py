@@ -6,7 +6,6 @@ from bisect import insort
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from operator import attrgetter
-from types import MappingProxyType
 from typing import Any
 
 from hookkit._errors import HookError, SelectionError
@@ -19,8 +18,6 @@ Stored = Callable[[], Any]
 GradShape = Callable[[Mapping[str, Stored]], Any]
 """Puts gradients, given by path, into the structure of the value that they belong to."""
 
-_NOTHING: Any = MappingProxyType({})
-
 
 class Record:
     """One call of one module."""
@@ -31,8 +28,8 @@ class Record:
         self.module: str = module
         self.number: int = number
         self.values: dict[str, Stored] = {}
-        self.grad_shapes: Mapping[str, GradShape] = _NOTHING
-        self.grads: dict[str, Stored] = _NOTHING
+        self.grad_shapes: dict[str, GradShape] = {}
+        self.grads: dict[str, Stored] = {}
         self.grad_pass: int | None = None
 
     def add_grad(self, path: str, grad: Stored, backward_pass: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any, Protocol
 
 import torch
@@ -29,7 +28,7 @@ class Store(Protocol):
 
 
 def in_memory(value: Any) -> Stored:
-    return repeat(value).__next__  # `lambda: value`, at less than half the cost
+    return lambda: value
 
 
 @dataclass

@@ -249,3 +249,10 @@ def test_keys_with_dots(make):
     with hk.capture(module, "", at="output.a.b", grads=True) as acts:
         total(module(leaf())).backward()
     assert listed([acts[""], acts.grads[""]]) == [[1, 2], [1, 1]]
+
+
+def test_a_capture_can_be_deep_copied(make):
+    module = make()
+    with hk.capture(module) as acts:
+        module(torch.ones(2))
+    assert copy.deepcopy(acts)[""].tolist() == [3, 3]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -165,5 +165,5 @@ class Writer:
             ) from error
 
 
-def _data(stored: Mapping[str, Any]) -> dict[str, Json]:
+def _data(stored: dict[str, Any]) -> dict[str, Json]:
     return {path: value.data for path, value in stored.items()}
