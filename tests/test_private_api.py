@@ -221,6 +221,7 @@ def test_the_engine():
     number = _torch.next_node_number()
     early, unused, late = x * 1, x * 2, x * 3
     loss = early + late
+    assert (_torch.is_latest(loss.grad_fn), _torch.is_latest(late.grad_fn)) == (True, False)
 
     def inside(grad):
         events.extend(["late", _torch.backward_pass_id() >= 0, _torch.backward_roots()])

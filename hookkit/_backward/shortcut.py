@@ -53,7 +53,7 @@ def leave_with_totals(
     node = _node_if_simple(output, start)
     if node is None or node in older or splits_below(node):
         return _hand_over(Crossing(Call(module, plan), complain), older, start, output)
-    junction.at(output, node).append((junction.now(), partial(_run_grad_hooks, module, plan)))
+    junction.listen(output, node, junction.now(), partial(_run_grad_hooks, module, plan))
     return None
 
 
