@@ -9,12 +9,15 @@ from hookkit._errors import (
     HookWarning,
     NonFiniteError,
     SelectionError,
+    UsageError,
 )
-from hookkit._handle import Handle
+from hookkit._handle import Handle, group
 from hookkit._listing import list_hooks
+from hookkit._local import local
 from hookkit._module import HookableModule, HookMixin
 from hookkit._parallel import DataParallel, gather, scatter
 from hookkit._register import (
+    register_around_hook,
     register_backward_hook,
     register_forward_hook,
     register_forward_pre_hook,
@@ -22,13 +25,30 @@ from hookkit._register import (
 )
 from hookkit._tree.containers import register_container
 from hookkit._tree.walk import leaves, map_leaves
-from hookkit._types import BackwardHook, ForwardHook, GradHook, PreHook
+from hookkit._types import AroundHook, BackwardHook, ForwardHook, GradHook, PreHook
 
 if TYPE_CHECKING:
-    from hookkit.tools import Capture, capture, compare, find_nans, load, patch, select
+    from hookkit._backward.values import on_grad
+    from hookkit.tools import (
+        Capture,
+        Monitor,
+        Place,
+        Where,
+        capture,
+        compare,
+        find_nans,
+        list_paths,
+        load,
+        monitor,
+        patch,
+        select,
+    )
 else:
-    # The tools are a third of the package, so they are imported on first use.
+    # The tools and the gradient engine are most of the package, so they are imported on first use.
     def __getattr__(name: str) -> object:
+        if name == "on_grad":
+            globals()[name] = import_module("hookkit._backward.values").on_grad
+            return globals()[name]
         if name not in __all__ and name != "tools":
             raise AttributeError(f"module 'hookkit' has no attribute {name!r}")
         tools = import_module("hookkit.tools")
@@ -40,6 +60,7 @@ else:
 
 
 __all__ = [
+    "AroundHook",
     "BackwardHook",
     "Capture",
     "DataParallel",
@@ -51,18 +72,28 @@ __all__ = [
     "HookSignatureError",
     "HookWarning",
     "HookableModule",
+    "Monitor",
     "NonFiniteError",
+    "Place",
     "PreHook",
     "SelectionError",
+    "UsageError",
+    "Where",
     "capture",
     "compare",
     "find_nans",
     "gather",
+    "group",
     "leaves",
     "list_hooks",
+    "list_paths",
     "load",
+    "local",
     "map_leaves",
+    "monitor",
+    "on_grad",
     "patch",
+    "register_around_hook",
     "register_backward_hook",
     "register_container",
     "register_forward_hook",

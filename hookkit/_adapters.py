@@ -5,33 +5,27 @@ Pickled modules name these classes and their attributes, so both stay as they ar
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
-from hookkit import _torch
-from hookkit._errors import HookError, name_of, warn
+from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
 from hookkit._handle import Handle
-from hookkit._types import AnyHook, Args, Kwargs
-
-SCRIPT_REFUSAL = (
-    "TorchScript cannot compile this module's hooks, and would otherwise have to drop them. "
-    "Remove them first (hookkit.list_hooks shows them), or use torch.compile."
-)
-
-
-class _NotScriptableError(HookError, AttributeError):
-    """Also an `AttributeError`, so that code that merely looks for a name carries on."""
+from hookkit._local import Scope
+from hookkit._tables import Tables
+from hookkit._torch.dynamo import always_eager, inline_only
+from hookkit._torch.tables import kwargs_of_current_call
+from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 
 class _Adapter:
     """A callable of ours in one of torch's tables."""
 
     @property
-    def __name__(self) -> str:
-        # The first thing that `torch.jit.script` asks of a hook.
-        raise _NotScriptableError(SCRIPT_REFUSAL)
+    def __name__(self) -> NoReturn:
+        raise NotScriptableError  # the first thing that `torch.jit.script` asks of a hook
 
 
 class ForwardAdapter(_Adapter):
@@ -40,38 +34,48 @@ class ForwardAdapter(_Adapter):
     def __init__(self, hook: AnyHook) -> None:
         self.hook = hook
 
-    @_torch.inline_only
+    @inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
         hook = self.hook
-        if output is ...:  # called in the short form, so `kwargs` is the output
-            return hook(module, args, _torch.kwargs_of_current_call(), kwargs)
-        return hook(module, args, kwargs, output)
+        try:
+            if output is ...:  # called in the short form, so `kwargs` is the output
+                return hook(module, args, kwargs_of_current_call(), kwargs)
+            return hook(module, args, kwargs, output)
+        except Exception as error:
+            note_hook(error, hook, module)
+            raise
 
 
 class PreAdapter(_Adapter):
     """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
+
+    has_warned_of_shape = False
 
     def __init__(self, hook: AnyHook, *, merges: bool) -> None:
         self.hook = hook
         self.merges = merges
         self.has_warned = False
 
-    @_torch.inline_only
+    @inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
         if kwargs is None:
             return self._call_in_short_form(module, args)
-        result = self.hook(module, args, kwargs)
+        try:
+            result = self.hook(module, args, kwargs)
+        except Exception as error:
+            note_hook(error, self.hook, module)
+            raise
         return None if result is None else self.interpret(module, args, kwargs, result)
 
     def _call_in_short_form(self, module: nn.Module, args: Args) -> Args:
-        kwargs = _torch.kwargs_of_current_call()
+        kwargs = kwargs_of_current_call()
         args, new_kwargs = self(module, args, kwargs) or (args, kwargs)
         if new_kwargs is not kwargs:
             kwargs.clear()
             kwargs.update(new_kwargs)
         return args
 
-    @_torch.inline_only
+    @inline_only
     def interpret(
         self, module: nn.Module, args: Args, kwargs: Kwargs, result: Any
     ) -> tuple[Args, Kwargs]:
@@ -81,37 +85,61 @@ class PreAdapter(_Adapter):
                 return result  # as at every watched call, so it is worth a shortcut
             return checked_pair(self.hook, module, result)
         if not isinstance(result, tuple):
+            if type(result) is dict and not (len(args) == 1 and isinstance(args[0], Mapping)):
+                self._warn_if_meant_as_kwargs(module, result)
             return (result,), kwargs
         # Dynamo cannot trace `is` on tuples, so that comes last.
-        if not _is_pair(result) or (_is_pair(args) and result is args):
+        if not _ends_in_dict(result) or (_ends_in_dict(args) and _is_given(result, args)):
             return result, kwargs
         new_args, changes = result
+        if not isinstance(new_args, tuple):
+            return self._interpret_odd_pair(module, args, kwargs, result)
         if len(changes) < len(kwargs) and not self.has_warned:
             self._warn_if_meant_to_drop(module, kwargs, changes)
         return new_args, {**kwargs, **changes}
+
+    def _interpret_odd_pair(
+        self, module: nn.Module, args: Args, kwargs: Kwargs, result: Args
+    ) -> tuple[Args, Kwargs]:
+        """Something other than a tuple, and then a dict."""
+        if result[1] is not kwargs:
+            if not _ends_in_dict(args):
+                self._warn_if_meant_as_kwargs(module, result[1])
+            return result, kwargs
+        if isinstance(result[0], list):
+            return tuple(result[0]), kwargs
+        raise HookError(
+            f"The pre-hook {name_of(self.hook)} on {describe(module)} returned a "
+            f"{type(result[0]).__name__} and its kwargs. The arguments must be a tuple, also if "
+            "there is only one: return ((x * 2,), kwargs), and not (x * 2, kwargs)."
+        )
+
+    def _warn_if_meant_as_kwargs(self, module: nn.Module, returned: dict[Any, Any]) -> None:
+        if returned and all(type(key) is str for key in returned) and not self.has_warned_of_shape:
+            self.has_warned_of_shape = True
+            warn(
+                f"The pre-hook {name_of(self.hook)} on {describe(module)} returned a dict with "
+                f"{[*returned]}, which is passed on as a positional argument. To set keyword "
+                "arguments, return a tuple of arguments and the dict: return args, {...}."
+            )
 
     def _warn_if_meant_to_drop(self, module: nn.Module, kwargs: Kwargs, changes: Kwargs) -> None:
         if all(key in kwargs and kwargs[key] is value for key, value in changes.items()):
             self.has_warned = True
             omitted = [key for key in kwargs if key not in changes]
             warn(
-                f"The pre-hook {name_of(self.hook)} on {name_of(module)} returned a dict without "
+                f"The pre-hook {name_of(self.hook)} on {describe(module)} returned a dict without "
                 f"{omitted}, but a returned dict is merged, so they are still passed. To drop one, "
                 f"delete it from the kwargs that the hook was given: del kwargs[{omitted[0]!r}]."
             )
 
 
-def _is_pair(value: Args) -> bool:
-    return len(value) == 2 and isinstance(value[0], tuple) and isinstance(value[1], dict)
+def _ends_in_dict(value: Args) -> bool:
+    return len(value) == 2 and isinstance(value[1], dict)
 
 
-class Spent:
-    """What a tool's hook becomes in a copy of the model. It removes itself at the first chance."""
-
-    handle: Handle
-
-    def __call__(self, *_: object) -> None:
-        self.handle.remove()
+def _is_given(result: Args, args: Args) -> bool:
+    return isinstance(result[0], tuple) and isinstance(args[0], tuple) and result is args
 
 
 def checked_pair(hook: AnyHook, module: nn.Module, result: Any) -> tuple[Args, Kwargs]:
@@ -119,7 +147,88 @@ def checked_pair(hook: AnyHook, module: nn.Module, result: Any) -> tuple[Args, K
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], (dict, Mapping)):
         return result
     raise HookError(
-        f"The pre-hook {name_of(hook)} on {name_of(module)} returned a {type(result).__name__}. "
+        f"The pre-hook {name_of(hook)} on {describe(module)} returned a {type(result).__name__}. "
         "With with_kwargs=True a forward pre-hook must return None or a tuple of "
         "(new_args, new_kwargs)."
     )
+
+
+class Spent(PerCallHook):
+    """What a `TemporaryHook` becomes in a copy. It removes itself at the first chance."""
+
+    handle: Handle | None
+
+    @always_eager
+    def __call__(self, *_: object) -> None:
+        handle, self.handle = self.handle, None  # a later tool may be given the same id
+        if handle is not None:
+            handle.remove()
+
+    def for_call(self, module: nn.Module) -> None:
+        self()
+
+
+class TemporaryHook(PerCallHook):
+    """A hook that lasts for one block, and that a copy of the model must not inherit."""
+
+    __slots__ = ("key", "tables")
+    key: int
+    tables: Tables
+
+    def adopt(self, spent: Spent) -> None:
+        """See to it that `spent` is called when the block ends."""
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spent, (), {"handle": Handle(self.key, self.tables)}
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Spent:
+        place = "hookkit.spent", id(self.tables.pre), self.key
+        if place not in memo:  # a tool's two entries share an id
+            memo[place] = spent = Spent()
+            spent.handle = copy.deepcopy(Handle(self.key, self.tables), memo)
+            self.adopt(spent)
+        found: Spent = memo[place]
+        return found
+
+
+class LocalHook(TemporaryHook):
+    """A user's hook that was registered inside `local()`."""
+
+    __slots__ = ("hook", "scope")
+
+    def __init__(self, hook: AnyHook, scope: Scope, tables: Tables, key: int) -> None:
+        self.hook, self.scope, self.tables, self.key = hook, scope, tables, key
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.hook)
+
+    def adopt(self, spent: Spent) -> None:
+        self.scope.at_end.append(spent)
+
+    @always_eager
+    def for_call(self, module: nn.Module) -> AnyHook | None:
+        return self if self.scope.has_caller() else None
+
+    @inline_only
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.hook(*args, **kwargs)
+
+
+class LocalTableHook(LocalHook):
+    """The same for a pre-hook or a forward hook, which torch runs without asking first."""
+
+    __slots__ = ()
+
+    @always_eager
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.hook(*args) if self.scope.has_caller() else None
+
+
+def users_hook(entry: Any) -> AnyHook:
+    """The callable that was registered, without what hookkit put around it."""
+    while isinstance(entry, PreAdapter | ForwardAdapter | LocalHook):
+        entry = entry.hook
+    hook: AnyHook = entry
+    return hook

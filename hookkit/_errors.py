@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+import threading
 import warnings
-from types import FrameType
+from collections import deque
+from functools import partial
+from importlib import import_module
+from types import FrameType, ModuleType
 from typing import Any, Literal
 
 import torch
@@ -23,8 +28,28 @@ class SelectionError(HookError, LookupError):
     """A selection matched no module."""
 
 
+class PathError(HookError):
+    """A call has nothing at a path that a tool was given."""
+
+
 class UsageError(HookError, ValueError):
-    """A tool was given options that make no sense."""
+    """A function or tool was given options that make no sense."""
+
+
+class NotScriptableError(HookError, AttributeError):
+    """Also an `AttributeError`, so that code that merely looks for a hook's name carries on."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message or SCRIPT_REFUSAL)
+
+
+SCRIPT_REFUSAL = (
+    "TorchScript cannot compile this module's hooks, and would otherwise have to drop them. "
+    "Remove them first (hookkit.list_hooks shows them), or use torch.compile."
+)
+
+
+Phase = Literal["forward", "backward"]
 
 
 class NonFiniteError(HookError):
@@ -32,14 +57,19 @@ class NonFiniteError(HookError):
 
     Attributes:
         module: The name of the module in which it first appeared.
-        path: The tensor that holds it, such as `output.logits`, `input.x` or `weight`.
+        path: The tensor that holds it, such as `output.logits`, `input.x`, `weight` or `ops.log.0`.
         phase: `"forward"` for a value, `"backward"` for a gradient.
     """
 
     def __init__(
-        self, message: str, module: str, path: str, phase: Literal["forward", "backward"]
+        self, message: str, module: str | None = None, path: str = "", phase: Phase = "forward"
     ) -> None:
         super().__init__(message)
+        if module is not None:
+            _recent_places.append((message, module, path, phase))
+        else:  # torch raises an error from a replica again as `type(error)(traceback_text)`
+            quoted = (place[1:] for place in reversed([*_recent_places]) if place[0] in message)
+            module, path, phase = next(quoted, ("", path, phase))
         self.module: str = module
         self.path: str = path
         self.phase: Literal["forward", "backward"] = phase
@@ -48,23 +78,87 @@ class NonFiniteError(HookError):
         return type(self), (str(self), self.module, self.path, self.phase)
 
 
+_recent_places: deque[tuple[str, str, str, Phase]] = deque(maxlen=64)
+
+
 class HookWarning(UserWarning):
     """A hook did not run, or may not have seen what its author expects."""
 
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_LIBRARIES = OWN_FOLDER, _TORCH_FOLDER, contextlib.__file__, threading.__file__
 
 
 def warn(message: str) -> None:
     """Issue a `HookWarning` that points at the user's line, past our frames and torch's."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    frame = _users_frame(sys._getframe()) or _caller_of_backward()
+    if frame is None:
+        warnings.warn(message, HookWarning, stacklevel=2)
+        return
+    scope = frame.f_globals
+    place = frame.f_code.co_filename, frame.f_lineno, scope.get("__name__", "<unknown>")
+    warnings.warn_explicit(
+        message, HookWarning, *place, scope.setdefault("__warningregistry__", {})
+    )
+
+
+def _users_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-        level += 1
-    warnings.warn(message, HookWarning, stacklevel=level)
+    return frame
+
+
+def _caller_of_backward() -> FrameType | None:
+    """On a device, hooks run in a thread of the engine, while the user's waits inside autograd."""
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    waiting = (top for top in stacks.values() if top.f_globals is vars(torch.autograd.graph))
+    return next(filter(None, map(_users_frame, waiting)), None)
 
 
 def name_of(thing: object) -> str:
-    """What a message calls a hook or a module."""
+    """What a message calls a hook or a class."""
+    if isinstance(thing, partial):
+        return f"partial({name_of(thing.func)})"
     return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def describe(module: object) -> str:
+    """What a message calls a module. It does not know its name, but its sizes tell it apart."""
+    if not isinstance(module, torch.nn.Module):
+        return str(getattr(module, "description", "a module that no longer exists"))
+    details = ""
+    with contextlib.suppress(Exception):  # it may not be initialised yet
+        details = " ".join(module.extra_repr().split())
+    return f"{type(module).__name__}({details})" if details else type(module).__name__
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a line under an exception's message. Python 3.10 keeps it, but does not print it."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+def note_hook(error: BaseException, hook: object, module: object) -> None:
+    """Say whose hook raised. The exception keeps its type, message and traceback."""
+    if torch.compiler.is_dynamo_compiling() or isinstance(error, HookError):
+        return
+    if isinstance(error, Exception):
+        add_note(error, f"Raised in the hook {name_of(hook)} on {describe(module)}.")
+
+
+class MissingExtraError(HookError, ImportError):
+    """An optional package is not installed."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise MissingExtraError(
+            f"This needs {package}, from the extra hookkit[{extra}]. Run pip install {package}, "
+            f'or pip install ".[{extra}]" in a clone of hookkit.'
+        ) from error

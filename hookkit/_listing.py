@@ -3,68 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+from typing_extensions import Self
 
-from hookkit import _torch
-from hookkit._adapters import ForwardAdapter, PreAdapter, Spent
+from hookkit._adapters import Spent, users_hook
 from hookkit._errors import name_of
+from hookkit._handle import Handle, TorchHandle
 from hookkit._register import check_module
-from hookkit._tables import WATCH_ID, tables_of
-from hookkit._text import Table
+from hookkit._tables import AROUND_ID, FIRST_ID, WATCH_ID, HookGroup, Table, Tables, tables_of
+from hookkit._text import Rows
+from hookkit._torch.tables import NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOOKS
 
 _GRADIENT_KINDS = {"long": "backward", "short": "backward", "output": "grad", "input": "grad"}
 
+Listed = tuple[str, Callable[..., Any], Handle]
 
-class HookInfo(NamedTuple):
-    """One registered hook."""
 
+class _Fields(NamedTuple):
     module: str
     kind: str
     hook: Callable[..., Any]
 
 
-class HookList(Table[HookInfo]):
+class HookInfo(_Fields):
+    """One registered hook. It unpacks into `(module, kind, hook)`.
+
+    Attributes:
+        handle: Removes or pauses the hook, whoever registered it.
+    """
+
+    handle: Handle
+
+    def with_handle(self, handle: Handle) -> Self:
+        self.handle = handle
+        return self
+
+
+class HookList(Rows[HookInfo]):
     """Rows of `(module, kind, hook)`."""
 
     _columns = HookInfo._fields
 
     def _cell(self, column: str, value: Any) -> str:
-        if column != "hook":
-            return super()._cell(column, value)
-        return f"partial({name_of(value.func)})" if isinstance(value, partial) else name_of(value)
+        return name_of(value) if column == "hook" else super()._cell(column, value)
 
 
 def list_hooks(model: nn.Module) -> HookList:
     """The hooks on `model` and every module under it, whoever registered them, in running order.
 
-    Each row has the module's name, the kind of hook and the callable. The kinds are
-    `forward_pre`, `forward`, `backward`, `grad`, and torch's `full_backward_pre` and
-    `full_backward`. The result prints as a table.
+    Each row has the module's name, the kind of hook and the callable, and a `.handle`. The kinds
+    are `forward_pre`, `around`, `forward`, `backward`, `grad`, and torch's `full_backward_pre` and
+    `full_backward`. The result prints as a table. A paused hook is not listed.
     """
     check_module(model)
     return HookList(
         [
-            HookInfo(name, kind, hook)
+            HookInfo(name, kind, hook).with_handle(handle)
             for name, module in model.named_modules()
-            for kind, hook in hooks_on(module)
+            for kind, hook, handle in hooks_on(module)
             if not isinstance(hook, Spent)
         ]
     )
 
 
-def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
+def hooks_on(module: nn.Module) -> Iterator[Listed]:
     tables = tables_of(module)
-    for kind, table in ("forward_pre", tables.pre), ("forward", tables.forward):
+
+    def entries(kind: str, table: Table, *flags: Table) -> Iterator[Listed]:
         for key, entry in [*table.items()]:
-            if key != WATCH_ID:
-                yield kind, entry.hook if isinstance(entry, PreAdapter | ForwardAdapter) else entry
-    if (watch := tables.watch()) is not None:
-        yield from ((_GRADIENT_KINDS[hook.kind], hook.function) for hook in watch.hooks)
-    for kind, name in (
-        ("full_backward_pre", _torch.NATIVE_BACKWARD_PRE_HOOKS),
-        ("full_backward", _torch.NATIVE_BACKWARD_HOOKS),
-    ):
-        yield from ((kind, hook) for hook in module.__dict__[name].values())
+            if key < FIRST_ID:
+                handle: Handle = TorchHandle(key, table, flags)
+            else:
+                home = Tables._fields.index("pre" if table is tables.pre else "forward")
+                handle = Handle(key, tables, home, module)
+            if key != WATCH_ID and not isinstance(entry, HookGroup):
+                yield kind, users_hook(entry), handle
+
+    def members(group_id: int, kind_of: Callable[[Any], str]) -> Iterator[Listed]:
+        group = tables.group(group_id)
+        for key, hook in [*group.by_id.items()] if group else ():
+            yield kind_of(hook), users_hook(hook.function), Handle(key, tables, 0, module)
+
+    yield from entries("forward_pre", tables.pre, tables.pre_kwargs)
+    yield from members(AROUND_ID, lambda hook: "around")
+    yield from entries("forward", tables.forward, tables.forward_kwargs, tables.forward_always)
+    yield from members(WATCH_ID, lambda hook: _GRADIENT_KINDS[hook.kind])
+    yield from entries("full_backward_pre", module.__dict__[NATIVE_BACKWARD_PRE_HOOKS])
+    yield from entries("full_backward", module.__dict__[NATIVE_BACKWARD_HOOKS])

@@ -8,16 +8,20 @@ from typing import Any, overload
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.lazy import LazyModuleMixin
 from typing_extensions import Self
 
-from hookkit import _register, _torch
-from hookkit._adapters import SCRIPT_REFUSAL
-from hookkit._errors import HookError, name_of
+from hookkit import _register
+from hookkit._errors import SCRIPT_REFUSAL, HookError, describe
 from hookkit._handle import Handle
 from hookkit._listing import hooks_on
 from hookkit._pipeline import make_call
+from hookkit._tables import AROUND_ID, tables_of, unshare_tables
+from hookkit._torch.dynamo import guard_on_hooks, inline_only
+from hookkit._torch.tables import has_own_dispatch
 from hookkit._types import (
     AnyHook,
+    AroundHook,
     BackwardHook,
     GradHook,
     Impossible,
@@ -38,6 +42,8 @@ class HookMixin(nn.Module):
         >>> class Linear(HookMixin, torch.nn.Linear): ...
     """
 
+    _guards_on_own_hooks = True
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if _has_plain_call(cls):
@@ -46,12 +52,12 @@ class HookMixin(nn.Module):
         if not issubclass(getattr(cls, "cls_to_become", None) or cls, HookMixin):
             type.__setattr__(cls, "cls_to_become", None)
 
-    @_torch.inline_only
+    @inline_only
     def __call__(self: TypedModule[Any, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run the pre-hooks, `forward` and the forward hooks."""
         # Most calls stay in `make_call`, and come here only when torch must see them.
         if is_dynamo_compiling():
-            _guard_on_empty_tables(self)
+            guard_on_hooks(self)
         return super().__call__(*args, **kwargs)  # type: ignore[misc, no-any-return]
 
     def register_forward_pre_hook(  # type: ignore[override]
@@ -106,6 +112,12 @@ class HookMixin(nn.Module):
             self, hook, prepend=prepend, with_kwargs=with_kwargs, always_call=always_call
         )
 
+    def register_around_hook(
+        self: TypedModule[M, P, R], hook: AroundHook[M, P, R], *, prepend: bool = False
+    ) -> Handle:
+        """See [`register_around_hook`][hookkit.register_around_hook]."""
+        return _register.register_around_hook(self, hook, prepend=prepend)
+
     @overload  # type: ignore[override]
     def register_backward_hook(
         self: TypedModule[M, ..., R], hook: BackwardHook[M, R], *, prepend: bool = False
@@ -128,12 +140,17 @@ class HookMixin(nn.Module):
 
     def _replicate_for_data_parallel(self) -> Self:
         replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
-        _register.separate_replica(replica)
+        unshare_tables(replica)
+        if (around := tables_of(replica).pre.get(AROUND_ID)) is not None:
+            around.forward_of(replica)
         return replica
 
     def __prepare_scriptable__(self) -> nn.Module:
-        if not all(_is_written_for_torchscript(*hook) for hook in hooks_on(self)):
-            raise HookError(f"{name_of(self)}: {SCRIPT_REFUSAL}")
+        # torch has better advice for a lazy module, whose pre-hook goes away at its first call.
+        is_lazy = isinstance(self, LazyModuleMixin) and self.has_uninitialized_params()
+        hooks = [] if is_lazy else hooks_on(self)
+        if not all(_is_written_for_torchscript(kind, hook) for kind, hook, _ in hooks):
+            raise HookError(f"{describe(self)}: {SCRIPT_REFUSAL}")
         prepare: Callable[[], nn.Module] = getattr(super(), "__prepare_scriptable__", lambda: self)
         return prepare()
 
@@ -144,16 +161,7 @@ def _has_plain_call(cls: type[HookMixin]) -> bool:
         vars(base).get("__call__") for base in cls.__mro__ if base not in (HookMixin, nn.Module)
     ]
     own = [call for call in calls if call is not None and not hasattr(call, "is_pipeline")]
-    return not own and not _torch.has_own_dispatch(cls)
-
-
-def _guard_on_empty_tables(module: object) -> int:
-    """Dynamo does not guard on an empty hook table, unless it is read through `__dict__`.
-
-    A table with hooks is left alone: read in that way, each new id would compile anew.
-    """
-    empty = [name for name in _torch.ALL_TABLES if not getattr(module, name)]
-    return sum([len(module.__dict__[name]) for name in empty])
+    return not own and not has_own_dispatch(cls)
 
 
 def _is_written_for_torchscript(kind: str, hook: object) -> bool:

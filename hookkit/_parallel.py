@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from hookkit._tree.containers import Contents, builder_for, contents_of, is_instance_of
+from hookkit._tree.containers import Contents, builder_for, contents_of
+from hookkit._tree.state import is_instance_of
 from hookkit._tree.walk import Ancestors, descend, join
 
 T = TypeVar("T")
@@ -63,8 +66,18 @@ class DataParallel(nn.DataParallel[M]):
         kwargs: dict[str, Any] | None,
         device_ids: Sequence[int | torch.device],
     ) -> Any:
-        pairs = scatter((inputs, kwargs or {}), device_ids, self.dim)
+        # With no arguments torch runs one replica.
+        pairs = scatter(
+            (inputs, kwargs or {}), device_ids[: None if inputs or kwargs else 1], self.dim
+        )
         return tuple(args for args, _ in pairs), tuple(dict(named) for _, named in pairs)
+
+    def parallel_apply(
+        self, replicas: Sequence[M], inputs: Sequence[Any], kwargs: Any
+    ) -> list[Any]:
+        # A new thread starts with no context variables, and `local()` follows those.
+        calls: Any = [partial(copy_context().run, replica) for replica in replicas]
+        return super().parallel_apply(calls, inputs, kwargs)
 
     def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
         return gather(outputs, output_device, self.dim)

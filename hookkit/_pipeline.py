@@ -1,4 +1,4 @@
-"""One call of a module with the mixin: pre-hooks, `forward`, forward hooks."""
+"""One call of a module with the mixin: pre-hooks, around hooks and `forward`, forward hooks."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._adapters import ForwardAdapter, PreAdapter, checked_pair
-from hookkit._errors import name_of, warn
-from hookkit._tables import WATCH_ID, Table, tables_of
-from hookkit._torch import (
+from hookkit._adapters import ForwardAdapter, PreAdapter, checked_pair, users_hook
+from hookkit._errors import describe, note_hook, warn
+from hookkit._tables import AROUND_ID, FIRST_ID, Table, tables_of
+from hookkit._torch.tables import (
     FORWARD_HOOKS,
     FORWARD_KWARGS,
     PRE_HOOKS,
@@ -39,9 +39,9 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
         if not (pre_hooks or forward_hooks):
             return self.forward(*args, **kwargs) if kwargs else self.forward(*args)
 
-        output = remaining = flagged = None
+        output = remaining = flagged = hook = around = None
         try:
-            if pre_hooks:
+            if pre_hooks and ((around := pre_hooks.get(AROUND_ID)) is None or len(pre_hooks) > 1):
                 flags = state[PRE_KWARGS]
                 for hook in [*pre_hooks.values()]:
                     if type(hook) is PreAdapter:
@@ -53,9 +53,15 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                             args, kwargs = checked_pair(hook, self, result)
                     elif (result := hook(self, args)) is not None:
                         args = result if isinstance(result, tuple) else (result,)
-                flagged = None
+                flagged = hook = None
 
-            output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
+            if around is None:
+                output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
+            else:
+                chain = around.for_every_call or around.for_call(self)
+                output = around.forward_of(self).run(self, chain, args, kwargs)
+            if not forward_hooks:
+                return output
 
             flags = state[FORWARD_KWARGS]
             hooks = dict.values(forward_hooks) if len(forward_hooks) < 2 else forward_hooks.values()
@@ -70,7 +76,9 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                 if result is not None:
                     output = result
             return output
-        except BaseException:
+        except BaseException as error:
+            if hook is not None:
+                note_hook(error, users_hook(hook), self)
             not_run = remaining or [*forward_hooks.values()]
             _run_always_call_hooks(self, not_run, args, kwargs, output)
             raise
@@ -83,7 +91,7 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
 
 def _flagged(table: Table, flags: Table) -> Callable[[AnyHook], bool]:
     """Says of each hook without an adapter, in turn, whether torch gave it `with_kwargs=True`."""
-    if min(flags, default=WATCH_ID) >= WATCH_ID:  # every flag is ours, and so has an adapter
+    if min(flags, default=FIRST_ID) >= FIRST_ID:  # every flag is ours, and so has an adapter
         return _never
     answers: dict[int, deque[bool]] = defaultdict(deque)
     for key, hook in [*table.items()]:
@@ -110,7 +118,7 @@ def _run_always_call_hooks(
             result = hook(module, args, *rest)
         except Exception as error:
             warn(
-                f"A forward hook on {name_of(module)} with ``always_call=True`` raised an "
+                f"A forward hook on {describe(module)} with ``always_call=True`` raised an "
                 f"exception that was silenced as another error was raised in forward: {error}"
             )
         else:

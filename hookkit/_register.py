@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, overload
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from hookkit import _signature, _torch
-from hookkit._adapters import ForwardAdapter, PreAdapter
-from hookkit._backward.hooks import GradientHook
+from hookkit import _signature
+from hookkit._adapters import ForwardAdapter, LocalHook, LocalTableHook, PreAdapter
+from hookkit._around import AroundEntry, around_hooks_in, notice_late_hook
+from hookkit._backward.hooks import GradientHook, Kind
 from hookkit._errors import HookError, name_of
-from hookkit._handle import Handle
-from hookkit._signature import is_long_form
-from hookkit._tables import WATCH_ID, Tables, lock, new_id, shares_tables, tables_of, unshare_tables
+from hookkit._handle import Handle, remove_hook
+from hookkit._local import current_scope
+from hookkit._pausing import is_paused, note_prepended
+from hookkit._signature import check_around_hook, is_long_form
+from hookkit._tables import (
+    FIRST_ID,
+    WATCH_ID,
+    HookGroup,
+    Tables,
+    lock,
+    new_id,
+    shares_tables,
+    tables_of,
+    unshare_tables,
+)
+from hookkit._torch.tables import FORWARD_HOOKS
 from hookkit._types import (
+    AnyHook,
+    AroundHook,
     BackwardHook,
     ForwardHook,
     GradHook,
     LongForwardHook,
     M,
+    P,
     PreHook,
     R,
     ShortForwardHook,
@@ -46,11 +64,14 @@ def register_forward_pre_hook(
     """
     check_module(module)
     long = is_long_form(hook, _signature.PRE, with_kwargs)
-    entry = PreAdapter(hook, merges=with_kwargs is None) if long else hook
-    with lock:
-        tables, key = open_tables(module)
-        tables.add_pre_hook(key, entry, kwargs=long, prepend=prepend)
-    return Handle(key, tables)
+
+    def add(tables: Tables, key: int, function: AnyHook) -> None:
+        entry = PreAdapter(function, merges=with_kwargs is None) if long else function
+        tables.add(key, pre=entry, pre_kwargs=long, prepend=prepend)
+        if prepend:
+            note_prepended((id(tables.pre), None), key)
+
+    return _register(module, hook, add, LocalTableHook)
 
 
 # Overloads, since mypy cannot infer a lambda's parameters from a union.
@@ -93,11 +114,36 @@ def register_forward_hook(
     """
     check_module(module)
     long = is_long_form(hook, _signature.FORWARD, with_kwargs)
-    entry = ForwardAdapter(hook) if long else hook
-    with lock:
-        tables, key = open_tables(module)
-        tables.add_forward_hook(key, entry, kwargs=long, always=always_call, prepend=prepend)
-    return Handle(key, tables, Tables._fields.index("forward"))
+
+    def add(tables: Tables, key: int, function: AnyHook) -> None:
+        entry = ForwardAdapter(function) if long else function
+        flags = {"forward_kwargs": long, "forward_always": always_call}
+        tables.add(key, None, entry, **flags, prepend=prepend)
+        if prepend:
+            note_prepended((id(tables.forward), None), key)
+
+    return _register(module, hook, add, LocalTableHook, Tables._fields.index("forward"))
+
+
+def register_around_hook(
+    module: TypedModule[M, P, R], hook: AroundHook[M, P, R], *, prepend: bool = False
+) -> Handle:
+    """Run `hook` in place of `module`'s `forward`: after all pre-hooks, before all forward hooks.
+
+    Args:
+        module: Any module. Its class stays as it is.
+        hook: `(module, forward, ...)`, where the rest are `forward`'s own parameters. It may call
+            `forward` once, several times or never. What it returns is the output.
+        prepend: Run outside the around hooks that are already there, and not inside them.
+    """
+    check_module(module)
+    target: Any = module
+    check_around_hook(hook, target)
+
+    def add(tables: Tables, key: int, function: AnyHook) -> None:
+        add_around_hook(target, tables, key, AroundEntry(function), prepend=prepend)
+
+    return _register(module, hook, add, LocalHook)
 
 
 def register_backward_hook(
@@ -115,7 +161,7 @@ def register_backward_hook(
     """
     check_module(module)
     long = is_long_form(hook, _signature.BACKWARD)
-    return _add_gradient_hook(module, GradientHook(hook, "long" if long else "short"), prepend)
+    return _register_gradient_hook(module, hook, "long" if long else "short", prepend)
 
 
 def register_grad_hook(
@@ -135,22 +181,63 @@ def register_grad_hook(
     """
     check_module(module)
     is_long_form(hook, _signature.GRAD)
-    return _add_gradient_hook(module, GradientHook(hook, "input" if inputs else "output"), prepend)
+    return _register_gradient_hook(module, hook, "input" if inputs else "output", prepend)
 
 
-def _add_gradient_hook(module: Any, hook: GradientHook, prepend: bool) -> Handle:
+def _register_gradient_hook(module: Any, hook: AnyHook, kind: Kind, prepend: bool) -> Handle:
+    def add(tables: Tables, key: int, function: AnyHook) -> None:
+        add_gradient_hook(tables, key, GradientHook(function, kind), prepend=prepend)
+
+    return _register(module, hook, add, LocalHook)
+
+
+def _register(
+    module: Any,
+    hook: AnyHook,
+    add: Callable[[Tables, int, AnyHook], None],
+    as_local: type[LocalHook],
+    home: int = 0,
+) -> Handle:
+    """What all kinds share: an id, `local()`, compiled models, and leaving nothing half done."""
+    scope = current_scope()
     with lock:
-        tables, key = open_tables(module)
-        add_to_watch(tables, key, hook, prepend=prepend)
-    return Handle(key, tables)
+        tables = open_tables(module)
+        key = free_id(tables)
+        try:
+            add(tables, key, hook if scope is None else as_local(hook, scope, tables, key))
+            notice_late_hook(module, tables, key)
+            handle = Handle(key, tables, home, module)
+            if scope is not None:
+                scope.at_end.append(handle.remove)
+            return handle
+        except BaseException:
+            remove_hook(tables, key)
+            raise
 
 
-def add_to_watch(tables: Tables, key: int, hook: GradientHook, *, prepend: bool = False) -> None:
+def add_gradient_hook(
+    tables: Tables, key: int, hook: GradientHook, *, prepend: bool = False
+) -> None:
     from hookkit._backward.watch import Watch  # large, and many programs never need it
 
-    watch = tables.watch() or Watch()
-    watch.add(key, hook, prepend=prepend)
-    watch.install(tables)
+    _add_to_group(tables, tables.group(WATCH_ID) or Watch(), key, hook, prepend)
+
+
+def add_around_hook(
+    module: nn.Module, tables: Tables, key: int, hook: AroundEntry, *, prepend: bool = False
+) -> None:
+    group = around_hooks_in(tables)
+    _add_to_group(tables, group, key, hook, prepend)
+    group.forward_of(module)
+
+
+def _add_to_group(
+    tables: Tables, group: HookGroup[Any], key: int, hook: Any, prepend: bool
+) -> None:
+    group.add(key, hook, prepend=prepend)
+    group.install(tables)
+    if prepend:
+        note_prepended((id(tables.pre), group.key), key)
 
 
 def check_module(module: object) -> None:
@@ -160,29 +247,32 @@ def check_module(module: object) -> None:
             f"the class {module.__name__}" if isinstance(module, type) else name_of(type(module))
         )
         raise HookError(f"Expected an instance of torch.nn.Module, but got {found}.")
-    if _torch.FORWARD_HOOKS not in module.__dict__:
+    if FORWARD_HOOKS not in module.__dict__:
         raise HookError(
             f"{name_of(type(module))} is not initialised yet. Call super().__init__() first."
         )
 
 
-def separate_replica(replica: nn.Module) -> None:
-    """Give a `DataParallel` replica the original's hooks, in tables of its own."""
-    unshare_tables(replica)
-    tables = tables_of(replica)
-    if (watch := tables.watch()) is not None:
-        watch.copy().install(tables)
-
-
-def open_tables(module: Any) -> tuple[Tables, int]:
-    """The tables to register in, and an id that is free in them."""
+def open_tables(module: nn.Module) -> Tables:
+    """The tables to register in, which no other module shares."""
     if isinstance(module, ScriptModule):
         raise HookError(
             f"{module.original_name} is a TorchScript module, which runs no Python hooks. "
             "Hook the module that it was made from, or use torch.compile."
         )
     if shares_tables(module):
-        separate_replica(module)
-    tables = tables_of(module)
-    watched = tables.watch().by_id if WATCH_ID in tables.forward else ()
-    return tables, new_id(tables.pre, tables.forward, watched)
+        unshare_tables(module)
+    return tables_of(module)
+
+
+def free_id(tables: Tables) -> int:
+    """A new id. A module that was loaded from a file may hold any."""
+    return new_id(tables.pre, tables.forward, *(group.by_id for group in tables.groups()))
+
+
+def temporary_id(tables: Tables) -> int:
+    """An id for a tool's entries. It is used again, so that compiled graphs are too."""
+    key = FIRST_ID
+    while key in tables.pre or key in tables.forward or is_paused(tables.pre, key):
+        key += 1
+    return key

@@ -1,34 +1,80 @@
-"""Adding entries to torch's hook tables, and taking them out again."""
+"""Putting entries into torch's hook tables, and taking them out again."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Container
 from operator import itemgetter
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import nn
 
-from hookkit import _torch
+from hookkit._torch.tables import ALL_TABLES, FORWARD_TABLES, IS_REPLICA
 from hookkit._types import AnyHook
 
 Table = OrderedDict[int, Any]
+H = TypeVar("H")
 
 # torch counts its ids from 0 in every process, and so overwrites hooks loaded from a file.
 # Ours start far above, and skip any that a loaded module already uses.
+FIRST_ID = 1 << 39
+"""The tools take the first free id from here, since Dynamo compiles anew for each new one."""
 WATCH_ID = 1 << 40
 """The id of the two entries that serve a module's backward and grad hooks. They stay last."""
+AROUND_ID = WATCH_ID - 1
+"""The id of the pre-hook entry that serves a module's around hooks."""
 
 _ids = itertools.count(WATCH_ID + 1)
-_get_tables = itemgetter(*_torch.FORWARD_TABLES)
+_get_tables = itemgetter(*FORWARD_TABLES)
 _OWNER = "_hookkit_tables_owner"
 
 lock = threading.RLock()
 """Held while tables change."""
+
+if hasattr(os, "register_at_fork"):  # the thread that holds it does not exist in the child
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class HookGroup(ABC, Generic[H]):
+    """Hooks of a kind that torch has no table for. They share entries, under one fixed id."""
+
+    key: ClassVar[int]
+    by_id: OrderedDict[int, H]
+    """The hooks, in running order."""
+
+    def add(self, key: int, hook: H, *, prepend: bool) -> None:
+        self.by_id[key] = hook
+        self.by_id.move_to_end(key, last=not prepend)
+        self.changed()
+
+    def discard(self, key: int) -> None:
+        if self.by_id.pop(key, None) is not None:
+            self.changed()
+
+    def is_empty(self) -> bool:
+        return not self.by_id
+
+    @abstractmethod
+    def changed(self) -> None:
+        """Called after `by_id` has changed."""
+
+    @abstractmethod
+    def install(self, tables: Tables) -> None:
+        """Add the group's entries."""
+
+    @abstractmethod
+    def uninstalled(self) -> None:
+        """Called after the group's entries have been removed."""
+
+    @abstractmethod
+    def copy(self) -> HookGroup[H]:
+        """The same hooks, in a group of their own."""
 
 
 class Tables(NamedTuple):
@@ -40,62 +86,84 @@ class Tables(NamedTuple):
     forward_kwargs: Table
     forward_always: Table
 
-    def add_pre_hook(self, key: int, entry: AnyHook, *, kwargs: bool, prepend: bool) -> None:
-        # Flags come first and go last, so that another thread never finds an entry without them.
-        if kwargs:
-            self.pre_kwargs[key] = True
-        self.pre[key] = entry
-        _place(self.pre, key, prepend)
-        if key == WATCH_ID:
-            _add_reader(self.pre)
-
-    def add_forward_hook(
-        self, key: int, entry: AnyHook, *, kwargs: bool, always: bool, prepend: bool
+    def add(
+        self,
+        key: int,
+        pre: AnyHook | None = None,
+        forward: AnyHook | None = None,
+        *,
+        pre_kwargs: bool = False,
+        forward_kwargs: bool = False,
+        forward_always: bool = False,
+        prepend: bool = False,
     ) -> None:
-        if kwargs:
-            self.forward_kwargs[key] = True
-        if always:
-            self.forward_always[key] = True
-            _add_reader(self.forward)
-        self.forward[key] = entry
-        _place(self.forward, key, prepend)
+        """Add a pre-hook, a forward hook or both under one id: all of it, or nothing.
 
-    def add_pair(self, key: int, before: AnyHook, after: AnyHook, *, prepend: bool) -> None:
-        """A short pre-hook and a short `always_call` hook that never removes itself."""
-        self.forward_always[key] = True
-        self.forward[key], self.pre[key] = after, before
-        if prepend or WATCH_ID in self.pre:
-            _place(self.forward, key, prepend)
-            _place(self.pre, key, prepend)
+        Flags come before their entries, and a forward hook before its pre-hook, so that a call in
+        another thread never finds one without what it needs.
+        """
+        try:
+            if forward is not None:
+                if forward_kwargs:
+                    self.forward_kwargs[key] = True
+                if forward_always:
+                    self.forward_always[key] = True
+                    if key >= WATCH_ID:  # the tools' hooks never remove themselves
+                        _add_reader(self.forward)
+                self.forward[key] = forward
+                if prepend or WATCH_ID in self.forward:
+                    _place(self.forward, key, prepend)
+            if pre is not None:
+                if pre_kwargs:
+                    self.pre_kwargs[key] = True
+                self.pre[key] = pre
+                if prepend or WATCH_ID in self.pre:
+                    _place(self.pre, key, prepend)
+                    if key == WATCH_ID:
+                        _add_reader(self.pre)
+        except BaseException:
+            self._remove_entries(key)
+            raise
 
-    def watch(self) -> Any:
-        """The module's `Watch`, if it has backward or grad hooks."""
-        return watch_in(self.pre) or watch_in(self.forward)
+    def group(self, key: int) -> HookGroup[Any] | None:
+        """The group with this id, if the module has hooks of its kind."""
+        return group_in(self.pre, key) or group_in(self.forward, key)
+
+    def groups(self) -> list[HookGroup[Any]]:
+        return [group for key in (AROUND_ID, WATCH_ID) if (group := self.group(key)) is not None]
 
     def remove(self, key: int) -> None:
         """Remove a hook of any kind, and whatever only it had needed."""
+        self._remove_entries(key)
+        if AROUND_ID in self.pre or WATCH_ID in self.pre or WATCH_ID in self.forward:
+            for group in self.groups():
+                group.discard(key)
+                if group.is_empty():
+                    self._remove_entries(group.key)
+                    group.uninstalled()
+
+    def _remove_entries(self, key: int) -> None:
         pre, pre_kwargs, forward, forward_kwargs, forward_always = self
         for table in pre, forward, pre_kwargs, forward_kwargs, forward_always:
             if key in table:
                 del table[key]
-        if WATCH_ID in pre or WATCH_ID in forward:
-            watch = self.watch()
-            watch.remove(key)
-            if not watch.hooks:
-                self.remove(WATCH_ID)
-        elif key == WATCH_ID or type(forward.items) is MethodType:  # it has a reader
+        if key == WATCH_ID:
             _drop_reader(pre)
-            if not forward_always:
-                _drop_reader(forward)
+        if type(forward.items) is MethodType and not forward_always:  # it has a reader
+            _drop_reader(forward)
 
 
 def tables_of(module: nn.Module) -> Tables:
     return tuple.__new__(Tables, _get_tables(module.__dict__))
 
 
-def watch_in(table: Table) -> Any:
-    entry = table.get(WATCH_ID)
-    return None if entry is None else entry.hook.__self__
+def group_in(table: Table, key: int) -> HookGroup[Any] | None:
+    """An entry is either the group itself, or an adapter around one of its methods."""
+    entry = table.get(key)
+    if entry is None or isinstance(entry, HookGroup):
+        return entry
+    group: HookGroup[Any] = entry.hook.__self__
+    return group
 
 
 def new_id(*taken: Container[int]) -> int:
@@ -118,24 +186,27 @@ def retire_id(key: int) -> None:
 
 def shares_tables(module: nn.Module) -> bool:
     state = module.__dict__
-    return _torch.IS_REPLICA in state and state.get(_OWNER) != id(module)
+    return IS_REPLICA in state and state.get(_OWNER) != id(module)
 
 
 def unshare_tables(replica: nn.Module) -> None:
-    """Give a `DataParallel` replica hook tables of its own."""
+    """Give a `DataParallel` replica the original's hooks, in tables of its own."""
     state = replica.__dict__
-    for name in _torch.ALL_TABLES:
+    for name in ALL_TABLES:
         shared = state[name]
         state[name] = OrderedDict(shared.items())
         if "items" in vars(shared):
             _add_reader(state[name])
     state[_OWNER] = id(replica)
+    tables = tables_of(replica)
+    for group in tables.groups():
+        group.copy().install(tables)
 
 
 def _place(table: Table, key: int, prepend: bool) -> None:
     if prepend:
         table.move_to_end(key, last=False)
-    elif WATCH_ID in table:
+    else:
         table.move_to_end(WATCH_ID)
 
 

@@ -1,4 +1,4 @@
-"""Tables as aligned text and as HTML."""
+"""Rows as aligned text and as HTML."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar, overload
 Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
-class Table(Sequence[Row]):
+class Rows(Sequence[Row]):
     """A sequence of named tuples that prints as a table, and renders as one in a notebook."""
 
     _columns: ClassVar[tuple[str, ...]]
@@ -28,7 +28,7 @@ class Table(Sequence[Row]):
         return len(self._rows)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table | list | tuple) and self._rows == list(other)
+        return isinstance(other, Rows | list | tuple) and self._rows == list(other)
 
     def __repr__(self) -> str:
         lines = [list(self._columns), *self._cells()]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor, nn
-from typing_extensions import TypeVar
+from typing_extensions import ParamSpec, TypeVar
 
 P = ParamSpec("P")
+Q = ParamSpec("Q", default=...)
 M = TypeVar("M", bound=nn.Module, default=Any)
 R = TypeVar("R", default=Any)
 M_co = TypeVar("M_co", bound=nn.Module, covariant=True)
 R_co = TypeVar("R_co", covariant=True)
+M_contra = TypeVar("M_contra", bound=nn.Module, contravariant=True, default=Any)
+Out_co = TypeVar("Out_co", covariant=True, default=Any)
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
@@ -37,6 +40,20 @@ class Impossible(Protocol):
     def __no_module_has_this__(self) -> None: ...
 
 
+class PerCallHook:
+    """A backward, grad or around hook that is asked, as each call begins, what serves that call."""
+
+    __slots__ = ()
+
+    def for_call(self, module: nn.Module) -> AnyHook | None:
+        """The function for this call, or `None` to let the call run as if there were no hook."""
+        raise NotImplementedError
+
+    def for_traced_call(self, module: nn.Module) -> AnyHook | None:
+        """The same while Dynamo traces the call. A hook that cannot be traced breaks the graph."""
+        return self.for_call(module)
+
+
 LongPreHook: TypeAlias = Callable[[M, Args, Kwargs], object]
 ShortPreHook: TypeAlias = Callable[[M, Args], object]
 LongForwardHook: TypeAlias = Callable[[M, Args, Kwargs, R], R | None]
@@ -55,3 +72,11 @@ BackwardHook: TypeAlias = LongBackwardHook[M, R] | ShortBackwardHook[M]
 
 GradHook: TypeAlias = Callable[[M, str, Tensor], Tensor | None]
 """A grad hook for modules of class `M`."""
+
+
+class AroundHook(Protocol[M_contra, Q, Out_co]):
+    """An around hook: `AroundHook[M, P, R]` is for modules of class `M` with `forward(P) -> R`."""
+
+    def __call__(
+        self, module: M_contra, forward: Callable[..., Any], /, *args: Q.args, **kwargs: Q.kwargs
+    ) -> Out_co: ...

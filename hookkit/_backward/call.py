@@ -1,20 +1,53 @@
-"""What backward needs to know about one call."""
+"""What backward remembers of one call."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
+from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 
-from hookkit._backward import edits
-from hookkit._backward.bypass import Bypass
-from hookkit._backward.hooks import Bound, Plan
-from hookkit._backward.junction import now
-from hookkit._backward.side import Side
-from hookkit._errors import HookError, name_of
+from hookkit._backward.hooks import CallHooks
+from hookkit._backward.leaves import LeafIndex
+from hookkit._errors import describe, warn
 from hookkit._signature import forward_parameters
-from hookkit._types import AnyHook
+
+now: Callable[[], int] = itertools.count().__next__
+"""A moment of the forward pass. Backward meets the moments in reverse."""
+
+
+class Owner(weakref.ref[Any]):
+    """The module of some calls. It is kept alive for them only while it has hooks.
+
+    A module that stores its own output would otherwise never be freed, since the collector cannot
+    follow a cycle through the graph.
+    """
+
+    __slots__ = ("__weakref__", "complaints", "kept")
+    kept: object
+    complaints: set[str]
+    """The problems that the module's user has been warned of."""
+
+    def complain(self, problem: str) -> None:
+        """Warn of each problem once."""
+        if problem not in self.complaints:
+            self.complaints.add(problem)
+            warn(f"The backward and grad hooks on {describe(self())} {problem}")
+
+
+def owner_for(module: object, complaints: set[str]) -> Owner:
+    owner = Owner(module)
+    owner.kept, owner.complaints = module, complaints
+    return owner
+
+
+class Detour(Protocol):
+    """A way that an in-place write may have opened around one of the call's nodes."""
+
+    def is_taken(self) -> bool: ...
 
 
 class Call:
@@ -23,64 +56,32 @@ class Call:
     It holds no node and no forward tensor: that would be a cycle through C++, never collected.
     """
 
-    inputs: Side
-    outputs: Side
+    inputs: LeafIndex
+    outputs: LeafIndex
+    passed_through: Mapping[int, Sequence[Detour]] = {}
+    """For each argument of which the output holds views, the ways around those views."""
+    has_second_order_graph = False
+    has_nodes_from_worker = False
+    """Whether that graph was made on a thread of the engine, which numbers nodes by itself."""
 
-    def __init__(self, module: nn.Module, plan: Plan) -> None:
-        self.module = module
-        self.plan = plan
+    def __init__(self, owner: Owner, hooks: CallHooks) -> None:
+        self.owner = owner
+        self.hooks = hooks
         self.moment = now()
         self.thread = get_ident()
-        self.passed_through: dict[int, list[Bypass]] = {}
-        """For each argument of which the output holds views, the bypasses of those views."""
-        self.has_second_order_graph = False
 
-    def public_path(self, path: str) -> str:
-        """`args.0.mask` as `input.batch.mask`: reading `forward`'s names can wait until needed."""
-        group, _, rest = path.partition(".")
-        if group == "args" and rest:
-            index, dot, tail = rest.partition(".")
-            names = forward_parameters(self.module).positional
-            rest = (names[int(index)] if int(index) < len(names) else index) + dot + tail
-        if group not in ("args", "kwargs"):
-            return path
-        return f"input.{rest}" if rest else f"grad_{group}"
+    def name_of(self, path: str) -> str:
+        """What a message calls one of the call's tensors."""
+        return f"{public_path(self.owner(), path)!r} of {describe(self.owner())}"
 
-    def subject(self, path: str) -> str:
-        return f"{self.public_path(path)!r} of {name_of(self.module)}"
 
-    def run_grad_hook(self, bound: Bound, side: Side, slot: int, grad: Tensor) -> Tensor:
-        """The gradient after one grad hook."""
-        hook, function = bound
-        if hook.removed:
-            return grad
-        if hook.records:
-            for path in side.paths_by_slot()[slot]:
-                function(self.module, self.public_path(path), grad)
-            return grad
-        path = side.paths[slot]
-        result = function(self.module, self.public_path(path), grad)
-        return grad if result is None else self.checked_edit(function, path, grad, result)
-
-    def checked_edit(self, function: AnyHook, path: str, grad: Tensor, result: object) -> Tensor:
-        """What a grad hook returned, if it can replace `grad`."""
-        try:
-            return edits.checked_gradient(path, grad, result)
-        except edits.BadEditError as error:
-            raise self.blame(function, error) from None
-
-    def checked_changes(
-        self, function: AnyHook, result: object, grads: Sequence[Tensor | None], *, long: bool
-    ) -> dict[int, Tensor]:
-        """What a backward hook's result changes, by slot."""
-        try:
-            return edits.changes_by_slot(result, self.inputs, grads, long=long)
-        except edits.BadEditError as error:
-            raise self.blame(function, error) from None
-
-    def blame(self, function: AnyHook, error: edits.BadEditError) -> HookError:
-        place = f", for {self.public_path(error.path)!r}," if error.path else ""
-        return HookError(
-            f"The hook {name_of(function)} on {name_of(self.module)} returned{place} "
-            f"{error.problem}."
-        )
+def public_path(module: object, path: str) -> str:
+    """`args.0.mask` as `input.batch.mask`: reading `forward`'s names can wait until needed."""
+    group, _, rest = path.partition(".")
+    if group not in ("args", "kwargs") or not isinstance(module, nn.Module):
+        return path
+    if group == "args" and rest:
+        index, dot, tail = rest.partition(".")
+        names = forward_parameters(module).positional
+        rest = (names[int(index)] if int(index) < len(names) else index) + dot + tail
+    return f"input.{rest}" if rest else f"grad_{group}"

@@ -1,55 +1,61 @@
-"""A registered backward or grad hook, and a module's hooks sorted by what they need."""
+"""A registered backward or grad hook, and the hooks that serve one call."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Literal
 
-from hookkit._types import AnyHook
+from torch import nn
+
+from hookkit._types import AnyHook, PerCallHook
 
 Kind = Literal["long", "short", "output", "input"]
 """A backward hook of the long or short form, or a grad hook on the output or on the arguments."""
 
 
 class GradientHook:
-    """Pickled modules name this class and its attributes, so both stay as they are.
+    """Pickled modules name this class, `function` and `kind`, so they stay as they are."""
 
-    One that `records` paths is how `capture` lines gradients up with calls. Its function is called
-    with no arguments as each call begins, and gives that call's grad hook. That hook runs for every
-    path of a tensor, and under the recorded paths also where the model is frozen.
-    """
-
-    def __init__(self, function: AnyHook, kind: Kind, *, records: tuple[str, ...] = ()) -> None:
-        self.function = function
+    def __init__(self, function: AnyHook, kind: Kind) -> None:
+        self.function: AnyHook | None = function
+        """`None` once the hook is removed, so that a graph that outlives it keeps nothing alive."""
         self.kind = kind
-        self.records = records
-        self.removed = False
 
 
-Bound = tuple[GradientHook, AnyHook]
-"""A hook, and the function that it runs for one call."""
+class _OneCallHook(GradientHook):
+    """What a `PerCallHook` gave for one call. It is removed together with that hook."""
+
+    def __init__(self, registered: GradientHook, function: AnyHook) -> None:
+        self._registered, self._function, self.kind = registered, function, registered.kind
+
+    @property
+    def function(self) -> AnyHook | None:  # type: ignore[override]
+        return None if self._registered.function is None else self._function
 
 
-class Plan:
-    """The hooks that serve a call, in order."""
+class CallHooks:
+    """The hooks that serve a call, in order, and sorted by what they need."""
 
-    def __init__(self, hooks: Iterable[Bound]) -> None:
+    __slots__ = ("all", "has_backward", "on_inputs", "on_output", "varies", "wants_advice")
+
+    def __init__(self, hooks: Iterable[GradientHook]) -> None:
         self.all = tuple(hooks)
-        self.on_output = tuple(pair for pair in self.all if pair[0].kind == "output")
-        self.on_inputs = tuple(pair for pair in self.all if pair[0].kind != "output")
-        self.has_backward = any(hook.kind != "input" for hook, _ in self.on_inputs)
-        self.only_totals = all(hook.kind == "output" and not hook.records for hook, _ in self.all)
-        self.only_backward = all(hook.kind in ("long", "short") for hook, _ in self.all)
-        self.records = tuple(path for hook, _ in self.all for path in hook.records)
-        self.records_output = any(hook.records for hook, _ in self.on_output)
+        self.on_output = tuple([hook for hook in self.all if hook.kind == "output"])
+        self.on_inputs = tuple([hook for hook in self.all if hook.kind != "output"])
+        """Backward hooks and grad hooks on the arguments, which run in one sequence."""
+        self.has_backward = any([hook.kind != "input" for hook in self.on_inputs])  # noqa: C419
+        functions = [hook.function for hook in self.all]
+        self.wants_advice = any([getattr(f, "wants_advice", True) for f in functions])  # noqa: C419
+        """False if the only hooks are those of a tool that copes with hidden and late tensors."""
+        self.varies = any([isinstance(f, PerCallHook) for f in functions])  # noqa: C419
 
-    def for_one_call(self) -> Plan:
-        """Ask each hook that records for the function of the call that is beginning."""
-        return Plan(
-            (hook, (function() or _ignore) if hook.records else function)
-            for hook, function in self.all
-        )
-
-
-def _ignore(*_: object) -> None:
-    pass
+    def for_call(self, module: nn.Module) -> CallHooks | None:
+        """Ask the hooks that decide call by call. `None` if no hook is left."""
+        chosen: list[GradientHook] = []
+        for hook in self.all:
+            function = registered = hook.function
+            if isinstance(registered, PerCallHook):
+                function = registered.for_call(module)
+            if function is not None:
+                chosen.append(hook if function is registered else _OneCallHook(hook, function))
+        return CallHooks(chosen) if chosen else None

@@ -2,141 +2,151 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit import _torch
 from hookkit._adapters import ForwardAdapter, PreAdapter
-from hookkit._backward import compiled, shortcut
-from hookkit._backward.call import Call
-from hookkit._backward.crossing import Crossing, nodes_of_arguments
-from hookkit._backward.hooks import GradientHook, Plan
-from hookkit._errors import name_of, warn
-from hookkit._tables import WATCH_ID, Tables, lock, tables_of, watch_in
+from hookkit._backward.attach import compiled
+from hookkit._backward.attach.open_call import OpenCall
+from hookkit._backward.call import Call, Owner, owner_for
+from hookkit._backward.hooks import CallHooks, GradientHook
+from hookkit._backward.nodes import node_of
+from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
+from hookkit._torch.dynamo import eager_unless_inlined
+from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 
 
-class _Carrier(dict[str, Any]):
+class _KwargsWithCall(dict[str, Any]):
     """Keyword arguments that carry a call's state from `enter` to `leave`.
 
     torch hands the forward hooks the very dict that the last pre-hook returned. So the state lives
     and dies with the call's own frame, through threads, recursion and exceptions.
     """
 
-    __slots__ = ("leave", "watch")
-    leave: shortcut.Leave
+    __slots__ = ("call", "watch")
+    call: OpenCall
     watch: Watch | None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-class Watch:
+class Watch(HookGroup[GradientHook]):
     """Pickled modules name this class, its state, `enter` and `leave`, so they stay as they are."""
 
-    def __init__(self, hooks: Iterable[tuple[int, GradientHook]] = ()) -> None:
-        self.by_id = dict(hooks)
-        self.hooks = [*self.by_id.values()]
-        # Made by the first call after a change. A call under way keeps the one it began with.
-        self._plan: Plan | None = None
-        self._complaints: set[str] = set()
+    key = WATCH_ID
 
-    def _items(self) -> list[tuple[int, GradientHook]]:
-        ids = {hook: key for key, hook in self.by_id.items()}
-        return [(ids[hook], hook) for hook in self.hooks]
+    def __init__(self, hooks: Iterable[tuple[int, GradientHook]] = ()) -> None:
+        self.by_id = OrderedDict(hooks)
+        self.hooks = [*self.by_id.values()]
+        """The same as a list, which Dynamo can read without guarding on the ids."""
+        self._complaints: set[str] = set()
+        self._owner: weakref.ref[Owner] | None = None
+        # Made by the first call after a change. A call under way keeps those that it began with.
+        self._call_hooks: CallHooks | None = None
+
+    def add(self, key: int, hook: GradientHook, *, prepend: bool) -> None:
+        self.by_id[key] = hook
+        self.by_id.move_to_end(key, last=not prepend)
+        self.hooks.insert(0 if prepend else len(self.hooks), hook)
+        self._call_hooks = None
+
+    def changed(self) -> None:
+        self.hooks, self._call_hooks = [*self.by_id.values()], None
 
     def copy(self) -> Watch:
-        """The same hooks, in a list of their own."""
-        return Watch(self._items())
+        return Watch(self.by_id.items())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"hooks": self._items()}
+        return {"hooks": [*self.by_id.items()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Watch.__init__(self, state["hooks"])
 
     def install(self, tables: Tables) -> None:
-        last = ForwardAdapter(self.leave)
-        tables.add_forward_hook(WATCH_ID, last, kwargs=True, always=True, prepend=False)
-        first = PreAdapter(self.enter, merges=False)
-        tables.add_pre_hook(WATCH_ID, first, kwargs=True, prepend=False)
+        if (
+            group_in(tables.pre, WATCH_ID) is not self
+            or group_in(tables.forward, WATCH_ID) is not self
+        ):
+            entries = PreAdapter(self.enter, merges=False), ForwardAdapter(self.leave)
+            tables.add(
+                WATCH_ID, *entries, pre_kwargs=True, forward_kwargs=True, forward_always=True
+            )
 
-    def add(self, key: int, hook: GradientHook, *, prepend: bool) -> None:
-        self.by_id[key] = hook
-        self.hooks.insert(0 if prepend else len(self.hooks), hook)
-        self._plan = None
-
-    def remove(self, key: int) -> None:
+    def discard(self, key: int) -> None:
         if (hook := self.by_id.pop(key, None)) is not None:
-            hook.removed = True
+            hook.function = self._call_hooks = None
             self.hooks.remove(hook)
-            self._plan = None
 
-    @_torch.eager_unless_inlined
+    def uninstalled(self) -> None:
+        if self._owner is not None and (owner := self._owner()) is not None:
+            owner.kept = self._owner = None
+
+    def likeness(self) -> object:
+        """Equal for the same hooks, registered anew."""
+        functions = [hook.function for hook in [*self.by_id.values()]]
+        return [getattr(function, "__code__", type(function)) for function in functions]
+
+    @eager_unless_inlined
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """The last pre-hook."""
-        if not torch.is_grad_enabled():
+        if not is_grad_enabled():
             return None
         if is_dynamo_compiling():
-            return compiled.enter(module, self._new_plan(), args, kwargs)
-        if watch_in(module.__dict__[_torch.FORWARD_HOOKS]) is not self:
+            return compiled.enter(module, CallHooks(self.hooks), args, kwargs)
+        last = module.__dict__[FORWARD_HOOKS].get(WATCH_ID)
+        if last is None or last.hook.__self__ is not self:
             self._complain_if_separated(module)
             return None
-        if _torch.is_being_exported():
+        if is_being_exported():
             self._complain(module, "are not part of a traced or exported program.")
             return None
 
-        plan = self._plan or self._renew_plan()
-        leave: shortcut.Leave
-        if plan.only_totals:
-            older, start = nodes_of_arguments(args, kwargs), _torch.next_node_number()
-            leave = partial(shortcut.leave_with_totals, module, plan, self._complain, older, start)
-        elif plan.only_backward and shortcut.takes_one_tensor(args, kwargs):
-            args, leave = shortcut.enter_whole(Call(module, plan), self._complain, args[0])
-        else:
-            call = Call(module, plan.for_one_call() if plan.records else plan)
-            crossing = Crossing(call, self._complain)
-            (args, kwargs), leave = crossing.enter(args, kwargs), crossing.leave
-        carrier = _Carrier(kwargs)
-        carrier.leave, carrier.watch = leave, self
-        return args, carrier
+        hooks = self._call_hooks or self._sort_hooks()
+        if hooks.varies and (hooks := hooks.for_call(module)) is None:  # type: ignore[assignment]
+            return None
+        owner = self._owner and self._owner()
+        if owner is None or owner.kept is not module:
+            owner = owner_for(module, self._complaints)
+            self._owner = weakref.ref(owner)
+        new_kwargs = _KwargsWithCall(kwargs)
+        new_kwargs.call = call = OpenCall(Call(owner, hooks))
+        new_kwargs.watch = self
+        return call.enter(args, new_kwargs), new_kwargs
 
-    @_torch.eager_unless_inlined
+    @eager_unless_inlined
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         """The last forward hook. It also runs when `forward` has raised."""
         if is_dynamo_compiling():
-            return compiled.leave(module, self._new_plan(), args, kwargs, output)
-        if type(kwargs) is not _Carrier or kwargs.watch is not self:
+            return compiled.leave(module, CallHooks(self.hooks), args, kwargs, output)
+        if type(kwargs) is not _KwargsWithCall or kwargs.watch is not self:
             self._complain_if_missed(module, (args, kwargs), output)
             return None
-        leave, kwargs.watch = kwargs.leave, None
-        del kwargs.leave  # a forward hook may have kept the dict
-        return leave(output)
+        call, kwargs.watch = kwargs.call, None
+        del kwargs.call  # a forward hook may have kept the dict
+        return call.leave(output)
 
-    def _new_plan(self) -> Plan:
-        return Plan([(hook, hook.function) for hook in self.hooks])
-
-    def _renew_plan(self) -> Plan:
+    def _sort_hooks(self) -> CallHooks:
         with lock:
-            self._plan = plan = self._new_plan()
-        return plan
+            self._call_hooks = hooks = CallHooks(self.hooks)
+        return hooks
 
     def _complain(self, module: nn.Module, problem: str) -> None:
-        """Warn of each problem once."""
-        if self.hooks and problem not in self._complaints:
-            self._complaints.add(problem)
-            warn(f"The backward and grad hooks on {name_of(module)} {problem}")
+        if self.by_id and CallHooks([*self.hooks]).for_call(module) is not None:
+            owner_for(module, self._complaints).complain(problem)
 
     def _complain_if_separated(self, module: nn.Module) -> None:
         with lock:  # so that a registration half done in another thread raises no alarm
             tables = tables_of(module)
-            if watch_in(tables.pre) is not self or watch_in(tables.forward) is not self:
+            if any(group_in(table, WATCH_ID) is not self for table in (tables.pre, tables.forward)):
                 self._complain(
                     module,
                     "do not run: its hook tables were cleared in part, or copied one hook at a "
@@ -144,10 +154,10 @@ class Watch:
                 )
 
     def _complain_if_missed(self, module: nn.Module, inputs: object, output: object) -> None:
-        if torch.is_grad_enabled():
+        if is_grad_enabled():
             self._complain_if_separated(module)
         elif not torch.is_inference_mode_enabled():
-            computed = {id(tensor) for _, tensor in leaves(output) if tensor.grad_fn is not None}
+            computed = {id(tensor) for _, tensor in leaves(output) if node_of(tensor) is not None}
             if computed and computed - {id(tensor) for _, tensor in leaves(inputs)}:
                 self._complain(
                     module,

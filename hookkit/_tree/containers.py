@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, Dataset
 
-from hookkit import _torch
 from hookkit._errors import HookError
-from hookkit._tree import state
+from hookkit._torch.pytree import PYTREE_CLASSES, pytree_keys
+from hookkit._tree import graphs, state
 from hookkit._tree.blueprint import Builder, builder_from_state
+from hookkit._tree.state import is_instance_of
 
 T = TypeVar("T")
 
@@ -29,6 +31,9 @@ _OPAQUE = (
     *(str, bytes, bytearray, memoryview, range, array, UserString, torch.Size),
     *(type, nn.Module, DataLoader, Dataset, Iterator),
 )
+
+NEVER_CONTAINERS: set[type] = set(SCALARS)
+"""The classes met so far whose instances are never containers. Finding that out is slow."""
 
 _registered: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
@@ -55,6 +60,7 @@ def register_container(
             "and unflatten(children, context) -> value."
         )
     _registered[cls] = flatten, unflatten
+    NEVER_CONTAINERS.discard(cls)
 
 
 def contents_of(value: Any) -> Contents | None:
@@ -69,7 +75,11 @@ def contents_of(value: Any) -> Contents | None:
     if cls in _registered:
         return _flatten_registered(value)[0]
     if isinstance(value, _OPAQUE) or is_cache(value):
+        if not is_dynamo_compiling() and len(NEVER_CONTAINERS) < 256:
+            NEVER_CONTAINERS.add(cls)
         return None
+    if graphs.is_graph(value):
+        return graphs.contents_of(value)
     if isinstance(value, (dict, Mapping)):  # the class is quicker to check than the ABC
         items = list(value.items())
         return [key for key, _ in items], [child for _, child in items]
@@ -77,8 +87,8 @@ def contents_of(value: Any) -> Contents | None:
         children = list(value)
         return field_names(value) or range(len(children)), children
     if _goes_by_pytree(value):
-        children = list(_torch.PYTREE_CLASSES[cls].flatten_fn(value)[0])
-        return _torch.pytree_keys(value) or range(len(children)), children
+        children = list(PYTREE_CLASSES[cls].flatten_fn(value)[0])
+        return pytree_keys(value) or range(len(children)), children
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return names, [getattr(value, name) for name in names]
@@ -97,12 +107,14 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
         return partial(_unflatten, _registered[cls][1], _flatten_registered(value)[1])
     if _is_struct_sequence(value):
         return cls
+    if graphs.is_graph(value):
+        return graphs.builder_for(value, keys)
     if not _goes_by_pytree(value):
         builder = builder_from_state(value, keys, children, drop_graphs=drop_graphs)
         if builder is not None:
             return builder
-    if cls in _torch.PYTREE_CLASSES:
-        node = _torch.PYTREE_CLASSES[cls]
+    if cls in PYTREE_CLASSES:
+        node = PYTREE_CLASSES[cls]
         return partial(_unflatten, node.unflatten_fn, node.flatten_fn(value)[1])
     return partial(_construct, cls, keys if isinstance(value, Mapping) else None)
 
@@ -110,14 +122,6 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
 def is_cache(value: object) -> bool:
     """Whether this is one of transformers' key-value caches, which `forward` updates in place."""
     return is_instance_of(value, "transformers", "Cache")
-
-
-def is_instance_of(value: object, package: str, name: str) -> bool:
-    """`isinstance`, for a class from a package that we do not import."""
-    for cls in type(value).__mro__:
-        if cls.__name__ == name and cls.__module__.startswith(package):
-            return True
-    return False
 
 
 def field_names(value: object) -> Sequence[str] | None:
@@ -135,7 +139,7 @@ def _is_struct_sequence(value: object) -> bool:
 def _goes_by_pytree(value: object) -> bool:
     # For these classes torch's rules lose state or rerun `__post_init__`, so ours come first.
     ours = isinstance(value, (dict, Mapping, Sequence)) or dataclasses.is_dataclass(value)
-    return not ours and type(value) in _torch.PYTREE_CLASSES
+    return not ours and type(value) in PYTREE_CLASSES
 
 
 def _flatten_registered(value: object) -> tuple[Contents, Any]:

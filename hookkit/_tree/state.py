@@ -17,6 +17,14 @@ _HEAP_TYPE = 1 << 9
 _BUILTINS: tuple[Any, ...] = (OrderedDict, dict, list, deque, tuple)
 
 
+def is_instance_of(value: object, package: str, name: str) -> bool:
+    """`isinstance`, for a class from a package that we do not import."""
+    for cls in type(value).__mro__:
+        if cls.__name__ == name and cls.__module__.startswith(package):
+            return True
+    return False
+
+
 def _builtin_base(cls: type) -> Any:
     for base in _BUILTINS:
         if issubclass(cls, base):

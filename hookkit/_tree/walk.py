@@ -7,6 +7,7 @@ from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from hookkit._errors import HookError
 from hookkit._tree.blueprint import Builder
@@ -116,7 +117,13 @@ class Branch(NamedTuple):
     parts: list[Outline]
 
 
-Outline = Branch | int | None
+class Kept(NamedTuple):
+    """A part that says how a container is laid out, and that its gradient needs as it is."""
+
+    value: Any
+
+
+Outline = Branch | Kept | int | None
 """The shape of a value, holding none of its data: a leaf's number, or `None` for a non-tensor."""
 
 
@@ -130,7 +137,9 @@ def outline_of(value: object, path: str, found: Leaves, ancestors: Ancestors = (
         return None
     ancestors = descend(value, path, ancestors)
     parts = [
-        outline_of(child, join(path, key), found, ancestors)
+        Kept(child)
+        if isinstance(value, PackedSequence) and key != "data"
+        else outline_of(child, join(path, key), found, ancestors)
         for key, child in zip(*contents, strict=True)
     ]
     return Branch(builder_for(value, contents, drop_graphs=True), contents[0], parts)
@@ -138,6 +147,9 @@ def outline_of(value: object, path: str, found: Leaves, ancestors: Ancestors = (
 
 def fill(outline: Outline, values: Sequence[Any]) -> Any:
     """The outlined structure, with `values` at its leaves and `None` for every non-tensor."""
-    if isinstance(outline, Branch):
-        return outline.build([fill(part, values) for part in outline.parts])
-    return None if outline is None else values[outline]
+    if type(outline) is int:
+        return values[outline]
+    if type(outline) is Branch:
+        build, _, parts = outline
+        return build([values[p] if type(p) is int else p and fill(p, values) for p in parts])
+    return outline.value if type(outline) is Kept else None

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hookkit._errors import UsageError, name_of
-from hookkit._text import Table
+from hookkit._text import Rows
 from hookkit.tools import _figures as figures
 from hookkit.tools._numbers import numbers_in, shape_of, widened
-from hookkit.tools._records import Capture
+from hookkit.tools._records import Capture, Step, has_grads, steps_of
+from hookkit.tools._select import plain_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,7 +47,7 @@ class ComparisonRow(NamedTuple):
     status: str
 
 
-class Comparison(Table[ComparisonRow]):
+class Comparison(Rows[ComparisonRow]):
     """Rows in the order in which `a` ran: values, then gradients if both captures have them."""
 
     _columns = ComparisonRow._fields
@@ -73,19 +75,32 @@ def compare(
     for capture in a, b:
         if not isinstance(capture, Capture):
             raise UsageError(f"compare takes two Captures, but got a {name_of(type(capture))}.")
-    if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
-        raise UsageError(f"Tolerances must be 0 or more, but got rtol={rtol} and atol={atol}.")
+    if not all(map(_is_tolerance, (rtol, atol))):
+        raise UsageError(
+            f"Tolerances must be 0 or more, as numbers, but got rtol={rtol!r} and atol={atol!r}."
+        )
     return Comparison(list(_rows(a, b, rtol, atol)))
+
+
+def _is_tolerance(value: object) -> bool:
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    return value is None or (isinstance(value, Real) and float(value) >= 0)
+
+
+def _by_plain_name(steps: list[Step]) -> dict[tuple[str, int, str], Step]:
+    """A part that was compiled between two captures has another name, and two if both are taken."""
+    return {(plain_name(step.module), step.call, step.phase): step for step in steps}
 
 
 def _rows(
     a: Capture, b: Capture, rtol: float | None, atol: float | None
 ) -> Iterator[ComparisonRow]:
-    with_grads = a._records.has_grads and b._records.has_grads
-    steps = a._steps(with_grads=with_grads), b._steps(with_grads=with_grads)
-    for step in steps[0] | steps[1]:
-        module, call, phase = step
-        left, right = ({x.path: x.tensor for x in side.get(step, list)()} for side in steps)
+    with_grads = has_grads(a) and has_grads(b)
+    sides = [_by_plain_name(steps_of(capture, with_grads=with_grads)) for capture in (a, b)]
+    for key in sides[0] | sides[1]:
+        steps = [side.get(key) for side in sides]
+        module, call, phase, _ = next(filter(None, steps))
+        left, right = ({} if step is None else step.read() for step in steps)
         for path in left | right:
             verdict = _verdict(left.get(path), right.get(path), rtol, atol)
             yield ComparisonRow(module, call, path, phase, *verdict)

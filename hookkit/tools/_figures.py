@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hookkit._errors import import_extra
 from hookkit._text import module_label, printable
-from hookkit.tools._extras import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,7 +32,7 @@ def by_layer(points: Sequence[Point], titles: dict[str, str], flag: str) -> Figu
     step = math.ceil(len(rows) / _MOST_LABELS) or 1
     labelled = list(rows)[::step]
     # Not through pyplot, which would keep the figure alive and may open a window.
-    figure: Figure = require("matplotlib.figure", "plot").Figure(
+    figure: Figure = import_extra("matplotlib.figure", "plot").Figure(
         figsize=(3.5 + 3.5 * len(phases), 1.6 + 0.19 * len(labelled)), layout="constrained"
     )
     panels = figure.subplots(1, len(phases), sharey=True, squeeze=False)[0]

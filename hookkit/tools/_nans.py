@@ -1,81 +1,116 @@
-"""Finding the module in which a NaN first appears."""
+"""Finding the module, or the operation, in which a NaN first appears.
+
+Reading a number from a device waits for all the work before it. So each tensor is only reduced to
+its least and greatest element as it goes by, and all of those are read together when the model's
+call or the backward pass ends.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from types import TracebackType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from hookkit import _torch
-from hookkit._errors import NonFiniteError
+from hookkit._backward.collect.passes import Pass, current_pass
+from hookkit._errors import NonFiniteError, Phase
 from hookkit._signature import forward_parameters
 from hookkit._text import module_label
+from hookkit._torch.tables import is_compiled
 from hookkit._tree.walk import is_under, leaves_under
-from hookkit._types import Args, Kwargs
-from hookkit.tools._block import COMPILE_REMEDY, Block, in_backward
-from hookkit.tools._numbers import numbers_in
+from hookkit._types import AnyHook, Args, Kwargs
+from hookkit.tools._block import Block, in_backward
+from hookkit.tools._extremes import Extremes, Found, Operations, read_together, tensors_in
 from hookkit.tools._select import select
 
-Found = dict[str, str]
-"""For each kind of bad number ("NaN", "inf", "-inf"), the first path that holds one."""
+if TYPE_CHECKING:
+    from hookkit._inside.requests import Request
 
 
-def find_nans(model: nn.Module, *, inf: bool = False) -> AbstractContextManager[None, None]:
-    """Within a `with` block, raise `NonFiniteError` where a NaN first appears.
+def find_nans(
+    model: nn.Module, *, inf: bool = False, backward: bool = True, ops: bool = False
+) -> AbstractContextManager[None, None]:
+    """Within a `with` block, raise `NonFiniteError` that says where a NaN first appeared.
 
     That is the innermost module that was given no NaN and produced one: in its output, or in the
     gradient of an argument or a weight. If the NaN came from outside the model, it is the first
-    module to pass it on, and the message says so. Run backward inside the block.
+    module to pass it on, and the message says so. The error comes as the model's call or the
+    backward pass ends. Run backward inside the block.
 
     Args:
         model: Any module.
         inf: Also raise where an infinity appears. A `-inf` that is only passed on, as in an
             attention mask, raises no alarm.
+        backward: With `False`, check values only, as a run with a `GradScaler` needs.
+        ops: Also name the operation and its source line. `.path` is then the operation's.
     """
     modules = select(model)
     hookable = {n: m for n, m in modules.items() if not isinstance(m, torch.jit.ScriptModule)}
-    return _NanFinder(model, hookable or modules, inf)
+    return _NanFinder(model, hookable or modules, inf=inf, backward=backward, ops=ops)
 
 
-class _Call(NamedTuple):
-    module: nn.Module
-    in_inputs: Found
+@dataclass
+class _Step:
+    """What one call was given and what it produced, in one phase."""
+
+    name: str
+    operations: Operations | None
+    is_outermost: bool = False
+    given: Extremes = field(default_factory=Extremes)
+    made: Extremes = field(default_factory=Extremes)
+    thread: int = field(default_factory=threading.get_ident)
 
 
-class _Trail(threading.local):
-    depth = 0
-    suspect: NonFiniteError | None = None
+class _Forward(threading.local):
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        """The calls that have returned and are not yet judged."""
 
 
-class _NanFinder(Block[_Call]):
-    """A module that only passed a NaN on is the *suspect*, until one is found that made it."""
-
+class _NanFinder(Block[_Step]):
     tool = "find_nans"
+    wants_advice = False
 
-    def __init__(self, model: nn.Module, modules: dict[str, nn.Module], inf: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        modules: dict[str, nn.Module],
+        *,
+        inf: bool,
+        backward: bool,
+        ops: bool,
+    ) -> None:
         super().__init__(modules)
-        self._model = model
-        self._tests: dict[str, Callable[[Tensor], Tensor]] = {"NaN": torch.isnan}
-        if inf:
-            self._tests |= {"inf": _is_positive_infinity, "-inf": _is_negative_infinity}
+        self._model, self._has_backward, self._has_ops = model, backward, ops
+        self._kinds = ["NaN", "inf", "-inf"] if inf else ["NaN"]
 
-    def __enter__(self) -> None:
-        self.enter()
-        self._trail = _Trail()
-        self._outermost: set[str] = set()
-        self._backward_suspect: NonFiniteError | None = None
-        self._bad_weight_grads: dict[str, Found] = {}
-        for name, weight in self._model.named_parameters():
+    def set_up(self) -> None:
+        self._forward = _Forward()
+        self._backward: list[_Step] = []
+        """In the order of the pass. A step with no module's name is the gradient of a weight."""
+        self._pass: weakref.ref[Pass] | None = None
+        self._unclaimed: Found = {}
+
+    def after_install(self) -> None:
+        for name, weight in self._model.named_parameters() if self._has_backward else ():
             if weight.requires_grad and not nn.parameter.is_lazy(weight):
                 hook = torch.utils.hooks.unserializable_hook(partial(self._on_weight_grad, name))  # type: ignore[no-untyped-call]
-                self.handles.append(weight.register_hook(hook))  # type: ignore[no-untyped-call]
+                self.at_end.append(weight.register_hook(hook).remove)  # type: ignore[no-untyped-call]
+
+    def install(self, name: str, module: nn.Module) -> None:
+        self.follow_calls(name, module, reads_inputs=True)
+        if self._has_backward:
+            self.follow_gradients(name, module, "long")
+        if self._has_ops:
+            self.follow_inside(name, module)
 
     def __exit__(
         self,
@@ -84,134 +119,181 @@ class _NanFinder(Block[_Call]):
         traceback: TracebackType | None,
     ) -> None:
         super().__exit__(kind, error, traceback)
-        if kind is None:  # a weight that was used outside every module's call
-            self._blame_in_backward("", self._bad_in_weight_grads(""), {})
+        if kind is None or (isinstance(error, Exception) and not isinstance(error, NonFiniteError)):
+            # A pass that failed half way may have failed because of a NaN.
+            self._judge_forward()
+            self._judge_backward()
+        for kind_found, path in self._unclaimed.items() if kind is None else ():
+            step = _Step("", None)  # a weight that was used outside every module's call
+            raise self._error(step, kind_found, path, "backward")
 
-    def install(self, name: str, module: nn.Module) -> None:
-        self.follow_calls(name, module)
-        self.add_gradient_hook(name, module, self._on_backward, "long")
+    # --- Forward ------------------------------------------------------------------------------
 
-    def begin(self, name: str) -> _Call | None:
-        if in_backward():
-            return None
-        self.count(name)
-        if self._trail.depth == 0:
-            self._outermost.add(name)
-            self._trail.suspect = None
-        self._trail.depth += 1
-        return _Call(self.modules[name], {})
+    def begin(self, name: str) -> _Step:
+        if not in_backward():
+            self.count(name)
+        is_outermost = not self.thread.open and not in_backward()
+        return _Step(name, Operations() if self._has_ops else None, is_outermost)
 
     def on_inputs(
-        self, name: str, call: _Call, module: nn.Module, args: Args, kwargs: Kwargs
+        self, name: str, call: _Step, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> None:
-        call.in_inputs.update(self._search(_named_leaves(module, args, kwargs)))
+        if not in_backward():
+            call.given = Extremes(
+                tensors_in(forward_parameters(module).by_name(args, kwargs), "input")
+            )
 
-    def on_failure(self, name: str, call: _Call) -> None:
-        self._trail.depth -= 1
+    def requests(self, name: str, call: _Step) -> Sequence[Request]:
+        from hookkit._inside.requests import Request
 
-    def on_output(self, name: str, call: _Call, output: Any) -> None:
-        trail = self._trail
-        trail.depth -= 1
-        for kind, path in self._search(leaves_under("output", output)).items():
-            is_new = kind not in call.in_inputs
-            if is_new or kind != "-inf":
-                error = self._error(name, kind, path, "forward", "inputs", call.in_inputs)
-                if is_new:
-                    raise error
-                trail.suspect = trail.suspect or error
-                if trail.depth == 0:
-                    raise trail.suspect
+        assert call.operations is not None
+        return [Request.for_everything(partial(call.operations.add, self._has_backward))]
 
-    def _on_weight_grad(self, name: str, grad: Tensor | None) -> None:
-        if grad is not None and (found := self._search([(name, grad)])):
-            self._bad_weight_grads[name] = found
+    def on_output(self, name: str, call: _Step, output: Any) -> None:
+        if not in_backward():
+            found = [*tensors_in(output, "output")]
+            call.made = Extremes(found)
+            if call.operations is not None:
+                call.operations.note_outputs(found)
+            self._forward.steps.append(call)
+            if call.is_outermost:
+                self._judge_forward()
+
+    def _judge_forward(self) -> None:
+        steps, self._forward.steps = self._forward.steps, []
+        read_together(_extremes_of(steps))
+        passed_on: tuple[_Step, str, str] | None = None
+        for step in steps:
+            for kind, path in step.made.found(self._kinds).items():
+                if kind not in step.given.found([kind]):
+                    raise self._error(step, kind, path, "forward")
+                if kind != "-inf":
+                    passed_on = passed_on or (step, kind, path)
+                    if step.is_outermost:
+                        raise self._error(*passed_on, "forward")
+
+    # --- Backward -----------------------------------------------------------------------------
+
+    def gradient_hook(self, name: str, call: _Step, kind: Any) -> AnyHook:
+        return partial(self._on_backward, name, call.operations, call.is_outermost)
 
     def _on_backward(
-        self, name: str, module: nn.Module, grad_args: Args, grad_kwargs: Kwargs, grad_output: Any
-    ) -> None:
-        found = self._search(_named_leaves(module, grad_args, grad_kwargs))
-        found = self._bad_in_weight_grads(name) | found
-        if found:
-            self._blame_in_backward(name, found, self._search(leaves_under("output", grad_output)))
-        elif name in self._outermost:
-            self._backward_suspect = None
-
-    def _bad_in_weight_grads(self, name: str) -> Found:
-        return {
-            kind: weight.removeprefix(f"{name}.")
-            for weight, found in reversed(self._bad_weight_grads.items())
-            if not name or is_under(weight, [name])
-            for kind in found
-        }
-
-    def _blame_in_backward(self, name: str, found: Found, given: Found) -> None:
-        for kind, path in found.items():
-            error = self._error(name, kind, path, "backward", "output's gradients", given)
-            self._backward_suspect = suspect = self._backward_suspect or error
-            if kind not in given or name in self._outermost:
-                self._backward_suspect, self._bad_weight_grads = None, {}
-                raise suspect if kind in given else error
-
-    def _search(self, leaves: Iterable[tuple[str, Tensor]]) -> Found:
-        found: Found = {}
-        for path, tensor in leaves:
-            if tensor.is_floating_point() or tensor.is_complex():
-                numbers = numbers_in(tensor, stored_only=True)
-                # One cheap pass clears most tensors: any bad number makes the sum bad.
-                if not numbers.sum().isfinite():
-                    hits = {kind: path for kind, test in self._tests.items() if test(numbers).any()}
-                    found = hits | found
-        return {kind: found[kind] for kind in self._tests if kind in found}
-
-    def _error(
         self,
         name: str,
-        kind: str,
-        path: str,
-        phase: Literal["forward", "backward"],
-        given_as: str,
-        given: Found,
-    ) -> NonFiniteError:
-        module = self.modules.get(name, self._model)
-        weights = self._search(chain(module.named_parameters(), module.named_buffers()))
-        what = f"the gradient of {path!r}" if phase == "backward" else repr(path)
-        facts = [
-            f"Its {whose} already held one, at {found[kind]!r}."
-            if kind in found
-            else f"Its {whose} held none."
-            for whose, found in ((given_as, given), ("weights", weights))
+        operations: Operations | None,
+        is_outermost: bool,
+        module: nn.Module,
+        *grads: Any,
+    ) -> None:
+        step = _Step(name, operations, is_outermost, Extremes(leaves_under("output", grads[2])))
+        step.made = Extremes(leaves_under("input", forward_parameters(module).by_name(*grads[:2])))
+        self._add_backward_step(step)
+
+    def _on_weight_grad(self, name: str, grad: Tensor | None) -> None:
+        if grad is not None and self._serves_this_call():
+            self._add_backward_step(_Step(_WEIGHT, None, made=Extremes([(name, grad)])))
+
+    def _add_backward_step(self, step: _Step) -> None:
+        # A reentrant checkpoint runs a pass within the pass. The outer one judges both.
+        if self._pass is None or self._pass() is None:
+            self._pass = weakref.ref(running := current_pass())
+            running.after_all_hooks(self._judge_backward)
+        self._backward.append(step)
+
+    def _judge_backward(self) -> None:
+        steps, self._backward, self._pass = self._backward, [], None
+        read_together(_extremes_of(steps))
+        if not any(step.made.found(self._kinds) for step in steps):
+            return
+        bad = [(step, found) for step, found in self._with_weights(steps) if found]
+        makers = [
+            (step, kind, path)
+            for step, found in bad
+            for kind, path in found.items()
+            if kind not in step.given.found([kind])
         ]
+        if makers:
+            culprit = makers[0]
+            for other in makers:  # across devices, a module's hook may run before its child's
+                if other[0].name != culprit[0].name and _is_inside(other[0].name, culprit[0].name):
+                    culprit = other
+            raise self._error(*culprit, "backward")
+        if any(step.is_outermost for step, _ in bad):
+            raise self._error(bad[0][0], *next(iter(bad[0][1].items())), "backward")
+        weights = [step.made.found(self._kinds) for step in steps if step.name == _WEIGHT]
+        self._unclaimed = next(filter(None, weights), self._unclaimed)
+
+    def _with_weights(self, steps: list[_Step]) -> Iterator[tuple[_Step, Found]]:
+        """Each call, with what was bad in the gradients of its arguments and its own weights."""
+        weights = [(at, step) for at, step in enumerate(steps) if step.name == _WEIGHT]
+        weights = [(at, step) for at, step in weights if step.made.found(self._kinds)]
+        for now, step in enumerate(steps):
+            # A weight that is shared gets its gradient later, and that may be another's doing.
+            ready = [each for at, each in weights if at < now or each.thread != step.thread]
+            own = {
+                kind: weight.removeprefix(f"{step.name}.")
+                for each in reversed(ready)
+                for kind, weight in each.made.found(self._kinds).items()
+                if _is_inside(weight, step.name)
+            }
+            if step.name != _WEIGHT:
+                yield step, own | step.made.found(self._kinds)
+
+    # --- Messages -----------------------------------------------------------------------------
+
+    def _error(self, step: _Step, kind: str, path: str, phase: Phase) -> NonFiniteError:
+        module = self.modules.get(step.name, self._model)
+        weights = Extremes(chain(module.named_parameters(), module.named_buffers()))
+        read_together([weights, step.given])
+        what = f"the gradient of {path!r}" if phase == "backward" else repr(path)
+        given_as = "output's gradients" if phase == "backward" else "inputs"
+        facts = [_fact(given_as, step.given, kind), _fact("weights", weights, kind)]
+        infinities = step.given.found(["inf", "-inf"] if phase == "backward" else ["inf"])
+        if kind == "NaN" and infinities and not step.given.found([kind]):
+            [(sign, place), *_] = infinities.items()
+            facts = [
+                f"An {sign} came in with its {given_as}, at {place!r}: inf=True finds its source."
+            ]
+            facts += [_fact("weights", weights, kind)] * bool(weights.found([kind]))
+        operation = step.operations and step.operations.culprit(kind, path, phase)
+        if operation and not step.given.found([kind]):
+            path = operation.path
+            facts.insert(0, f"It first appeared in {path!r}, at {operation.source}.")
         message = (
-            f"{kind} in {what} of {module_label(name)!r} ({type(module).__name__}), during "
+            f"{kind} in {what} of {module_label(step.name)!r} ({type(module).__name__}), during "
             f"{phase}. {' '.join(facts)}"
         )
-        return NonFiniteError(message, name, path, phase)
+        return NonFiniteError(message, step.name, path, phase)
 
     def complaint(self) -> str | None:
         """Unused modules are normal here, but a model or a compiled part that never ran is not."""
-        parts = [n for n, module in self.modules.items() if not n or _torch.is_compiled(module)]
+        parts = [n for n, module in self.modules.items() if not n or is_compiled(module)]
         silent = [module_label(name) for name in parts if self._ran_nothing_under(name)]
         if not silent:
             return None
         return (
             f"find_nans: the modules under {', '.join(silent)} never ran, so nothing was checked "
-            f"there. A direct .forward() reaches no hook. {COMPILE_REMEDY}"
+            f"there. {self.why_unseen()}"
         )
 
     def _ran_nothing_under(self, name: str) -> bool:
-        inside = [other for other in self.modules if not name or is_under(other, [name])]
-        # A compiled model's root runs hooks as ever, and `out_proj` is never called.
-        children = [n for n in inside if n != name and not n.endswith(("_orig_mod", "out_proj"))]
-        return not any(other in self.counters for other in children or inside)
+        inside = [other for other in self.modules if _is_inside(other, name)]
+        return not any(other in self.counters for other in inside)
 
 
-def _named_leaves(module: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, Tensor]]:
-    return leaves_under("input", forward_parameters(module).by_name(args, kwargs))
+_WEIGHT = "a weight"
 
 
-def _is_positive_infinity(numbers: Tensor) -> Tensor:
-    return numbers.isinf() if numbers.is_complex() else numbers.isposinf()
+def _is_inside(name: str, parent: str) -> bool:
+    return not parent or is_under(name, [parent])
 
 
-def _is_negative_infinity(numbers: Tensor) -> Tensor:
-    return numbers.real.isneginf()
+def _extremes_of(steps: Iterable[_Step]) -> list[Extremes]:
+    return [extremes for step in steps for extremes in (step.given, step.made)]
+
+
+def _fact(whose: str, extremes: Extremes, kind: str) -> str:
+    found = extremes.found([kind])
+    return (
+        f"Its {whose} already held one, at {found[kind]!r}." if found else f"Its {whose} held none."
+    )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from hookkit._errors import HookError, UsageError
-from hookkit._signature import forward_parameters
+from hookkit._errors import PathError, UsageError
+from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
+from hookkit._torch.dynamo import break_graph
 from hookkit._tree.containers import Contents, builder_for, contents_of
 from hookkit._tree.walk import Ancestors, descend, is_under, join
 from hookkit._types import Args, Kwargs
@@ -21,38 +24,76 @@ Step = tuple[Any, Contents, int]
 _MOST_PATHS_SHOWN = 40
 
 
-def is_input(path: object) -> bool:
-    """Whether a path leads into the arguments, and not the output. Raises if it does neither."""
-    if not isinstance(path, str) or not is_under(path, ("input", "output")):
+class Place(NamedTuple):
+    """Where a value is. An `edit` or `keep` function gets one, if it requires a second argument.
+
+    Attributes:
+        module: The module's name.
+        call: The number of its call, from 0.
+        path: The value's path.
+        phase: `"forward"` for a value, `"backward"` for a gradient.
+    """
+
+    module: str
+    call: int
+    path: str
+    phase: Literal["forward", "backward"]
+
+
+ATTENTION_PARTS = "query", "key", "value", "scores", "probs", "heads"
+_INSIDE = re.compile(
+    rf"(ops\.\w+\.(?:0|[1-9]\d*)|attention\.(?:{'|'.join(ATTENTION_PARTS)}))"
+    r"(?:\.((?:input|output)(?:\..+)?))?",
+    re.DOTALL,
+)
+
+
+class Path(NamedTuple):
+    """`ops.add.0.input.other` is the path `input.other` of the point `ops.add.0`."""
+
+    text: str
+    point: str
+    """Empty for a path into the module's own arguments or output."""
+    side: str
+    """`"input"` or `"output"`."""
+    within: str
+
+
+def parse(text: object) -> Path:
+    if isinstance(text, str) and is_under(text, ("input", "output")):
+        return Path(text, "", text.partition(".")[0], text)
+    match = _INSIDE.fullmatch(text) if isinstance(text, str) else None
+    if match is None or (match[2] and match[1].startswith("attention")):
         raise UsageError(
-            f"at={path!r} is not a path. It must begin with 'input' or 'output', as in "
-            "'output.logits' or 'input.attention_mask'."
+            f"at={text!r} is not a path. It must begin with 'input' or 'output', as in "
+            "'output.logits' or 'input.attention_mask'; name an operation, as in 'ops.add.0' or "
+            f"'ops.add.0.input.other'; or be 'attention.' and one of {', '.join(ATTENTION_PARTS)}."
         )
-    return path.startswith("input")
+    within = match[2] or "output"
+    return Path(match[0], match[1], within.partition(".")[0], within)
 
 
-def named_arguments(module: nn.Module, args: Args, kwargs: Kwargs, path: str) -> dict[str, Any]:
-    """The value at `input`. It includes a default that the caller left out, if `path` names it."""
-    parameters = forward_parameters(module)
-    named = parameters.by_name(args, kwargs)
-    name = path.partition(".")[2].partition(".")[0]
-    if name not in named and name in parameters.defaults:
-        named[name] = parameters.defaults[name]
-    return named
+def arguments_at(
+    parameters: ForwardParameters, args: Args, kwargs: Kwargs, path: str
+) -> tuple[dict[str, Any], str]:
+    """The value at `input`, and the path to go by in it."""
+    return parameters.locate(parameters.by_name(args, kwargs), path)
 
 
-def value_at(root: Any, path: str, module_name: str) -> Any:
+def value_at(root: Any, path: str, module_name: str, point: str = "") -> Any:
     """`root` is the value at the path's first segment."""
     if "." not in path:
         return root
-    _, contents, position = _steps(root, path, module_name)[-1]
+    _, contents, position = _steps(root, path, module_name, point)[-1]
     return contents[1][position]
 
 
-def replace_at(root: Any, path: str, module_name: str, edit: Callable[[Any], Any]) -> Any:
+def replace_at(
+    root: Any, path: str, module_name: str, edit: Callable[[Any], Any], point: str = ""
+) -> Any:
     if "." not in path:
         return edit(root)
-    steps = _steps(root, path, module_name)
+    steps = _steps(root, path, module_name, point)
     value = edit(steps[-1][1][1][steps[-1][2]])
     for container, contents, position in reversed(steps):
         children = list(contents[1])
@@ -61,17 +102,19 @@ def replace_at(root: Any, path: str, module_name: str, edit: Callable[[Any], Any
     return value
 
 
-def describe(root: Any, path: str) -> str:
-    there = islice(_paths(root, path.partition(".")[0], ()), _MOST_PATHS_SHOWN)
-    return f"Its paths are {', '.join(there)}."
+def describe(root: Any, path: str, point: str = "") -> str:
+    there = islice(all_paths(root, join(point, path.partition(".")[0])), _MOST_PATHS_SHOWN)
+    return f"Its paths are {', '.join(path for path, _ in there)}."
 
 
-def _steps(root: Any, path: str, module_name: str) -> list[Step]:
+def _steps(root: Any, path: str, module_name: str, point: str) -> list[Step]:
     steps = _search(root, path.partition(".")[2])
     if steps is None:
-        raise HookError(
-            f"This call of {module_label(module_name)!r} has nothing at {path!r}. "
-            f"{describe(root, path)}"
+        if is_dynamo_compiling():
+            break_graph("hookkit reports a wrong path as plain Python")
+        raise PathError(
+            f"This call of {module_label(module_name)!r} has nothing at {join(point, path)!r}. "
+            f"{describe(root, path, point)}"
         )
     return steps
 
@@ -80,7 +123,7 @@ def _search(value: Any, rest: str) -> list[Step] | None:
     """A key may hold dots itself, so the path cannot be split beforehand."""
     contents = None if isinstance(value, Tensor) else contents_of(value)
     if contents is not None:
-        for position, key in enumerate(map(str, contents[0])):
+        for position, key in enumerate([f"{key}" for key in contents[0]]):
             step = value, contents, position
             if rest == key:
                 return [step]
@@ -91,9 +134,10 @@ def _search(value: Any, rest: str) -> list[Step] | None:
     return None
 
 
-def _paths(value: Any, path: str, ancestors: Ancestors) -> Iterator[str]:
-    yield path
+def all_paths(value: Any, path: str, ancestors: Ancestors = ()) -> Iterator[tuple[str, Any]]:
+    """`value` and everything inside it, each with its path."""
+    yield path, value
     if not isinstance(value, Tensor) and (contents := contents_of(value)) is not None:
         ancestors = descend(value, path, ancestors)
         for key, child in zip(*contents, strict=True):
-            yield from _paths(child, join(path, key), ancestors)
+            yield from all_paths(child, join(path, key), ancestors)

@@ -1,59 +1,99 @@
-"""`Capture`: the values that `capture` recorded, or that `load` found on disk."""
+"""What `capture` recorded or `load` found on disk, and `Capture`, which reads it."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from bisect import insort
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from hookkit._errors import HookError, SelectionError
 from hookkit._text import module_label
+from hookkit.tools._calls import CallList
+from hookkit.tools._select import plain_name
 from hookkit.tools._summary import Leaf, Summary, leaves_of, summarize
 
-Stored = Callable[[], Any]
-"""Gives a recorded value, from memory or from disk."""
-
-GradShape = Callable[[Mapping[str, Stored]], Any]
-"""Puts gradients, given by path, into the structure of the value that they belong to."""
+At = str | list[str]
+"""A path, which gives the value there, or a list of paths, which gives a dict."""
 
 
 class Record:
-    """One call of one module."""
+    """One call of one module. What its values are is up to the store that has it."""
 
-    __slots__ = ("grad_pass", "grad_shapes", "grads", "module", "number", "values")
+    grad_shapes: Mapping[str, Any] = {}
+    """For each path, the structure that its gradients go into."""
+    grads: dict[str, Any] = {}  # noqa: RUF012 (`add_grad` makes its own)
+    grad_pass: int | None = None
+    reduced: Collection[str] = ()
+    """The leaves of which `keep` gave something other than a tensor."""
 
     def __init__(self, module: str, number: int) -> None:
-        self.module: str = module
-        self.number: int = number
-        self.values: dict[str, Stored] = {}
-        self.grad_shapes: dict[str, GradShape] = {}
-        self.grads: dict[str, Stored] = {}
-        self.grad_pass: int | None = None
+        self.module = module
+        self.number = number
+        self.values: dict[str, Any] = {}
 
-    def add_grad(self, path: str, grad: Stored, backward_pass: int) -> None:
+    def add_grad(self, path: str, grad: Any, backward_pass: int) -> None:
         """The latest pass replaces the earlier ones, so that one structure never mixes two."""
         if backward_pass != self.grad_pass:
             self.grads, self.grad_pass = {}, backward_pass
         self.grads[path] = grad
 
 
-class Records:
-    """The calls of one capture. `at` is the path, or the list of paths, that the user gave."""
+class Selection(NamedTuple):
+    """What a capture was asked for."""
 
-    def __init__(self, at: str | Sequence[str], *, has_grads: bool) -> None:
-        self.at: str | Sequence[str] = at
-        self.has_grads: bool = has_grads
+    at: dict[str, At]
+    """By module."""
+    other_names: dict[str, str]
+    """For a module that was selected under several names, the one that it is recorded under."""
+    has_grads: bool
+
+
+class Records(ABC):
+    """The calls of one capture."""
+
+    reads_lazily = False
+    allows_no_calls = False
+    """Whether `calls` of a module that has not run is an empty list, as for `resume=True`."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
         self.in_order: list[Record] = []
         self.by_module: dict[str, list[Record]] = {}
+        self.begun: Collection[str] = ()
+        """The modules of which a call began, whether or not it returned."""
 
     def add(self, record: Record) -> None:
         self.in_order.append(record)
-        if record.module in self.by_module:  # a recursive call returns before the one that made it
-            insort(self.by_module[record.module], record, key=_number)
+        calls = self.by_module.setdefault(record.module, [])
+        if calls and calls[-1].number > record.number:  # a recursive call, or another thread's
+            insort(calls, record, key=_number)
         else:
-            self.by_module[record.module] = [record]
+            calls.append(record)
+
+    @abstractmethod
+    def value(self, record: Record, path: str) -> Any:
+        """The value at one of the captured paths."""
+
+    @abstractmethod
+    def gradient(self, record: Record, path: str) -> Any:
+        """The gradients at one of the captured paths, in the structure of the value."""
+
+    def name_for(self, name: object) -> str | None:
+        """The name that a selected module is recorded under."""
+        at, others, _ = self.selection
+        if not isinstance(name, str) or name in at:
+            return name if isinstance(name, str) else None
+        known = [*at, *others]
+        alike = [each for each in known if each == name] or [
+            each for each in known if plain_name(each) == plain_name(name)
+        ]
+        return others.get(alike[0], alike[0]) if alike else None
 
 
 _number = attrgetter("number")
@@ -66,9 +106,11 @@ class _AbsentError(SelectionError, KeyError):
 class Capture(Mapping[str, Any]):
     """Recorded values by module name, in the order in which the modules returned.
 
-    `acts[name]` is the value of a module's only call. Use `calls` if it ran several times.
+    `acts[name]` is the value of a module's only call. Use `calls` if it ran several times. It can
+    be pickled, and one from disk is pickled as a reference to its folder.
     """
 
+    # Pickles name this class and `_records`, so both stay as they are.
     def __init__(self, records: Records) -> None:
         self._records = records
 
@@ -82,22 +124,39 @@ class Capture(Mapping[str, Any]):
         return self._read(records[0])
 
     def calls(self, name: str) -> list[Any]:
-        """One value for each call of a module, in call order."""
-        return [self._read(record) for record in self._of(name)]
+        """One value for each call of a module, in call order.
+
+        For a capture on disk, the list reads each value when it is asked for, and keeps none.
+        """
+        if (
+            self._records.allows_no_calls
+            and self._records.name_for(name) is not None
+            and name not in self
+        ):
+            return []
+        records = self._of(name)
+        if self._is_lazy(records):
+            return CallList(self, name, len(records), lambda call: self._read(records[call]))
+        return [self._read(record) for record in records]
 
     @property
     def grads(self) -> Capture:
         """The gradients, with the same interface. They are those of the latest backward pass."""
-        if not self._records.has_grads:
+        if not self._records.selection.has_grads:
             raise HookError("This capture has no gradients. Pass grads=True to capture().")
-        return _Gradients(self._records)
+        return Gradients(self._records)
 
     def summary(self) -> Summary:
         """The shape, dtype and statistics of each tensor and gradient, as a table."""
-        return summarize(self._leaves(with_grads=self._records.has_grads))
+        steps = steps_of(self, with_grads=has_grads(self))
+        return summarize(
+            Leaf(step.module, step.call, path, step.phase, tensor)
+            for step in steps
+            for path, tensor in step.read().items()
+        )
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._records.by_module
+        return self._records.name_for(name) in self._records.by_module
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._records.by_module])
@@ -110,54 +169,40 @@ class Capture(Mapping[str, Any]):
         shown = ", ".join([*map(repr, names[:6]), *["..."] * (len(names) > 6)])
         return f"<Capture of {len(names)} modules: {shown}>"
 
+    def _is_lazy(self, records: Sequence[Record]) -> bool:
+        return self._records.reads_lazily
+
     def _of(self, name: str) -> list[Record]:
-        if not Capture.__contains__(self, name):
-            near = get_close_matches(str(name), self._records.by_module, cutoff=0)
-            raise _AbsentError(
-                f"{name!r} was not captured: it was not selected, or never ran. "
-                f"The nearest names are {near}."
-            )
-        return self._records.by_module[name]
+        records = self._records
+        known = records.name_for(name)
+        if known in records.by_module:
+            return records.by_module[known]
+        if known is None:
+            near = get_close_matches(str(name), records.selection.at, cutoff=0)
+            reason = f"it was not selected. The nearest names are {near}."
+        elif known in records.begun:
+            reason = "its call began, but is still running or did not return."
+        else:
+            reason = "it was selected, but no call of it was recorded."
+        raise _AbsentError(f"{name!r} was not captured: {reason}")
 
     def _read(self, record: Record) -> Any:
-        at, values = self._records.at, self._by_path(record)
-        return values[at] if isinstance(at, str) else {path: values[path] for path in at}
+        at = self._records.selection.at[record.module]
+        if isinstance(at, str):
+            return self._read_at(record, at)
+        return {path: self._read_at(record, path) for path in at}
 
-    def _by_path(self, record: Record) -> dict[str, Any]:
-        return {path: stored() for path, stored in record.values.items()}
-
-    def _calls_in_order(self) -> list[tuple[Record, int]]:
-        by_module = self._records.by_module.values()
-        places = {record: call for records in by_module for call, record in enumerate(records)}
-        return [(record, places[record]) for record in self._records.in_order]
-
-    def _steps(self, *, with_grads: bool) -> dict[tuple[str, int, str], Callable[[], list[Leaf]]]:
-        """For each module, call and phase, in the order of events, a reader of its leaves."""
-        steps = self._steps_of("forward", self._calls_in_order())
-        return steps | self.grads._steps(with_grads=True) if with_grads else steps
-
-    def _steps_of(
-        self, phase: str, calls: list[tuple[Record, int]]
-    ) -> dict[tuple[str, int, str], Callable[[], list[Leaf]]]:
-        def reader(record: Record, call: int) -> Callable[[], list[Leaf]]:
-            return lambda: leaves_of(record.module, call, phase, self._by_path(record))
-
-        return {(record.module, call, phase): reader(record, call) for record, call in calls}
-
-    def _leaves(self, *, with_grads: bool) -> Iterator[Leaf]:
-        for read in self._steps(with_grads=with_grads).values():
-            yield from read()
+    def _read_at(self, record: Record, path: str) -> Any:
+        return self._records.value(record, path)
 
 
-class _Gradients(Capture):
-    """Its keys are the modules that a gradient has reached."""
+class Gradients(Capture):
+    """Its keys are the modules that a gradient has reached. Pickles name this class."""
 
     def calls(self, name: str) -> list[Any]:
-        records = self._of(name)
-        if not any(record.grads for record in records):
-            raise _never_arrived(records[0])
-        values = [self._read(r) if r.grads else _Missing(r) for r in records]
-        return _SomeGradients(values) if any(type(v) is _Missing for v in values) else values
+        if Capture.__contains__(self, name) and name not in self:
+            raise _never_arrived(self._of(name)[0])
+        return super().calls(name)
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) and any(r.grads for r in self._of(str(name)))
@@ -168,14 +213,14 @@ class _Gradients(Capture):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def _by_path(self, record: Record) -> dict[str, Any]:
+    def _is_lazy(self, records: Sequence[Record]) -> bool:
+        # The list stays lined up with the calls, and raises only when a missing one is read.
+        return super()._is_lazy(records) or not all(record.grads for record in records)
+
+    def _read_at(self, record: Record, path: str) -> Any:
         if not record.grads:
             raise _never_arrived(record)
-        return {path: shape(record.grads) for path, shape in record.grad_shapes.items()}
-
-    def _steps(self, *, with_grads: bool) -> dict[tuple[str, int, str], Callable[[], list[Leaf]]]:
-        calls = [(record, call) for record, call in self._calls_in_order() if record.grads]
-        return self._steps_of("backward", calls[::-1])
+        return self._records.gradient(record, path)
 
 
 def _never_arrived(record: Record) -> HookError:
@@ -185,22 +230,31 @@ def _never_arrived(record: Record) -> HookError:
     )
 
 
-class _Missing:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+class Step(NamedTuple):
+    """The values or the gradients of one call."""
 
-    def __repr__(self) -> str:
-        return "<no gradient>"
+    module: str
+    call: int
+    phase: str
+    read: Callable[[], dict[str, Tensor]]
 
 
-class _SomeGradients(list[Any]):
-    """Stays lined up with the calls, and raises only when a missing gradient is read."""
+def has_grads(capture: Capture) -> bool:
+    return capture._records.selection.has_grads
 
-    def __getitem__(self, index: Any) -> Any:
-        value = super().__getitem__(index)
-        if type(value) is _Missing:
-            raise _never_arrived(value.record)
-        return _SomeGradients(value) if isinstance(index, slice) else value
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+def steps_of(capture: Capture, *, with_grads: bool) -> list[Step]:
+    """A capture in the order of events: the calls as they returned, then their gradients."""
+    records = capture._records
+    places = {r: call for calls in records.by_module.values() for call, r in enumerate(calls)}
+
+    def read(source: Callable[[Record, str], Any], record: Record) -> dict[str, Tensor]:
+        return leaves_of({path: source(record, path) for path in record.values}, record.reduced)
+
+    def steps(phase: str, source: Callable[[Record, str], Any], calls: list[Record]) -> list[Step]:
+        return [Step(r.module, places[r], phase, partial(read, source, r)) for r in calls]
+
+    backward = steps("backward", records.gradient, [r for r in records.in_order[::-1] if r.grads])
+    if isinstance(capture, Gradients):
+        return backward
+    return steps("forward", records.value, records.in_order) + (backward if with_grads else [])

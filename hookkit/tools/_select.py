@@ -5,29 +5,38 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, overload
 
 from torch import nn
 
-from hookkit import _torch
 from hookkit._errors import SelectionError, name_of
 from hookkit._register import check_module
+from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
 
 Modules: TypeAlias = dict[str, nn.Module]
 One: TypeAlias = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], object]
 Where: TypeAlias = One | Sequence[One]
+"""A choice of modules: a name pattern, a class, a module, a predicate, or a list of those."""
+
+M = TypeVar("M", bound=nn.Module)
 
 
-def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
+@overload
+def select(model: nn.Module, cls: type[M], /) -> dict[str, M]: ...
+@overload
+def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]: ...
+def select(model: nn.Module, *where: Where) -> dict[str, Any]:
     """The modules of `model` that match any `where`, by name, in the model's order.
 
     Args:
         model: Any module.
         *where: A name pattern (`*` within one segment, `**` any number of segments, `""` the
-            root), a module class, a module, a predicate of `(name, module)`, or a list of those.
-            Wildcards skip containers that have no `forward`. With none given, `"**"`.
+            root), a module class, a module, a slice such as `model.h[2:4]`, a predicate of
+            `(name, module)`, or a list of those. Wildcards skip containers that have no `forward`.
+            With none given, `"**"`.
 
-    A module that has several names appears once, under the first that matched.
+    A module that has several names appears once, under the first that matched. A name works with
+    or without the `_orig_mod` that `torch.compile` adds.
 
     Raises:
         SelectionError: One of `where` matches nothing.
@@ -36,34 +45,49 @@ def select(model: nn.Module, *where: Where) -> dict[str, nn.Module]:
         >>> list(select(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), "*"))
         ['0', '1']
     """
+    return one_name_each(select_every_name(model, where))
+
+
+def one_name_each(modules: Modules) -> Modules:
+    first: dict[int, str] = {}
+    return {
+        name: each for name, each in modules.items() if first.setdefault(id(each), name) == name
+    }
+
+
+def plain_name(name: str) -> str:
+    """A module's name as it would be if nothing were compiled."""
+    return ".".join(part for part in name.split(".") if part != ORIGINAL_MODULE)
+
+
+def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
+    """`select`, with a module under each of its names that matched."""
     check_module(model)
     modules = {"": model}
     _add_names(model, "", (model,), modules)
     choices = [*_flattened(where or ("**",))]
     by_identity = any(isinstance(one, nn.Module) for one in choices)
     names_by_id = {id(m): name for name, m in reversed(modules.items())} if by_identity else {}
+    plain_names = _plain_names(modules)
     matched: set[str] = set()
     for one in choices:
         names = _matches(one, modules, names_by_id)
+        if isinstance(one, str) and (plain_names or ORIGINAL_MODULE in one):
+            names = _with_plain_matches(one, names, modules, plain_names)
         if not names:
             raise SelectionError(_no_match(one, model, modules))
         matched.update(names)
-    first: dict[int, str] = {}
-    return {
-        name: module
-        for name, module in modules.items()
-        if name in matched and first.setdefault(id(module), name) == name
-    }
+    return {name: module for name, module in modules.items() if name in matched}
 
 
 def _add_names(
     module: nn.Module, prefix: str, above: tuple[nn.Module, ...], found: Modules
 ) -> None:
     """Every name, where `named_modules` gives one per module or else recurses without end."""
-    for key, child in _torch.children_of(module).items():
+    for key, child in children_of(module).items():
         if child is not None and child not in above:
             found[prefix + key] = child
-            if _torch.children_of(child):
+            if children_of(child):
                 _add_names(child, f"{prefix}{key}.", (*above, child), found)
 
 
@@ -78,9 +102,11 @@ def _matches(one: Any, modules: Modules, names_by_id: dict[int, str]) -> list[st
             return [one] if one in modules else []
         fits = _compile(one).fullmatch
         names = modules if one == "**" else [name for name in modules if fits(name and f".{name}")]
-        return [name for name in names if _torch.has_forward(modules[name])]
+        return [name for name in names if has_forward(modules[name])]
     if isinstance(one, nn.Module):
-        return [names_by_id[id(one)]] if id(one) in names_by_id else []
+        members = [one] if id(one) in names_by_id or not _is_sliceable(one) else [*one]  # type: ignore[misc]
+        names = [names_by_id.get(id(member)) for member in members]  # type: ignore[misc]
+        return [] if None in names else [*names]
     if isinstance(one, type):
         return [name for name, module in modules.items() if isinstance(module, one)]
     if callable(one):
@@ -89,6 +115,31 @@ def _matches(one: Any, modules: Modules, names_by_id: dict[int, str]) -> list[st
         f"Cannot select modules by {one!r}. Give a name pattern, a module class, a module, or a "
         "predicate of (name, module)."
     )
+
+
+def _is_sliceable(module: nn.Module) -> bool:
+    """A slice of one of these is a new container, with the model's own modules in it."""
+    return isinstance(module, nn.ModuleList | nn.Sequential)
+
+
+def _plain_names(modules: Modules) -> dict[str, str]:
+    """The full name for each plain one, or nothing if no part of the model is compiled."""
+    if ORIGINAL_MODULE not in "".join(modules):
+        return {}
+    return {plain_name(name): name for name in reversed(modules)}
+
+
+def _with_plain_matches(
+    pattern: str, matches: list[str], modules: Modules, full_names: dict[str, str]
+) -> list[str]:
+    full_names = full_names or {name: name for name in modules}
+    plain = {name: modules[full] for name, full in full_names.items()}
+    found = _matches(plain_name(pattern), plain, {})
+    if found and pattern.endswith("*") and not pattern.endswith("**"):
+        # `block.*` means the block's children, and not the block inside its wrapper.
+        matches = [name for name in matches if not name.endswith(ORIGINAL_MODULE)]
+    covered = {*map(plain_name, matches)}
+    return [*matches, *(full_names[name] for name in found if name not in covered)]
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -115,6 +166,8 @@ def _no_match(one: Any, model: nn.Module, modules: Modules) -> str:
     if isinstance(one, type):
         classes = sorted({type(module).__name__ for module in modules.values()})
         return f"{start} the class {one.__name__}. Its classes are {', '.join(classes)}."
+    if isinstance(one, nn.ModuleList | nn.Sequential) and len(one) == 0:
+        return f"{start} this {name_of(one)}, which is empty. Check the bounds of the slice."
     if isinstance(one, nn.Module):
         return f"{start} this {name_of(one)}. Was it taken from another model, or from a copy?"
     return f"{start} the predicate {name_of(one)}. Its first names are {[*modules][:6]}."

@@ -1,65 +1,119 @@
-"""Where a capture's values go: the interface, and the store in memory."""
+"""Where an observer's values go: the interface, and the store in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from hookkit._tree.walk import Outline, fill
-from hookkit.tools._records import GradShape, Record, Records, Stored
-from hookkit.tools._snapshot import snapshot
+from hookkit._tree.containers import SCALARS, builder_for, contents_of, is_cache
+from hookkit._tree.state import hidden_tensors
+from hookkit._tree.walk import Ancestors, Outline, descend, fill, join
+from hookkit.tools._records import Record, Records, Selection
 
-Reduce = Callable[[Tensor], Any]
+Reduce = Callable[[Tensor, str], Any]
+"""Gives what to keep of the tensor at a path. The result may share the model's memory."""
 
 
 class Store(Protocol):
-    """`put` copies one value. `add_call` and `add_grad` then say where in the record it is."""
+    """It owns the records, and may keep copies, files or only statistics."""
 
-    def open(self, records: Records) -> None: ...
-    def put(self, value: Any, reduce: Reduce, path: str) -> Stored: ...
-    def grad_shape(self, outline: Outline, paths: list[str]) -> GradShape: ...
-    def add_call(self, record: Record) -> None: ...
-    def add_grad(self, record: Record, path: str) -> None: ...
-    def close(self, *, complete: bool) -> None: ...
+    def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
+        """Take a value now, since the model may write into it later."""
+
+    def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        """Note the structure that a value's gradients go into, and the paths of its leaves."""
+
+    def finish(self, record: Record) -> None:
+        """The call has given all of its values."""
+
+    def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
+        """Take the gradient of one leaf. `run` is the number of the backward pass."""
 
 
-def in_memory(value: Any) -> Stored:
-    return lambda: value
+class Memory(Records):
+    """Copies, on their own devices or on `device`."""
+
+    def __init__(self, selection: Selection, device: torch.device | None = None) -> None:
+        super().__init__(selection)
+        self._device = device
+
+    def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
+        record.values[path] = self._kept(reduce, value, path)
+
+    def _kept(self, reduce: Reduce, value: Any, path: str) -> Any:
+        if not isinstance(value, Tensor):
+            return snapshot(value, lambda leaf, at: self._kept(reduce, leaf, at), path)
+        kept = reduce(value, path)
+        if type(kept) is Tensor and self._device is None:
+            return kept.clone()
+        return snapshot(kept, lambda leaf, _: leaf.to(self._device or leaf.device, copy=True), path)
+
+    def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        record.grad_shapes = {**record.grad_shapes, path: (outline, leaves)}
+
+    finish = Records.add
+
+    def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
+        record.add_grad(leaf, self._kept(reduce, grad, leaf), run)
+
+    def value(self, record: Record, path: str) -> Any:
+        return record.values[path]
+
+    def gradient(self, record: Record, path: str) -> Any:
+        outline, leaves = record.grad_shapes[path]
+        return fill(outline, [*map(record.grads.get, leaves)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        calls = []
+        for record in self.in_order:
+            grads = {path: self.gradient(record, path) for path in record.values if record.grads}
+            calls.append((record.module, record.number, record.values, grads, [*record.reduced]))
+        return from_pickle, (1, tuple(self.selection), calls)
 
 
-@dataclass
-class Memory:
-    device: torch.device | None
+def from_pickle(version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]]) -> Memory:
+    """Pickles name this function, so it stays as it is. They hold plain data, and no outline."""
+    memory = Memory(Selection(*selection))
+    for module, number, values, grads, reduced in calls:
+        record = Record(module, number)
+        record.values, record.grads, record.reduced = values, grads, reduced
+        record.grad_shapes = {path: (0, [path]) for path in grads}
+        memory.add(record)
+    return memory
 
-    def put(self, value: Any, reduce: Reduce, path: str) -> Stored:
-        if isinstance(value, Tensor):
-            kept = reduce(value)
-            copy = self._copy(kept) if type(kept) is Tensor else snapshot(kept, self._copy, path)
-        else:
-            copy = snapshot(value, lambda leaf: self.put(leaf, reduce, path)(), path)
-        return in_memory(copy)
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.clone() if self.device is None else tensor.to(self.device, copy=True)
+@dataclass(frozen=True)
+class NotCaptured:
+    """Stands for an object that could not be copied, such as a key-value cache. Pickles name it."""
 
-    def grad_shape(self, outline: Outline, paths: list[str]) -> GradShape:
-        def shape(grads: Mapping[str, Stored]) -> Any:
-            return fill(outline, [grads[path]() if path in grads else None for path in paths])
+    type_name: str
 
-        return shape
+    def __repr__(self) -> str:
+        return f"<{self.type_name}, not captured>"
 
-    def open(self, records: Records) -> None:
-        pass
 
-    def add_call(self, record: Record) -> None:
-        pass
+def snapshot(
+    value: Any, copy_leaf: Callable[[Tensor, str], Any], path: str, ancestors: Ancestors = ()
+) -> Any:
+    """`value` in new containers, with `copy_leaf(tensor, path)` at each leaf."""
+    if isinstance(value, Tensor):
+        return copy_leaf(value, path)
+    if type(value) in SCALARS:
+        return value
+    contents = contents_of(value)
+    if contents is None:
+        return NotCaptured(type(value).__name__) if holds_tensors(value) else value
+    ancestors = descend(value, path, ancestors)
+    children = [
+        snapshot(child, copy_leaf, join(path, key), ancestors)
+        for key, child in zip(*contents, strict=True)
+    ]
+    return builder_for(value, contents)(children)
 
-    def add_grad(self, record: Record, path: str) -> None:
-        pass
 
-    def close(self, *, complete: bool) -> None:
-        pass
+def holds_tensors(value: object) -> bool:
+    return is_cache(value) or any(True for _ in hidden_tensors(value))

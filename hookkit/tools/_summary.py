@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hookkit._text import Table
-from hookkit._tree.walk import leaves_under
+from hookkit._text import Rows
+from hookkit._tree.walk import is_under
 from hookkit.tools import _figures as figures
 from hookkit.tools._numbers import numbers_in, shape_of, widened
+from hookkit.tools._paths import all_paths
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,9 +27,18 @@ class Leaf(NamedTuple):
     tensor: Tensor
 
 
-def leaves_of(module: str, call: int, phase: str, by_path: dict[str, Any]) -> list[Leaf]:
-    found = dict(leaf for at, value in by_path.items() for leaf in leaves_under(at, value))
-    return [Leaf(module, call, path, phase, tensor) for path, tensor in found.items()]
+def leaves_of(by_path: dict[str, Any], reduced: Collection[str]) -> dict[str, Tensor]:
+    """The tensors of one call. So are the numbers that `keep` gave at the paths in `reduced`."""
+    found = {}
+    for at, root in by_path.items():
+        for path, value in all_paths(root, at):
+            if isinstance(value, Tensor):
+                found[path] = value
+            elif isinstance(value, Number) and is_under(path, [*reduced]):
+                found[path] = torch.tensor(
+                    value, dtype=torch.float64 if isinstance(value, float) else None
+                )
+    return found
 
 
 class SummaryRow(NamedTuple):
@@ -47,7 +58,7 @@ class SummaryRow(NamedTuple):
     nonfinite: int
 
 
-class Summary(Table[SummaryRow]):
+class Summary(Rows[SummaryRow]):
     """Values in the order of the forward pass, then gradients in the order of the backward pass."""
 
     _columns = SummaryRow._fields
@@ -55,9 +66,13 @@ class Summary(Table[SummaryRow]):
     def plot(self) -> Figure:
         """The root mean square of the activations and gradients, by layer. Needs `plot`."""
         rows = [row for row in self if row.dtype.is_floating_point or row.dtype.is_complex]
-        points = [figures.Point(r.module, r.phase, r.rms, r.nonfinite > 0) for r in rows]
-        titles = {"forward": "activation scale (RMS)", "backward": "gradient scale (RMS)"}
-        return figures.by_layer(points, titles, flag="holds NaN or inf")
+        return plot_scales(rows)
+
+
+def plot_scales(rows: Iterable[Any]) -> Figure:
+    points = [figures.Point(r.module, r.phase, r.rms, r.nonfinite > 0) for r in rows]
+    titles = {"forward": "activation scale (RMS)", "backward": "gradient scale (RMS)"}
+    return figures.by_layer(points, titles, flag="holds NaN or inf")
 
 
 def summarize(leaves: Iterable[Leaf]) -> Summary:

@@ -97,7 +97,7 @@ def test_torch_containers(make, forward, cls):
     output[0].sum().backward()
     [(grad_x, grad_output)] = seen
     assert type(output) is type(grad_output) is cls
-    assert grad_output[1] is None
+    assert grad_output[1] is (output.batch_sizes if cls is PackedSequence else None)
     assert torch.equal(grad_x, torch.autograd.grad(forward(x)[0].sum(), x)[0])
 
 

@@ -1,1 +1,7 @@
-"""Captures on disk. `docs/storage.md` describes the format."""
+"""Captures on disk. `docs/storage.md` describes the format.
+
+writer  streams a capture into a folder      reader  opens one
+passes  tells the writer of each model call  shards  reads single tensors from the files
+lock    keeps a second writer out            codec   structured values as JSON
+layout  the names of the files
+"""

@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookkit._torch.tensors import is_fake
 from hookkit._tree.containers import contents_of, field_names
 from hookkit._tree.walk import Ancestors, descend, join
 from hookkit.tools._numbers import local
-from hookkit.tools._snapshot import NotCaptured
+from hookkit.tools._stores import NotCaptured
 
 Json = Any
 
@@ -37,10 +38,10 @@ _LAYOUTS = {
 
 
 def encode(
-    value: Any, on_tensor: Callable[[Tensor], Json], path: str, ancestors: Ancestors = ()
+    value: Any, on_tensor: Callable[[Tensor, str], Json], path: str, ancestors: Ancestors = ()
 ) -> Json:
     if isinstance(value, Tensor):
-        return on_tensor(value)
+        return on_tensor(value, path)
     contents = contents_of(value)
     if contents is None:
         return _encode_plain(value)
@@ -60,6 +61,8 @@ def encode(
 def _encode_plain(value: Any) -> Json:
     if value is None or isinstance(value, bool | str):
         return value
+    if isinstance(value, NotCaptured):
+        return {"omitted": value.type_name}
     if isinstance(value, Integral):
         return int(value)
     if isinstance(value, Real):
@@ -83,7 +86,7 @@ def _encode_key(key: Any) -> Json:
 def encode_tensor(tensor: Tensor, put: Callable[[Tensor], Json]) -> Json:
     """Break a tensor into the dense real ones that safetensors can hold."""
     tensor = local(tensor)
-    if tensor.is_meta:
+    if tensor.is_meta or is_fake(tensor):
         return {"omitted": "meta Tensor"}
     if tensor.is_nested:
         return {"nested": [str(tensor.layout), [encode_tensor(t, put) for t in tensor.unbind()]]}

@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import distributed
 
 FORMAT = "hookkit-capture"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 EVENTS = "events"
-"""The key, in a shard's metadata, of the JSON list that says what its tensors are."""
+"""The JSON list that says what a shard's tensors are: a tensor of bytes, or in version 1 metadata."""
+LOCK = "writer.lock"
+
+_SHARD = re.compile(r"shard-([0-9]{6,})\.safetensors")
 
 
 def shard_file(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06}.safetensors"
 
 
-def shard_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("shard-*.safetensors"))
+def count_shards(folder: Path) -> int:
+    """One more than the highest number of a shard. A file with another name is none of ours."""
+    names = (_SHARD.fullmatch(file.name) for file in folder.glob("shard-*"))
+    return max((int(match[1]) + 1 for match in names if match), default=0)
+
+
+def digest_of(manifest: Mapping[str, Any]) -> str:
+    """Stands for a capture and what it was asked for. Each of its shards holds this."""
+    fixed = [manifest[key] for key in ("id", "at", "modules", "other_names", "grads")]
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def rank_folder(folder: Path, rank: int) -> Path:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from hookkit._errors import HookError, warn
-from hookkit.tools._extras import require
-from hookkit.tools._records import Capture, Record, Records, Stored
+from hookkit._errors import HookError, import_extra, warn
+from hookkit.tools._records import Capture, Record, Records, Selection
 from hookkit.tools._storage import layout
 from hookkit.tools._storage.codec import Json, decode
+from hookkit.tools._storage.shards import MALFORMED, Shards
 
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
+Manifest = dict[str, Any]
 
 
 def load(folder: str | os.PathLike[str], *, rank: int | None = None) -> Capture:
@@ -30,23 +29,26 @@ def load(folder: str | os.PathLike[str], *, rank: int | None = None) -> Capture:
         folder: The capture's folder.
         rank: Whose capture to open, if several processes wrote there. By default, this process's.
     """
-    shards = Shards(_resolve(Path(folder).expanduser().absolute(), rank))
-    manifest = _read_manifest(shards.folder / layout.MANIFEST)
-    records = Records(manifest["at"], has_grads=manifest["grads"])
-    count = manifest["shards"] if manifest["complete"] else len(layout.shard_files(shards.folder))
-    calls: dict[tuple[str, int], Record] = {}
-    for number in range(count):
-        try:
-            for event in json.loads(shards.open(number).metadata()[layout.EVENTS]):
-                _replay(event, records, calls, shards.tensor)
-        except _MALFORMED as error:
-            raise shards.damaged(number, error) from error
-    if not manifest["complete"]:
+    import_extra("safetensors", "disk")
+    path = _resolve(Path(folder).expanduser().absolute(), rank)
+    records = FolderRecords(path, read_manifest(path))
+    records.read_shards()
+    if not records.manifest["complete"]:
         warn(
-            f"The capture in {shards.folder} is incomplete: its writer failed, was killed or is "
-            f"still running. It holds the {len(records.in_order)} calls of {count} finished shards."
+            f"The capture in {path} is incomplete: its writer failed, was killed or is still "
+            f"running. It holds the {len(records.in_order)} calls of {records.shard_count} finished "
+            "shards. capture(..., resume=True) goes on with it."
         )
     return Capture(records)
+
+
+def reopen(folder: str, identity: str | None) -> FolderRecords:
+    """Pickles name this function, so it stays as it is."""
+    records = FolderRecords(Path(folder), read_manifest(Path(folder)))
+    if records.manifest.get("id") != identity:
+        raise records.shards.replaced()
+    records.read_shards()
+    return records
 
 
 def _resolve(folder: Path, rank: int | None) -> Path:
@@ -65,9 +67,14 @@ def _resolve(folder: Path, rank: int | None) -> Path:
     )
 
 
-def _read_manifest(file: Path) -> dict[str, Any]:
+_FIELDS: dict[str, Any] = {"at": str | list | dict, "grads": bool, "complete": bool, "shards": int}
+_FIELDS_SINCE_2: dict[str, Any] = {"id": str, "modules": list, "other_names": dict}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / layout.MANIFEST
     try:
-        manifest: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
+        manifest: Manifest = json.loads(file.read_bytes())
         if manifest["format"] != layout.FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
         if manifest["version"] > layout.VERSION:
@@ -75,82 +82,111 @@ def _read_manifest(file: Path) -> dict[str, Any]:
                 f"{file} has format version {manifest['version']}, and this hookkit reads up to "
                 f"{layout.VERSION}. Upgrade hookkit."
             )
-        for key, kind in ("at", str | list), ("grads", bool), ("complete", bool), ("shards", int):
-            if not isinstance(manifest[key], kind):
+        for key, kind in (_FIELDS | (_FIELDS_SINCE_2 if manifest["version"] > 1 else {})).items():
+            if not isinstance(manifest[key], kind) or (key == "shards" and manifest[key] < 0):
                 raise ValueError(f"{key!r} is {manifest[key]!r}")
-    except (OSError, *_MALFORMED) as error:
+        selection_in(manifest)
+    except (OSError, *MALFORMED) as error:
         raise HookError(
-            f"{file.parent} is not a capture: cannot read {file.name} ({error!r}). Give the folder "
+            f"{folder} is not a capture: cannot read {file.name} ({error!r}). Give the folder "
             "that was passed to capture(to=...)."
         ) from error
     return manifest
 
 
-Fetch = Callable[[Any], Tensor]
+def selection_in(manifest: Manifest) -> Selection:
+    at, names = manifest["at"], manifest.get("modules", ())
+    by_module = {name: at[name] if isinstance(at, dict) else at for name in names}
+    return Selection(by_module, manifest.get("other_names", {}), manifest["grads"])
 
 
-@dataclass(slots=True)
-class StoredValue:
-    """A value on disk. Calling it reads it."""
+class FolderRecords(Records):
+    """Records whose values are JSON, which says where in the shards their tensors are."""
 
-    data: Json
-    fetch: Fetch
+    reads_lazily = True
 
-    def __call__(self) -> Any:
-        return decode(self.data, {"tensor": self.fetch})
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        super().__init__(selection_in(manifest))
+        self.manifest = manifest
+        self.shards = Shards(
+            folder, layout.digest_of(manifest) if manifest["version"] > 1 else None
+        )
+        self.shard_count = 0
+        self.unfinished: dict[int, list[Record]] = {}
+        """For each call of the model that has not ended, the calls that it has left."""
+        self.passes_begun = 0
+        self._calls: dict[tuple[str, int], Record] = {}
 
-
-@dataclass(slots=True)
-class StoredShape:
-    """The structure of a value's gradients. Calling it fills them in."""
-
-    data: Json
-
-    def __call__(self, grads: Mapping[str, Stored]) -> Any:
-        return decode(self.data, {"grad": lambda path: grads[path]() if path in grads else None})
-
-
-def _replay(
-    event: Json, records: Records, calls: dict[tuple[str, int], Record], fetch: Fetch
-) -> None:
-    key = event["module"], event["call"]
-    record = calls.setdefault(key, Record(*key))
-    if "grad" in event:
-        record.add_grad(event["path"], StoredValue(event["grad"], fetch), event["pass"])
-    else:
-        record.values = {path: StoredValue(data, fetch) for path, data in event["values"].items()}
-        record.grad_shapes = {path: StoredShape(data) for path, data in event["shapes"].items()}
-        records.add(record)
-
-
-class Shards:
-    """The finished shards of a folder. The last one used stays open."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._safetensors = require("safetensors", "disk")
-        self._last: tuple[int, Any] = -1, None
-
-    def open(self, number: int) -> Any:
-        last = self._last
-        if last[0] != number:
-            file = layout.shard_file(self.folder, number)
+    def read_shards(self) -> None:
+        manifest, on_disk = self.manifest, layout.count_shards(self.shards.folder)
+        self.shard_count = max(on_disk, manifest["shards"])
+        # A writer that resumes may have begun since the manifest was read.
+        if manifest["complete"] and on_disk > manifest["shards"]:
+            if read_manifest(self.shards.folder) == manifest:
+                raise self._at_odds(f"counts {manifest['shards']} shards, but there are {on_disk}")
+        for number in range(self.shard_count):
             try:
-                self._last = last = number, self._safetensors.safe_open(file, framework="pt")
-            except (OSError, self._safetensors.SafetensorError) as error:
-                raise self.damaged(number, error) from error
-        return last[1]
+                for event in self.shards.events(number):
+                    self._replay(event)
+            except MALFORMED as error:
+                raise self.shards.damaged(number, error) from error
+
+    def _replay(self, event: Json) -> None:
+        if "ended" in event:
+            self.unfinished.pop(event["ended"], None)
+        elif "dropped" in event:
+            self.drop(event["dropped"])
+        else:
+            key = event["module"], event["call"]
+            record = self._calls.get(key) or self._calls.setdefault(key, Record(*key))
+            if "grad" in event:
+                record.add_grad(event["path"], event["grad"], event["pass"])
+            else:
+                record.values, record.grad_shapes = event["values"], event["shapes"]
+                self._check_paths(record)
+                self.add_in_pass(record, event.get("within"))
+            if "reduced" in event:
+                record.reduced = event["reduced"]
+
+    def _check_paths(self, record: Record) -> None:
+        if self.manifest["version"] == 1:  # whose manifest names no module, and has no digest
+            at = self.selection.at.setdefault(record.module, self.manifest["at"])
+            if record.values.keys() != ({at} if isinstance(at, str) else {*at}):
+                raise self._at_odds(f"has at={at!r}, but the shards hold {[*record.values]}")
+
+    def _at_odds(self, what: str) -> HookError:
+        return HookError(
+            f"{self.shards.folder / layout.MANIFEST} {what}. It was edited, or files were added. "
+            "Copy the folder again as a whole, or repeat the capture."
+        )
+
+    def add_in_pass(self, record: Record, model_call: int | None) -> None:
+        self.add(record)
+        if model_call is not None:
+            self.unfinished.setdefault(model_call, []).append(record)
+            self.passes_begun = max(self.passes_begun, model_call + 1)
+
+    def drop(self, model_calls: Collection[int]) -> None:
+        dropped = {record for number in model_calls for record in self.unfinished.pop(number, ())}
+        self.in_order = [record for record in self.in_order if record not in dropped]
+        for name in {record.module for record in dropped}:
+            self.by_module[name] = [each for each in self.by_module[name] if each not in dropped]
+            if not self.by_module[name]:
+                del self.by_module[name]
+        for record in dropped:
+            self._calls.pop((record.module, record.number), None)
+
+    def value(self, record: Record, path: str) -> Any:
+        return decode(record.values[path], {"tensor": self.tensor})
+
+    def gradient(self, record: Record, path: str) -> Any:
+        def at_leaf(leaf: str) -> Any:
+            return decode(record.grads.get(leaf), {"tensor": self.tensor})
+
+        return decode(record.grad_shapes[path], {"grad": at_leaf, "tensor": self.tensor})
 
     def tensor(self, place: Any) -> Tensor:
-        number, key = int(place[0]), str(place[1])
-        try:
-            tensor: Tensor = self.open(number).get_tensor(key)
-        except self._safetensors.SafetensorError as error:
-            raise self.damaged(number, error) from error
-        return tensor
+        return self.shards.tensor(place)
 
-    def damaged(self, number: int, error: Exception) -> HookError:
-        return HookError(
-            f"{layout.shard_file(self.folder, number)} is missing, truncated or damaged "
-            f"({error!r}). Copy it again, or repeat the capture."
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (str(self.shards.folder), self.manifest.get("id"))

@@ -4,122 +4,214 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hookkit._errors import HookError, UsageError
+from hookkit._errors import HookError, PathError, UsageError, import_extra
+from hookkit._text import module_label
+from hookkit._torch.replicas import replica_of_this_thread
 from hookkit._tree.walk import Outline, fill
-from hookkit.tools._extras import require
-from hookkit.tools._records import GradShape, Record, Records, Stored
+from hookkit.tools._records import Record, Selection
 from hookkit.tools._storage import layout
 from hookkit.tools._storage.codec import Json, encode, encode_tensor
-from hookkit.tools._storage.reader import Shards, StoredShape, StoredValue
+from hookkit.tools._storage.lock import FolderLock
+from hookkit.tools._storage.reader import FolderRecords, Manifest, read_manifest, selection_in
+from hookkit.tools._storage.shards import DTYPES
+from hookkit.tools._stores import Reduce
 
 SHARD_BYTES = 32 * 2**20
 """A shard is written once this much is waiting, which bounds the memory in use."""
 
 _ALIGNMENT = 16
 _SHARD_ENTRIES = 10_000  # safetensors limits the size of a header
+_EVENT_BYTES = 8 * 2**20
+_SHARD_SECONDS = 10  # of work that a kill may cost, beyond the model's call under way
 
 
 class WriteError(HookError, OSError):
     """A capture could not be written."""
 
 
-class Writer:
-    """A `Store` on disk. An event is written in the same shard as its tensors or a later one."""
+class Destination:
+    """A folder that a capture is to be written to. Nothing is touched before `open`."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], selection: Selection, *, resume: bool
+    ) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise UsageError(f"to= must be the path of a folder, but got {folder!r}.")
-        self._save = require("safetensors.torch", "disk").save_file
-        self._top = Path(folder).expanduser().absolute()
+        import_extra("safetensors.torch", "disk")
+        self._top, self._selection, self._resumes = (
+            Path(folder).expanduser().absolute(),
+            selection,
+            resume,
+        )
         rank = layout.own_rank()
         self._folder = self._top if rank is None else layout.rank_folder(self._top, rank)
-        self._shards = Shards(self._folder)
-        self._lock = threading.RLock()
-        self._count = self._bytes = 0
-        self._tensors: dict[str, Tensor] = {}
-        self._events: list[Json] = []
-        self._has_failed = False
-        self._refuse_if_taken()
+        self._manifest_to_resume()
 
-    def _refuse_if_taken(self) -> None:
+    def _manifest_to_resume(self) -> Manifest | None:
+        """`None` if the folder is free. Raises if it holds anything that cannot be added to."""
         folder = self._folder
-        manifests = (folder / layout.MANIFEST, self._top / layout.MANIFEST)
-        if any(map(Path.exists, manifests)) or layout.shard_files(folder):
-            raise self._taken()
-        if layout.rank_folders(folder):
-            raise self._taken()
-
-    def _taken(self) -> HookError:
-        return WriteError(
-            f"{self._folder} already holds a capture. Delete it, or use another folder."
+        has_own = (folder / layout.MANIFEST).exists()
+        has_others = layout.rank_folders(folder) or (
+            not has_own and (self._top / layout.MANIFEST).exists()
         )
+        if not (has_own or has_others or layout.count_shards(folder)):
+            return None
+        if has_others or not (has_own and self._resumes):
+            remedy = "Pass resume=True to add to it" if has_own else "Other processes wrote it"
+            raise WriteError(
+                f"{folder} already holds a capture. {remedy}. Otherwise delete it, or use another folder."
+            )
+        manifest = read_manifest(folder)
+        if manifest["version"] < layout.VERSION:
+            raise WriteError(
+                f"The capture in {folder} has format version 1, which does not say where a call of "
+                "the model ends, so it cannot be resumed. It still loads. Use another folder."
+            )
+        stored, wanted = selection_in(manifest), self._selection
+        if (stored.at, stored.has_grads) != (wanted.at, wanted.has_grads):
+            raise WriteError(
+                f"Cannot resume the capture in {folder}: it holds {stored.at} with grads="
+                f"{stored.has_grads}, and not {wanted.at} with grads={wanted.has_grads}. Ask for "
+                "the same modules and paths, or use another folder."
+            )
+        return manifest
 
-    def open(self, records: Records) -> None:
-        self._refuse_if_taken()
-        # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
-        with torch.inference_mode(False):
-            self._buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu")
-        self._manifest = {
+    def open(self) -> Writer:
+        folder = self._folder
+        is_new = not folder.exists()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FolderLock(folder / layout.LOCK)
+        except BlockingIOError:
+            raise WriteError(
+                f"{folder} is in use: another capture is writing to it now. Wait for that one to "
+                "end, or use another folder."
+            ) from None
+        except OSError as error:
+            raise WriteError(f"Cannot start a capture in {folder}: {error}") from error
+        try:
+            manifest = self._manifest_to_resume() or self._new_manifest()
+            return Writer(folder, manifest, lock, resumes=self._resumes, made_folder=is_new)
+        except BaseException:
+            lock.release()
+            raise
+
+    def _new_manifest(self) -> Manifest:
+        at, other_names, has_grads = self._selection
+        first = next(iter(at.values()))
+        return {
             "format": layout.FORMAT,
             "version": layout.VERSION,
-            "at": records.at,
-            "grads": records.has_grads,
+            "id": uuid.uuid4().hex,
+            "at": first if all(each == first for each in at.values()) else at,
+            "modules": [*at],
+            "other_names": other_names,
+            "grads": has_grads,
             "complete": False,
             "shards": 0,
         }
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            # Exclusive, so that of two writers only one gets the folder.
-            with (self._folder / layout.MANIFEST).open("x", encoding="utf-8") as file:
-                json.dump(self._manifest, file, indent=1)
-        except OSError as error:
-            raise WriteError(f"Cannot start a capture in {self._folder}: {error}") from error
 
-    def put(self, value: Any, reduce: Callable[[Tensor], Any], path: str) -> Stored:
-        def on_leaf(leaf: Tensor) -> Json:
-            return encode(reduce(leaf), lambda kept: encode_tensor(kept, self._put_tensor), path)
 
-        return StoredValue(encode(value, on_leaf, path), self._fetch)
+class Writer(FolderRecords):
+    """A `Store` on disk. An event is written in the same shard as its tensors or a later one.
 
-    def grad_shape(self, outline: Outline, paths: list[str]) -> GradShape:
-        numbered = fill(outline, [torch.tensor(number) for number in range(len(paths))])
-        return StoredShape(encode(numbered, lambda number: {"grad": paths[int(number)]}, ""))
+    Files are only ever added. So what a resumed capture drops stays on disk, and an event says so.
+    """
 
-    def add_call(self, record: Record) -> None:
-        self._add(record, values=_data(record.values), shapes=_data(record.grad_shapes))
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        lock: FolderLock,
+        *,
+        resumes: bool,
+        made_folder: bool,
+    ) -> None:
+        super().__init__(folder, manifest)
+        self._folder, self._folder_lock, self._made_folder = folder, lock, made_folder
+        self.allows_no_calls = resumes
+        self._lock = threading.RLock()
+        self._tensors: dict[str, Tensor] = {}
+        self._events: list[str] = []
+        self._bytes = self._event_bytes = 0
+        self._has_failed = self._is_closed = False
+        self._open_passes: dict[int, list[int]] = {}
+        """By thread, the calls of the model that are under way."""
+        self._awaiting_backward: list[int] = []
+        self._flushed_at = time.monotonic()
+        self.read_shards()
+        self._has_results = bool(self.in_order)
+        self._drop_passes([*self.unfinished])
+        # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
+        with torch.inference_mode(False):
+            self._buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu")
+        self._write_manifest(complete=False)
 
-    def add_grad(self, record: Record, path: str) -> None:
-        grad: Any = record.grads[path]
-        self._add(record, path=path, grad=grad.data, **{"pass": record.grad_pass})
+    def next_numbers(self) -> dict[str, int]:
+        """For each module that has calls already, the number of its next."""
+        return {name: calls[-1].number + 1 for name, calls in self.by_module.items()}
 
-    def close(self, *, complete: bool) -> None:
-        del self._buffer
-        if self._has_failed:
-            return
+    # --- Values -------------------------------------------------------------------------------
+
+    def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
+        record.values[path] = self._encode(record, value, reduce, path)
+
+    def _encode(self, record: Record, value: Any, reduce: Reduce, path: str) -> Json:
+        def on_kept(tensor: Tensor, at: str) -> Json:
+            return encode_tensor(tensor, lambda dense: self._put_tensor(dense, record, at))
+
+        return encode(value, lambda leaf, at: encode(reduce(leaf, at), on_kept, at), path)
+
+    def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        marks = {id(mark := torch.empty(0)): (mark, leaf) for leaf in leaves}
+
+        def on_tensor(tensor: Tensor, at: str) -> Json:
+            if id(tensor) in marks:
+                return {"grad": marks[id(tensor)][1]}
+            return self._put_tensor(tensor, record, at)  # such as the sizes of a packed sequence
+
+        shape = encode(fill(outline, [mark for mark, _ in marks.values()]), on_tensor, path)
+        record.grad_shapes = {**record.grad_shapes, path: shape}
+
+    def finish(self, record: Record) -> None:
         with self._lock:
-            self._flush()
-            manifest = self._manifest | {"complete": complete, "shards": self._count}
-            with self._replacing(self._folder / layout.MANIFEST) as file:
-                file.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+            model_call = self._current_pass()
+            self.add_in_pass(record, model_call)
+            self._has_results |= model_call is None
+            within = {} if model_call is None else {"within": model_call}
+            self._add_call(record, values=record.values, shapes=record.grad_shapes, **within)
+            if model_call is None:
+                self._flush_if_overdue()
 
-    def _add(self, record: Record, **fields: Json) -> None:
-        with self._lock:
-            self._events.append({"module": record.module, "call": record.number, **fields})
-            if len(self._events) + len(self._tensors) >= _SHARD_ENTRIES:
-                self._flush()
+    def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
+        record.add_grad(leaf, data := self._encode(record, grad, reduce, leaf), run)
+        self._add_call(record, path=leaf, grad=data, **{"pass": run})
 
-    def _put_tensor(self, tensor: Tensor) -> Json:
+    def _add_call(self, record: Record, **fields: Json) -> None:
+        reduced = {"reduced": sorted(record.reduced)} if record.reduced else {}
+        self._add({"module": record.module, "call": record.number, **fields, **reduced})
+
+    def _put_tensor(self, tensor: Tensor, record: Record, path: str) -> Json:
+        if not _can_store(tensor.dtype):
+            raise HookError(
+                f"capture: {path!r} of {module_label(record.module)!r} has dtype {tensor.dtype}, "
+                "which safetensors cannot store. Convert it with keep=."
+            )
         with self._lock:
-            place = [self._count, len(self._tensors)]
+            place = [self.shard_count, len(self._tensors)]
             start, end = self._bytes, self._bytes + tensor.nbytes
             if end < self._buffer.nbytes:
                 room = self._buffer[start:end].view(tensor.dtype).view(tensor.shape)
@@ -131,11 +223,99 @@ class Writer:
                 self._flush()
         return {"tensor": place}
 
-    def _fetch(self, place: Any) -> Tensor:
+    def tensor(self, place: Any) -> Tensor:
         with self._lock:
-            if place[0] == self._count and not self._has_failed:
+            if place[0] == self.shard_count and not self._has_failed:
                 return self._tensors[str(place[1])].clone()
-            return self._shards.tensor(place)
+        return super().tensor(place)
+
+    # --- Calls of the model -------------------------------------------------------------------
+
+    def begin_pass(self) -> int:
+        with self._lock:
+            self._end_passes(self._awaiting_backward)
+            number, self.passes_begun = self.passes_begun, self.passes_begun + 1
+            self._open_passes.setdefault(threading.get_ident(), []).append(number)
+            return number
+
+    def end_pass(self, number: int, *, has_failed: bool) -> None:
+        with self._lock:
+            for calls in self._open_passes.values():
+                if number in calls:  # with any later ones, which an interrupt has left behind
+                    del calls[calls.index(number) :]
+            if has_failed:
+                self._drop_passes([number] if self.allows_no_calls else [])
+            elif self.selection.has_grads:  # it is not whole before its backward pass has run
+                self._awaiting_backward.append(number)
+            else:
+                self._end_passes([number])
+
+    def _current_pass(self) -> int | None:
+        calls = self._open_passes.get(threading.get_ident())
+        if not calls and self._open_passes and (replica := replica_of_this_thread()) is not None:
+            calls = self._open_passes.get(replica.batch.caller)
+        return calls[-1] if calls else None
+
+    def _end_passes(self, numbers: list[int]) -> None:
+        while numbers and not (self._has_failed or self._is_closed):
+            if self.unfinished.pop(number := numbers.pop(), None) is not None:
+                self._has_results = True
+                self._add({"ended": number})
+                self._flush_if_overdue()
+
+    def _drop_passes(self, numbers: list[int]) -> None:
+        if any(number in self.unfinished for number in numbers) and not self._has_failed:
+            self.drop(numbers)
+            self._add({"dropped": numbers})
+
+    # --- Files --------------------------------------------------------------------------------
+
+    def close(self, error: BaseException | None, *, was_stopped: bool) -> None:
+        """`was_stopped`: `stop=True` ended the model's call, which so has given all that it will."""
+        try:
+            with self._lock:
+                if not self._has_failed:
+                    self._close(error, was_stopped)
+        finally:
+            self._is_closed = True
+            vars(self).pop("_buffer", None)
+            self._folder_lock.release()
+            if self._made_folder:
+                with suppress(OSError):  # unless it is empty
+                    self._folder.rmdir()
+
+    def _close(self, error: BaseException | None, was_stopped: bool) -> None:
+        if was_stopped:
+            self._end_passes([number for calls in self._open_passes.values() for number in calls])
+        if error is None:
+            self._end_passes(self._awaiting_backward)
+        is_mistake = isinstance(error, PathError | UsageError) or (error and not self.in_order)
+        if is_mistake and not (self._has_results or self._awaiting_backward):
+            self._delete_files()  # so that the corrected program finds the folder free
+            return
+        if self.allows_no_calls:
+            self._drop_passes([*self.unfinished])
+        self._flush()
+        self._write_manifest(complete=error is None)
+
+    def _delete_files(self) -> None:
+        self.drop([*self.unfinished])
+        for number in reversed(range(self.shard_count)):
+            layout.shard_file(self._folder, number).unlink(missing_ok=True)
+        (self._folder / layout.MANIFEST).unlink(missing_ok=True)
+
+    def _add(self, event: Json) -> None:
+        text = json.dumps(event)
+        with self._lock:
+            self._events.append(text)
+            self._event_bytes += len(text)
+            is_full = len(self._events) + len(self._tensors) >= _SHARD_ENTRIES
+            if is_full or self._event_bytes >= _EVENT_BYTES:
+                self._flush()
+
+    def _flush_if_overdue(self) -> None:
+        if time.monotonic() - self._flushed_at > _SHARD_SECONDS:
+            self._flush()
 
     def _flush(self) -> None:
         if self._has_failed:
@@ -143,10 +323,22 @@ class Writer:
                 f"An earlier write to {self._folder} failed, so the capture has ended."
             )
         if self._tensors or self._events:
-            with self._replacing(layout.shard_file(self._folder, self._count)) as file:
-                self._save(self._tensors, file, {layout.EVENTS: json.dumps(self._events)})
+            text = bytearray(f"[{','.join(self._events)}]".encode())
+            tensors = self._tensors | {layout.EVENTS: torch.frombuffer(text, dtype=torch.uint8)}
+            metadata = {"capture": self.shards.digest, "number": str(self.shard_count)}
+            with self._replacing(layout.shard_file(self._folder, self.shard_count)) as file:
+                import_extra("safetensors.torch", "disk").save_file(tensors, file, metadata)
+                shutil.copymode(
+                    self._folder / layout.MANIFEST, file
+                )  # safetensors ignores the umask
             self._tensors, self._events = {}, []
-            self._count, self._bytes = self._count + 1, 0
+            self.shard_count, self._bytes, self._event_bytes = self.shard_count + 1, 0, 0
+        self._flushed_at = time.monotonic()
+
+    def _write_manifest(self, *, complete: bool) -> None:
+        self.manifest = self.manifest | {"complete": complete, "shards": self.shard_count}
+        with self._replacing(self._folder / layout.MANIFEST) as file:
+            file.write_text(json.dumps(self.manifest, indent=1), encoding="utf-8")
 
     @contextmanager
     def _replacing(self, file: Path) -> Iterator[Path]:
@@ -161,9 +353,21 @@ class Writer:
             if not isinstance(error, Exception):
                 raise
             raise WriteError(
-                f"Cannot write {file}: {error}. The {self._count} finished shards still load."
+                f"Cannot write {file}: {error}. The {self.shard_count} finished shards still load."
             ) from error
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            if not (self._is_closed or self._has_failed):
+                self._flush()
+        return super().__reduce__()
 
-def _data(stored: dict[str, Any]) -> dict[str, Json]:
-    return {path: value.data for path, value in stored.items()}
+
+@cache
+def _can_store(dtype: torch.dtype) -> bool:
+    try:  # older releases of safetensors know fewer
+        sample = torch.empty(2, dtype=dtype, device="cpu") if dtype in DTYPES.values() else None
+        import_extra("safetensors.torch", "disk").save({"sample": sample})
+    except Exception:
+        return False
+    return True

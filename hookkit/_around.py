@@ -1,0 +1,317 @@
+"""Around hooks, and the `forward` in a module's own dict through which they run.
+
+torch's tables cannot wrap a call, so a module with around hooks gets two things:
+
+    module.__dict__["forward"]    runs the hooks, and inside them what `forward` was before
+    a pre-hook entry              holds the hooks, and checks at each call that this `forward` is
+                                  still there and is this very module's
+
+The check mends what others do to a module: a replica or a shallow copy shares the original's dict
+entries, and accelerate puts its own `forward` over ours or takes ours away with its own. The entry
+also keeps `TransformerEncoderLayer` off its fused path, which would skip the module.
+
+Dynamo guards on `forward` being absent from the dict, though not on empty hook tables. So the same
+pair, with no hook in it, makes a compiled model notice any other hook on a plain module.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from types import CodeType, MethodType
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
+from hookkit._signature import forward_signature
+from hookkit._tables import AROUND_ID, HookGroup, Tables, lock
+from hookkit._torch import dynamo
+from hookkit._torch.tables import PRE_HOOKS, is_call_frame, reread_forward
+from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
+
+
+class AroundEntry:
+    """One around hook. Pickled modules name this class and its state, so both stay as they are."""
+
+    is_innermost = False
+    """Whether it stays inside all others, as the one that follows a `forward`'s operations must."""
+
+    def __init__(self, function: AnyHook) -> None:
+        self.function = function
+        self.warns_of_none = not getattr(function, "may_return_none", False)
+
+
+class AroundHooks(HookGroup[AroundEntry]):
+    """A module's around hooks, and the pre-hook entry that stands for them.
+
+    Pickled modules name this class and its state, so both stay as they are.
+    """
+
+    key = AROUND_ID
+
+    def __init__(self, hooks: Iterable[tuple[int, AroundEntry]] = ()) -> None:
+        self.by_id = OrderedDict(hooks)
+        self.late: set[int] = set()
+        """The ids of other hooks that a compiled model must notice."""
+        self.modules: list[weakref.ref[nn.Module]] = []
+        """Those that were given a `forward` for these hooks."""
+        self.changed()
+
+    def changed(self) -> None:
+        self.hooks = hooks = tuple(sorted(self.by_id.values(), key=lambda hook: hook.is_innermost))
+        varies = any(isinstance(hook.function, PerCallHook) for hook in hooks)
+        self.for_every_call = None if varies else hooks
+
+    @dynamo.always_eager
+    def for_call(self, module: nn.Module) -> Sequence[AroundEntry]:
+        """The hooks that serve the call that is beginning."""
+        chosen = []
+        for hook in self.hooks:
+            function: AnyHook | None = hook.function
+            if isinstance(function, PerCallHook):
+                function = function.for_call(module)
+            if function is not None:
+                chosen.append(hook if function is hook.function else AroundEntry(function))
+        return chosen
+
+    def discard(self, key: int) -> None:
+        self.late.discard(key)
+        super().discard(key)
+
+    def is_empty(self) -> bool:
+        return not self.by_id and not self.late
+
+    def install(self, tables: Tables) -> None:
+        if tables.pre.get(AROUND_ID) is not self:
+            tables.add(AROUND_ID, self)
+        for module in self._live_modules():  # after a pause
+            self.forward_of(module)
+
+    def uninstalled(self) -> None:
+        for module in self._live_modules():
+            _remove_forwards(module)
+
+    def _live_modules(self) -> list[nn.Module]:
+        return [module for each in self.modules if (module := each()) is not None]
+
+    def copy(self) -> AroundHooks:
+        twin = AroundHooks(self.by_id.items())
+        twin.late = set(self.late)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AroundHooks, (), {"hooks": [*self.by_id.items()], "late": self.late}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.by_id, self.late = OrderedDict(state["hooks"]), set(state["late"])
+        self.changed()
+
+    @property
+    def __name__(self) -> NoReturn:
+        raise NotScriptableError  # the first thing that `torch.jit.script` asks of a hook
+
+    def likeness(self) -> object:
+        """Equal for the same hooks, registered anew."""
+        return [getattr(hook.function, "__code__", type(hook.function)) for hook in self.hooks]
+
+    @dynamo.eager_unless_inlined
+    def __call__(self, module: nn.Module, args: Args) -> None:
+        """The check, as a pre-hook."""
+        if getattr(module, PRE_HOOKS).get(AROUND_ID) is not self:
+            self._warn_of_copy(module)
+        elif is_dynamo_compiling():
+            dynamo.guard_on_hooks(module)
+            if not self._is_served(module):
+                dynamo.break_graph("hookkit must put its around hooks back on a replaced forward")
+        elif not self._is_served(module):
+            self.forward_of(module)
+            reread_forward(module)
+
+    def _is_served(self, module: nn.Module) -> bool:
+        own = getattr(module.forward, "__self__", None)
+        if type(own) is not InstanceForward:
+            return len(self.hooks) == 0  # Dynamo has noticed the other `forward`, which is enough
+        return own.module() is module and own.group is self
+
+    def forward_of(self, module: nn.Module) -> InstanceForward:
+        """The `forward` in the module's dict, which is put there if it is missing."""
+        current = module.__dict__.get("forward")
+        own = getattr(current, "__self__", None)
+        if type(own) is InstanceForward and own.module() is module and own.group is self:
+            return own
+        with lock:
+            new = InstanceForward()
+            new.bind(module, self, own.inner if type(own) is InstanceForward else current)
+            module.__dict__["forward"] = new.forward
+            if self.is_empty():  # another thread has just removed the last hook
+                _remove_forwards(module)
+        return new
+
+    def _warn_of_copy(self, module: nn.Module) -> None:
+        if self.hooks and self in [*getattr(module, PRE_HOOKS).values()]:
+            warn(
+                f"The around hooks on {describe(module)} do not run: they were copied one hook at "
+                "a time, as quantization does. Register them again."
+            )
+
+
+class InstanceForward:
+    """What `module.forward` is a method of. It does not keep the module alive.
+
+    A method it is, since Dynamo guards on a method's code but on the identity of any other object.
+    Pickled modules name this class, its state and `forward`, so they stay as they are.
+    """
+
+    def bind(self, module: nn.Module, group: AroundHooks, inner: AnyHook | None) -> None:
+        self.module = weakref.ref(module)
+        self.group = group
+        self.inner = inner
+        """The `forward` that someone else had put in the module's dict."""
+        self.cls = type(module)
+        self.takes_module = inspect.isfunction(inspect.getattr_static(self.cls, "forward"))
+        group.modules = [each for each in group.modules if each() not in (None, module)]
+        group.modules.append(self.module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self._live_module(), "group": self.group, "inner": self.inner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.bind(**state)
+
+    @property
+    def forward(self) -> AnyHook:
+        own = self  # accelerate binds a method's function to the module, so `_` may be either
+
+        def forward(_: object, /, *args: Any, **kwargs: Any) -> Any:
+            return own.call(args, kwargs)
+
+        # Dynamo allows 8 compilations per code object, so each class needs its own.
+        if self.cls not in _codes:
+            _codes[self.cls] = forward.__code__.replace()
+        forward.__code__ = _codes[self.cls]
+        forward.__doc__ = self.cls.forward.__doc__
+        vars(forward)["__signature__"] = self._signature()
+        return MethodType(forward, self)
+
+    def _signature(self) -> inspect.Signature:
+        """`generate` and `Trainer` read it, to learn which arguments a model takes."""
+        signature = forward_signature(self._live_module(), self.inner or self.class_forward())
+        first = inspect.Parameter("_hookkit_self", inspect.Parameter.POSITIONAL_ONLY)
+        return signature.replace(parameters=[first, *signature.parameters.values()])
+
+    def class_forward(self) -> AnyHook:
+        module = self._live_module()
+        found = inspect.getattr_static(type(module), "forward")
+        forward: AnyHook = (
+            found.__get__(module, type(module)) if hasattr(found, "__get__") else found
+        )
+        return forward
+
+    def _live_module(self) -> nn.Module:
+        if (module := self.module()) is None:
+            raise HookError(
+                f"This is the forward of a {self.cls.__name__} with hooks, which no longer exists. "
+                "Keep the module, and not only its forward."
+            )
+        return module
+
+    @dynamo.inline_only
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        module = self.module()
+        if module is not None and getattr(module, PRE_HOOKS).get(AROUND_ID) is self.group:
+            if getattr(module.forward, "__self__", None) is self:
+                hooks: Sequence[AroundEntry] | None = self.group.for_every_call
+                hooks = self.group.for_call(module) if hooks is None else hooks
+                return self.run(module, hooks, args, kwargs)
+            return self.run(module, (), args, kwargs)  # a later one, further out, ran the hooks
+        return self.run(self._caller(), (), args, kwargs)
+
+    def _caller(self) -> nn.Module:
+        """With the hooks gone, no check is left to see that a shallow copy is calling."""
+        if not is_dynamo_compiling() and is_call_frame(frame := sys._getframe(3)):
+            caller: nn.Module = frame.f_locals["self"]
+            if getattr(caller.forward, "__self__", None) is self:
+                return caller
+        return self._live_module()
+
+    @dynamo.inline_only
+    def run(
+        self, module: nn.Module, hooks: Sequence[AroundEntry], args: Args, kwargs: Kwargs
+    ) -> Any:
+        """Call the first of `hooks`, with a `forward` that runs the others."""
+        if not hooks:
+            if self.inner is not None:
+                return self.inner(*args, **kwargs)
+            if self.takes_module:
+                return type(module).forward(module, *args, **kwargs)
+            return self.class_forward()(*args, **kwargs)
+
+        hook, is_traced = hooks[0], is_dynamo_compiling()
+        gave_result = raised = False
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal gave_result, raised
+            if is_traced:  # which allows no such side effect inside a checkpoint
+                return self.run(module, hooks[1:], args, kwargs)
+            raised = True
+            result = self.run(module, hooks[1:], args, kwargs)
+            gave_result, raised = result is not None, False
+            return result
+
+        try:
+            function = hook.function
+            output = (
+                function(module, forward, *args, **kwargs)
+                if kwargs
+                else function(module, forward, *args)
+            )
+        except Exception as error:
+            if not (raised or is_traced or hasattr(hook.function, "may_return_none")):
+                note_hook(error, hook.function, module)
+            raise
+        if output is None and gave_result and hook.warns_of_none:
+            hook.warns_of_none = False
+            warn(
+                f"The around hook {name_of(hook.function)} on {describe(module)} returned None, "
+                "which is now the output, though forward gave a result. Return that result."
+            )
+        return output
+
+
+_codes: weakref.WeakKeyDictionary[type, CodeType] = weakref.WeakKeyDictionary()
+
+# One code object serves every hook, so Dynamo must not compile the `forward` inside `run` alone.
+dynamo.inline_only_within(InstanceForward.run)
+
+
+def _remove_forwards(module: nn.Module) -> None:
+    """Leave the module's dict as it was. A library may have moved our `forward` to another name."""
+    state = module.__dict__
+    for name, value in [*state.items()]:
+        own = value.__self__ if type(value) is MethodType else None
+        if type(own) is InstanceForward and own.module() is module:
+            if name == "forward" and own.inner is None:
+                del state[name]
+            else:
+                state[name] = own.inner or own.class_forward()
+
+
+def around_hooks_in(tables: Tables) -> AroundHooks:
+    """The module's group, or a new one that is not yet installed."""
+    group: AroundHooks = tables.pre.get(AROUND_ID) or AroundHooks()
+    return group
+
+
+def notice_late_hook(module: nn.Module, tables: Tables, key: int) -> None:
+    """Make code that Dynamo has compiled for a plain module stop serving it, while it has `key`."""
+    if dynamo.is_in_use() and not hasattr(type(module), "_guards_on_own_hooks"):
+        group = around_hooks_in(tables)
+        group.late.add(key)
+        group.install(tables)
+        tables.pre.move_to_end(AROUND_ID, last=False)  # Dynamo must meet it before any graph break
+        group.forward_of(module)

@@ -1,0 +1,59 @@
+"""Giving `forward` views of its arguments, to learn the call's share of each gradient.
+
+    module(a, b)         a <- release <- collect <- forward's uses of a
+                         b <- release <- collect <- forward's uses of b
+
+Both releases are made before either collect. The engine runs later nodes first, so there is a
+moment in backward at which all shares are known and none has moved on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from hookkit._backward.call import Call
+from hookkit._backward.collect.gradients import ArgumentNodes, before_collect, before_release
+from hookkit._backward.inplace import kept_aliases
+from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.nodes import alias, needs_gradient, nodes_of
+from hookkit._torch.tensors import in_func_transform, version_of
+
+
+def open_all(slots: Sequence[int], tensors: Sequence[Tensor]) -> list[Argument]:
+    """Two views of each tensor that needs a gradient."""
+    outers = [(slot, alias(tensors[slot])) for slot in slots if needs_gradient(tensors[slot])]
+    opened = []
+    for slot, outer in outers:
+        inner = alias(outer)
+        if in_func_transform():
+            for (view, _), (below, _) in zip(nodes_of(inner), nodes_of(outer), strict=True):
+                opened.append(Argument(slot, tensors[slot], outer, inner, below, view))
+        else:
+            opened.append(Argument(slot, tensors[slot], outer, inner, outer, inner))
+    return opened
+
+
+def connect(
+    call: Call, arguments: Sequence[Argument]
+) -> tuple[list[ArgumentNodes], list[Argument]]:
+    """Add the hooks, and give the arguments' nodes and the arguments that `forward` wrote into.
+
+    This waits until `forward` has returned, since it may run a backward pass of its own.
+    """
+    nodes, written = [], []
+    is_alone = arguments[0].slot == arguments[-1].slot
+    for argument in arguments:
+        slot = argument.slot
+        nodes.append((slot, argument.collect, argument.release))
+        if kept_aliases.is_kept(argument):
+            kept_aliases.watch(argument.original, argument.inner, call, call.inputs.paths[slot])
+        if version_of(argument.view) != argument.version:
+            written.append(argument)  # `written_arguments` hooks these
+            continue
+        if not is_alone:
+            argument.collect.register_prehook(partial(before_collect, call, slot))
+        argument.release.register_prehook(partial(before_release, call, slot, is_alone))
+    return nodes, written

@@ -1,0 +1,133 @@
+"""One watched call, from its last pre-hook to its last forward hook."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from hookkit._backward.attach import arguments, outputs
+from hookkit._backward.call import Call
+from hookkit._backward.collect.gradients import ArgumentNodes
+from hookkit._backward.inplace import written_arguments
+from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.leaves import ONE_TENSOR, index_arguments, index_output
+from hookkit._backward.nodes import node_of
+from hookkit._torch.engine import next_node_number
+from hookkit._torch.tensors import base_of, without_torch_function
+from hookkit._tree.mirror import Mirror
+from hookkit._tree.state import hidden_tensors
+from hookkit._tree.walk import replace_leaves
+from hookkit._types import Args, Kwargs
+
+
+class OpenCall:
+    """The forward tensors of a call under way. Nothing in the graph holds it."""
+
+    start: int
+    """The number of the first node that `forward` makes."""
+    end: int
+    older: Sequence[Node | None] = ()
+    """The nodes of the arguments. Numbers are per thread, so one of these may seem to be new."""
+    arguments: Sequence[Argument] = ()
+    nodes: Sequence[ArgumentNodes] = ()
+    written: Sequence[Argument] = ()
+    view_detours: Sequence[tuple[Tensor, Any]] = ()
+    """For each view in the output so far, its base and its `ViewDetour`."""
+    write_back: Callable[[], object] | None = None
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def enter(self, args: Args, kwargs: Kwargs) -> Args:
+        """Give the positional arguments for `forward`, and change `kwargs` to the others."""
+        if self.call.hooks.on_inputs:
+            with without_torch_function():
+                args = self._with_views(args, kwargs)
+        else:
+            values = (*args, *kwargs.values()) if kwargs else args
+            self.older = [node_of(value) for value in values if isinstance(value, Tensor)]
+        self.start = next_node_number()
+        return args
+
+    def _with_views(self, args: Args, kwargs: Kwargs) -> Args:
+        index, tensors = index_arguments(args, kwargs)
+        self.call.inputs = index
+        self.arguments = opened = arguments.open_all(index.distinct, tensors)
+        if not opened:
+            if not tensors:
+                self.complain_if_hidden("arguments", (args, kwargs))
+            return args
+        views = {id(argument.original): argument.inner for argument in opened}
+        if index.only_tuples:
+            if kwargs:
+                kwargs.update(zip(kwargs, _replaced([*kwargs.values()], views), strict=True))
+            return _replaced(args, views)
+        new_args, new_kwargs = replace_leaves((args, dict(kwargs)), views)
+        mirror = Mirror((*args, *kwargs.values()), (*new_args, *new_kwargs.values()))
+        # A finalizer, since `leave` is never reached if the hooks are removed during the call.
+        self.write_back = weakref.finalize(self, mirror.write_back)
+        kwargs.update(new_kwargs)
+        return new_args
+
+    def leave(self, output: Any) -> Any:
+        """Attach every hook of the call, and give the output for the caller."""
+        self.end = next_node_number()
+        if type(output) is Tensor and not self.arguments:  # there is no subclass to keep out
+            return self._attach_to_tensor(output)
+        with without_torch_function():
+            if self.write_back is not None:
+                self.write_back()
+            if self.arguments:
+                self.nodes, self.written = arguments.connect(self.call, self.arguments)
+            if type(output) is Tensor and not self.written:
+                return self._attach_to_tensor(output)
+            return self._attach_to_structure(output)
+
+    def _attach_to_tensor(self, output: Tensor) -> Tensor:
+        self.call.outputs = ONE_TENSOR
+        return outputs.attach(self, 0, output)
+
+    def _attach_to_structure(self, output: Any) -> Any:
+        hooks = self.call.hooks
+        self.call.outputs, tensors = index_output(output, with_outlines=hooks.has_backward)
+        if not tensors and (hooks.on_output or hooks.has_backward):
+            self.complain_if_hidden("output", output)
+        return self.attach_to_leaves(output, tensors)
+
+    def attach_to_leaves(self, output: Any, tensors: list[Tensor]) -> Any:
+        """`tensors` are the leaves of `output`, as `call.outputs` numbers them."""
+        given = {slot: tensors[slot] for slot in self.call.outputs.distinct}
+        returned, renewed = given, set[int]()
+        if self.written:
+            returned, renewed = written_arguments.follow(
+                self.call, self.written, self.nodes, given, self.start
+            )
+        slots = [*given]
+        if len(slots) > 1:  # views go first: they must find their base's node before it changes
+            slots.sort(key=lambda slot: base_of(returned[slot]) is None)
+        changed = {}
+        for slot in slots:
+            tensor = outputs.attach(self, slot, returned[slot], is_new=slot in renewed)
+            if tensor is not given[slot]:
+                changed[id(given[slot])] = tensor
+        return replace_leaves(output, changed) if changed else output
+
+    def complain_if_hidden(self, what: str, value: object) -> None:
+        if self.call.hooks.wants_advice and any(
+            tensor.requires_grad for tensor in hidden_tensors(value)
+        ):
+            self.call.owner.complain(
+                f"find no tensor in its {what}: they are inside an object that hookkit does not "
+                "look into. Use a tuple, dict or dataclass, or call hookkit.register_container."
+            )
+
+
+def _replaced(values: Sequence[Any], views: dict[int, Tensor]) -> Args:
+    """`replace_leaves` where the only containers are tuples, at a fifth of the cost."""
+    return tuple(
+        [replace_leaves(v, views) if type(v) is tuple else views.get(id(v), v) for v in values]
+    )

@@ -1,0 +1,112 @@
+"""Finding or making a node for each tensor of a call's output.
+
+Grad hooks want a tensor's total gradient, which its own node has. Backward hooks want only what
+comes from outside the call, which takes a later node that the uses inside do not pass:
+
+    def forward(x):                  Mul <- later node <- the caller's uses of h
+        h = 3 * x                     ^
+        return h, h.sin()             Sin
+
+A tensor that the call did not make, such as an argument that it passes through, has uses that are
+none of its business. The caller gets a view in its place.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from hookkit._backward.collect.chain import has_chain
+from hookkit._backward.collect.gradients import before_output_node, run_grad_hooks
+from hookkit._backward.collect.totals import LATER, listen_to_total
+from hookkit._backward.inplace import kept_aliases, written_outputs
+from hookkit._backward.nodes import Layers, alias, can_rebase, needs_gradient, nodes_of, rebase
+from hookkit._torch.engine import RENEWED_VIEW, metadata_of, next_node_number, node_number
+from hookkit._torch.tensors import base_of, is_held_by_others, tensor_hooks_of, version_of
+
+if TYPE_CHECKING:
+    from hookkit._backward.attach.open_call import OpenCall
+
+
+def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False) -> Tensor:
+    """Attach a call's hooks to one tensor, and give the tensor for the caller.
+
+    `is_new` is for an argument that `forward` wrote into, whatever its node says.
+    """
+    call = open_call.call
+    hooks, layers = call.hooks, nodes_of(tensor)
+    if not (is_new or _was_made_by(open_call, layers)):
+        if not needs_gradient(tensor):
+            return tensor
+        if hooks.on_output or hooks.has_backward:
+            original, tensor = tensor, alias(tensor)
+            kept_aliases.watch(original, tensor, call, call.outputs.paths[slot])
+            layers = nodes_of(tensor)
+    elif hooks.has_backward and not _has_only_outside_uses(open_call, layers):
+        tensor = _with_later_node(open_call, slot, tensor, layers, is_new)
+        layers = nodes_of(tensor)
+
+    for layer, node in layers:
+        run_hooks = detour = None
+        if hooks.on_output:
+            run_hooks = partial(run_grad_hooks, call, hooks.on_output, call.outputs.paths[slot])
+        if base_of(layer) is not None:  # a later write would lead its gradient around `node`
+            detour = written_outputs.prepare(open_call, slot, tensor, layer, node, run_hooks)
+        if run_hooks is not None:
+            listener = run_hooks if detour is None else partial(detour.unless_taken, run_hooks)
+            listen_to_total(layer, node, listener)
+        if hooks.has_backward:
+            # Unlike a tensor hook, this is skipped by a pass that stops at the output.
+            nodes, output = open_call.nodes, layer.output_nr
+            node.register_prehook(partial(before_output_node, call, slot, nodes, detour, output))
+    return tensor
+
+
+def _was_made_by(open_call: OpenCall, layers: Layers) -> bool:
+    for layer, own_node in layers:
+        node: Node | None = own_node
+        if base_of(layer) is not None and version_of(layer):
+            node = written_outputs.node_of_value(layer, own_node)
+        if node is None or node in open_call.older:
+            return False
+        if not open_call.start <= node_number(node) < open_call.end:
+            return False
+    return bool(layers)
+
+
+def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
+    """Whether nothing but the caller's uses can ever reach these nodes.
+
+    That takes the call's last node, and one that keeps no result: a second-order gradient enters
+    at a saved result, and is from inside. A view's node keeps none, and nor does one of ours.
+    """
+    for layer, node in layers:
+        # A view is renewed just after the node that uses it, so being last proves nothing there.
+        is_last = node_number(node) == open_call.end - 1 and node.name() != RENEWED_VIEW
+        if not (is_last or node_number(node) >= open_call.end) or tensor_hooks_of(layer):
+            return False
+        if base_of(layer) is None and LATER not in metadata_of(node):
+            return False
+        if has_chain(node, layer.output_nr):  # the grad hooks of calls inside, which come later
+            return False
+    return True
+
+
+def _with_later_node(
+    open_call: OpenCall, slot: int, tensor: Tensor, layers: Layers, is_new: bool
+) -> Tensor:
+    """The tensor itself if it can have one, so that whoever kept it during the call sees no other."""
+    is_unused = bool(layers) and node_number(layers[0][1]) + 1 == next_node_number()
+    if can_rebase(tensor) and (is_new or is_unused or not is_held_by_others(tensor)):
+        rebase(tensor)
+        metadata_of(tensor.grad_fn)[LATER] = not is_unused  # type: ignore[arg-type]
+        return tensor
+    written_outputs.note_second_name(open_call, layers)
+    view = alias(tensor)
+    kept_aliases.watch(tensor, view, open_call.call, open_call.call.outputs.paths[slot])
+    for _, node in nodes_of(view):
+        metadata_of(node)[LATER] = True
+    return view

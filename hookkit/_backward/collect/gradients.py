@@ -1,0 +1,252 @@
+"""Gathering the gradients of one call in one pass, and running its hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.autograd.graph import Node
+
+from hookkit._backward.call import Call, public_path
+from hookkit._backward.collect import edits, workers
+from hookkit._backward.collect.passes import Pass, current_pass
+from hookkit._backward.hooks import GradientHook
+from hookkit._backward.nodes import Grads
+from hookkit._errors import note_hook, warn
+from hookkit._torch.engine import will_run
+from hookkit._tree.walk import fill
+from hookkit._types import AnyHook
+
+ArgumentNodes = tuple[int, Node, Node]
+"""An argument's slot, and the two nodes that its gradient passes: `collect`, then `release`."""
+
+
+class CallGradients:
+    """One backward pass going through one call.
+
+    Gradients arrive at the outputs, are collected at each argument's first node, and are released
+    at its second. The engine runs later nodes first, so by the first release all have been
+    collected and the parameters have theirs: the backward hooks run then. No node joins two
+    arguments, so hooks never draw a branch of the graph into a pass that would not have run it.
+    """
+
+    awaited: Set[int] = frozenset()
+    released: Set[int] = frozenset()
+    done = False
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.outputs: dict[int, Tensor] = {}
+        self.shares: dict[int, Tensor] = {}
+        """The call's share of each argument's gradient."""
+        self.is_second_order = call.has_second_order_graph
+
+    def output_arrived(self, slot: int, grad: Tensor, nodes: Sequence[ArgumentNodes]) -> None:
+        if self.done:
+            _warn_late(self.call.name_of(self.call.outputs.paths[slot]))
+            return
+        if not self.outputs and (len(nodes) > 1 or self.call.has_second_order_graph):
+            self.expect(nodes)
+        self.outputs[slot] = grad
+
+    def expect(self, nodes: Sequence[ArgumentNodes]) -> None:
+        """Node order holds only within one device and thread, and not for writes. So count too."""
+        if len(nodes) > 1:
+            self.awaited = {*self.awaited} | {
+                slot
+                for slot, collect, release in nodes
+                if slot not in self.shares and will_run(release) and will_run(collect)
+            }
+        elif nodes and self.call.has_nodes_from_worker and not self.is_second_order:
+            # A lone argument has a hook only at its release, which is too late to postpone it.
+            nodes[0][1].register_prehook(partial(_begin, self.call))
+
+    def collect(self, slot: int, grad: Tensor | None) -> bool:
+        """Add to an argument's share, which the release hands on. False if that has passed."""
+        if grad is None:
+            return True
+        if self.done or slot in self.released:
+            _warn_late(self.call.name_of(self.call.inputs.paths[slot]))
+            if slot in self.released:
+                return False
+        earlier = self.shares.get(slot)
+        self.shares[slot] = grad if earlier is None else earlier + grad
+        return True
+
+    def stop_awaiting(self, slot: int) -> None:
+        if isinstance(self.awaited, set):
+            self.awaited.discard(slot)
+
+    def release(self, slot: int, running: Pass) -> Tensor | None:
+        """The argument's share, after the hooks if they can run yet."""
+        call = self.call
+        if not call.hooks.has_backward:
+            if slot in self.shares:
+                self._run_grad_hooks(call.hooks.on_inputs, slot)
+        elif not self.done and not self.awaited and (not call.passed_through or self.is_complete()):
+            del running.unfinished[call.moment]
+            if running.unfinished:
+                self._finish_calls_inside(running)
+            if running.has_workers and call.hooks.wants_advice and slot in self.shares:
+                workers.check_weights_elsewhere(running, call, self.shares[slot].device)
+            self()
+        if isinstance(self.released, set):
+            self.released.add(slot)
+        else:
+            self.released = {slot}
+        return self.shares.pop(slot, None) if self.done else self.shares.get(slot)
+
+    def is_found_elsewhere(self, slot: int) -> bool:
+        """Whether a write leads this argument's share around its nodes, to its base."""
+        return any(detour.is_taken() for detour in self.call.passed_through.get(slot, ()))
+
+    def is_complete(self) -> bool:
+        missing = (slot for slot in self.call.passed_through if slot not in self.shares)
+        return not self.awaited and not any(map(self.is_found_elsewhere, missing))
+
+    def _finish_calls_inside(self, running: Pass) -> None:
+        """Later calls whose arguments get no gradient have no release, but must come first."""
+        unfinished, own = running.unfinished, self.call
+        if max(unfinished, default=0) < own.moment:
+            return
+        for moment in sorted([m for m in [*unfinished] if m > own.moment], reverse=True):
+            other = unfinished.get(moment)
+            is_ready = isinstance(other, CallGradients) and other.call.thread == own.thread
+            if is_ready and other.is_complete() and unfinished.pop(moment, None):  # type: ignore[union-attr]
+                other()  # type: ignore[misc]
+
+    def __call__(self) -> None:
+        """Run the backward hooks, and the grad hooks on the arguments among them."""
+        self.done = True
+        if self.outputs or self.shares:
+            for hook in self.call.hooks.on_inputs:
+                if hook.kind == "input":
+                    for slot in sorted(self.shares):
+                        self._run_grad_hooks((hook,), slot)
+                elif (function := hook.function) is not None:
+                    self._run_backward_hook(function, hook.kind == "long")
+        self.outputs.clear()
+
+    def _run_grad_hooks(self, hooks: Sequence[GradientHook], slot: int) -> None:
+        call = self.call
+        path = public_path(call.owner(), call.inputs.paths[slot])
+        edited = run_grad_hooks(call, hooks, path, self.shares[slot])
+        if edited is not None:
+            self._replace(hooks[0].function, slot, edited)
+
+    def _run_backward_hook(self, function: AnyHook, long: bool) -> None:
+        call = self.call
+        module, inputs, outputs = call.owner(), call.inputs, call.outputs
+        grads = [*map(self.shares.get, inputs.slots)]
+        args, kwargs = inputs.outlines
+        grad_output = fill(outputs.outlines[0], [*map(self.outputs.get, outputs.slots)])
+        try:
+            if long:
+                result = function(module, fill(args, grads), fill(kwargs, grads), grad_output)
+            elif self.is_second_order and not self.outputs:
+                return  # as in torch, whose hooks count on having a `grad_output`
+            else:
+                as_tuple = grad_output if isinstance(grad_output, tuple) else (grad_output,)
+                result = function(module, fill(args, grads), as_tuple)
+        except Exception as error:
+            note_hook(error, function, module)
+            raise
+        if result is not None:
+            with edits.blamed_on(function, call):
+                changes = edits.changes_by_slot(result, inputs, grads, long=long)
+            for slot, grad in changes.items():
+                self._replace(function, slot, grad)
+
+    def _replace(self, function: AnyHook | None, slot: int, grad: Tensor) -> None:
+        if slot in self.released:
+            with edits.blamed_on(function, self.call):
+                raise edits.BadEditError(
+                    self.call.inputs.paths[slot],
+                    "a new gradient, but the old one had to move on before the call's other "
+                    "gradients were known (after an in-place write, or across devices or threads). "
+                    "Edit it with register_grad_hook(inputs=True), on a module with no backward hook",
+                )
+        self.shares[slot] = grad
+
+
+def gradients_of(call: Call, running: Pass) -> CallGradients:
+    """The state of `call` in the running pass."""
+    gradients: CallGradients | None = running.notes.get(call)
+    if gradients is None:
+        new = CallGradients(call)
+        gradients = running.notes.setdefault(call, new)  # two devices may arrive at once
+        if gradients is new and call.hooks.has_backward:
+            running.unfinished[call.moment] = gradients
+        if call.has_nodes_from_worker:
+            workers.postpone_releases(running)
+        if is_grad_enabled():
+            call.has_second_order_graph = True
+            call.has_nodes_from_worker |= running.has_workers and get_ident() != call.thread
+    return gradients
+
+
+def run_grad_hooks(
+    call: Call, hooks: Sequence[GradientHook], path: str, given: Tensor
+) -> Tensor | None:
+    """Pass one gradient through some grad hooks. `None` if they leave it as it is."""
+    grad = given
+    for hook in hooks:
+        if (function := hook.function) is not None:
+            try:
+                result = function(call.owner(), path, grad)
+            except Exception as error:
+                note_hook(error, function, call.owner())
+                raise
+            if result is not None:
+                with edits.blamed_on(function, call):
+                    grad = edits.checked_gradient(path, grad, result)
+    return None if grad is given else grad
+
+
+# --- The hooks that `attach` puts on a call's nodes -------------------------------------------
+
+
+def on_output(call: Call, slot: int, nodes: Sequence[ArgumentNodes], grad: Tensor | None) -> None:
+    if grad is not None:
+        gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
+
+
+def before_output_node(
+    call: Call, slot: int, nodes: Sequence[ArgumentNodes], detour: Any, output: int, grads: Grads
+) -> None:
+    grad = grads[output]
+    if grad is not None and (detour is None or not detour.is_taken()):
+        gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
+
+
+def before_collect(call: Call, slot: int, grads: Grads) -> None:
+    gradients = gradients_of(call, current_pass())
+    gradients.stop_awaiting(slot)
+    if not (call.passed_through and gradients.is_found_elsewhere(slot)):
+        gradients.collect(slot, grads[0])
+
+
+def before_release(call: Call, slot: int, collects_too: bool, grads: Grads) -> Grads | None:
+    running = current_pass()
+    gradients = running.notes.get(call) or gradients_of(call, running)
+    if call.passed_through and gradients.is_found_elsewhere(slot):
+        return None
+    if collects_too:
+        gradients.collect(slot, grads[0])
+    share = gradients.release(slot, running)
+    return None if share is grads[0] else (share,)
+
+
+def _begin(call: Call, _: Grads) -> None:
+    gradients_of(call, current_pass())
+
+
+def _warn_late(subject: str) -> None:
+    warn(
+        f"Part of the gradient of {subject} arrived after the hooks had run, so they did not see "
+        "it. That can happen when a call spans devices or threads, or writes into an argument "
+        "under no_grad."
+    )

@@ -1,0 +1,91 @@
+"""The state of one backward pass."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch.autograd.graph import Node
+
+from hookkit._backward.nodes import TAG, walk
+from hookkit._torch.engine import (
+    after_backward_pass,
+    backward_pass_id,
+    backward_roots,
+    has_worker_threads,
+    metadata_of,
+)
+
+Edge = tuple[Node, int]
+"""One tensor's place in the graph: the node that made it, and which of its outputs it is."""
+
+
+class Graph:
+    """The graph of the running pass, with its edges reversed."""
+
+    def __init__(self) -> None:
+        self.nodes = [*walk(backward_roots(), lambda node: True)]
+        self._by_tag = {metadata_of(node).get(TAG): node for node in self.nodes}
+        self._users: dict[Edge, list[tuple[Node, int]]] = {}
+        for node in self.nodes:
+            for position, (below, output) in enumerate(node.next_functions):
+                if below is not None:
+                    self._users.setdefault((below, output), []).append((node, position))
+
+    def find(self, tag: int) -> Node | None:
+        """The node with this tag, if the pass includes it."""
+        return self._by_tag.get(tag)
+
+    def users(self, edge: Edge) -> list[tuple[Node, int]]:
+        """Each operation that read a tensor, and as which of its inputs."""
+        return self._users.get(edge, [])
+
+
+class Pass:
+    """Whatever hooks keep during one pass.
+
+    Only the engine holds it, as the callback for the end of the pass. So it is freed when the pass
+    ends or fails, and no later pass can find stale gradients.
+    """
+
+    def __init__(self) -> None:
+        self.has_workers = has_worker_threads()
+        self.notes: dict[object, Any] = {}
+        self.unfinished: dict[int, Callable[[], None]] = {}
+        """What remains to be done at the end, latest first. A call's key is its moment."""
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Read only when a gradient may have gone around one of our nodes."""
+        return Graph()
+
+    def __call__(self) -> None:
+        while self.unfinished:
+            for moment in sorted(self.unfinished, reverse=True):
+                if (finish := self.unfinished.pop(moment, None)) is not None:
+                    finish()
+
+    def after_all_hooks(self, finish: Callable[[], None]) -> None:
+        """Run `finish` at the very end of the pass."""
+        self.unfinished[-id(finish)] = finish
+
+
+_running: dict[int, weakref.ref[Pass]] = {}
+_MOST_KEPT = 8
+
+
+def current_pass() -> Pass:
+    reference = _running.get(backward_pass_id()) or _begin()
+    return reference()  # type: ignore[return-value]
+
+
+def _begin() -> weakref.ref[Pass]:
+    if len(_running) > _MOST_KEPT:
+        for key, reference in [*_running.items()]:
+            if reference() is None:
+                _running.pop(key, None)
+    new = Pass()
+    after_backward_pass(new)
+    return _running.setdefault(backward_pass_id(), weakref.ref(new))  # devices may race

@@ -1,0 +1,15 @@
+"""What in-place writes need.
+
+Autograd records a write through a view on the view's *base*, so the gradient goes around the
+view's own node, and any hook on that:
+
+    y = linear(x)    # a view of the matmul's result    Addmm <- View          (our hook is on View)
+    y.relu_()        # recorded on the base             Addmm <- CopySlices    (View is never run)
+
+    written_arguments  `forward` wrote into one of the views that it was given
+    written_outputs    someone writes into an output that is a view
+    kept_aliases       a view of ours outlives the call, and one of the two names is reshaped
+    argument           an argument's views, and what they looked like before `forward`
+    counter            counts the writes to some memory
+    region             a view's part of its base's gradient
+"""

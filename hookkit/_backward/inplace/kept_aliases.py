@@ -1,0 +1,113 @@
+"""Telling the user when a view of ours and the tensor that it stands for have come apart.
+
+    y = identity(h)      # with a grad hook, y is a view of h. Without, it is h
+    y.unsqueeze_(0)      # reshapes y alone
+
+A write to the data shows through both names, but a change of shape does not. Nor does anything
+carry over to or from the stand-in for a tensor that has no views. Nothing calls us when that
+happens, so we look when the gradient comes by, and when the view is freed.
+"""
+
+from __future__ import annotations
+
+import weakref
+from sys import getrefcount
+from typing import Any
+
+from torch import Tensor
+
+from hookkit._backward.call import Call, now, public_path
+from hookkit._backward.collect.chain import chain_at
+from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.inplace.counter import witness_of
+from hookkit._backward.inplace.region import Layout
+from hookkit._backward.nodes import nodes_of
+from hookkit._errors import describe, warn
+from hookkit._torch.checkpoints import allow_second_unpack
+from hookkit._torch.engine import node_number
+from hookkit._torch.tensors import base_of, in_func_transform, is_held_by_others, version_of
+
+REMEDY = "Make that write out of place, or clone the output before it."
+
+
+def is_kept(argument: Argument) -> bool:
+    """Whether `forward` may have stored the view that it was given. A wrong yes costs only time.
+
+    `outer` is held just as `inner` is, but for the call's arguments and any node that saved it.
+    """
+    others = getrefcount(argument.inner) - getrefcount(argument.outer)
+    return others > 1 and (others > 2 or not is_held_by_others(argument.inner))
+
+
+def watch(original: Tensor, alias: Tensor, call: Call, path: str) -> None:
+    """`alias` stands for `original`, at `path` of a call, and outlives that call."""
+    allow_second_unpack()
+    base = base_of(alias)
+    if base is None:
+        if not original.is_leaf and not in_func_transform():
+            check = _WriteCheck(original, call, path)
+            for layer, node in nodes_of(alias):
+                chain_at(node, layer.output_nr, layer).append((now(), check))
+    elif (node := base.grad_fn) is not None and not in_func_transform():  # a leaf keeps its shape
+        shapes = _ShapeCheck(alias, _on_freed)
+        shapes.begin(original, alias, base, call, path)
+        _live[id(shapes)] = shapes
+        chain_at(node, base.output_nr, base).append((now(), shapes.check))
+
+
+class _WriteCheck:
+    """For an `unlinked_alias`, which any later write cuts off from the original."""
+
+    def __init__(self, original: Tensor, call: Call, path: str) -> None:
+        self._witness, self._call, self._path = witness_of(original), call, path
+        self._version = version_of(self._witness)
+
+    def __call__(self, grad: Tensor) -> None:
+        if version_of(self._witness) != self._version:
+            warn(
+                f"{self._call.name_of(self._path)} stands for a tensor that has no views (a sparse or "
+                f"nested one), and one of the two was later written in place, which the other "
+                f"missed. {REMEDY}"
+            )
+
+
+class _ShapeCheck(weakref.ref[Any]):
+    """A weak reference to our view."""
+
+    __slots__ = ("_base", "_layout", "_module", "_number", "_original", "_path", "_version")
+
+    def begin(self, original: Tensor, alias: Tensor, base: Any, call: Call, path: str) -> None:
+        self._original, self._base = weakref.ref(original), weakref.ref(base)
+        self._layout, self._version = Layout.of(alias), version_of(alias)
+        self._number = node_number(base.grad_fn)
+        # Not the call: it holds its module, which may hold the view, and `_live` holds this.
+        self._module = weakref.ref(call.owner())
+        self._path: str | None = path
+
+    def check(self, _: object = None) -> None:
+        base = self._base()
+        if base is None or version_of(base) == self._version or self._path is None:
+            return
+        if self._module() is None:  # nobody is left to be misled
+            return
+        layouts = [Layout.of(tensor) for tensor in (self(), self._original()) if tensor is not None]
+        if len(layouts) == 2:
+            is_apart = layouts[0] != layouts[1]
+        else:  # reshaping a view leaves no node on its base, unlike a write to its data
+            has_no_node = base.grad_fn is not None and node_number(base.grad_fn) == self._number
+            is_apart = has_no_node or any(layout != self._layout for layout in layouts)
+        if is_apart:
+            path, self._path = public_path(self._module(), self._path), None
+            warn(
+                f"{path!r} of {describe(self._module())} is a view that stands for another tensor, "
+                "and one of the two may have been reshaped in place (as by unsqueeze_ or t_), "
+                "which the other missed. Reshape out of place."
+            )
+
+
+_live: dict[int, _ShapeCheck] = {}  # a weak reference calls back only while it exists itself
+
+
+def _on_freed(shapes: _ShapeCheck) -> None:
+    del _live[id(shapes)]
+    shapes.check()

@@ -1,0 +1,238 @@
+"""Following the gradient of an argument that `forward` wrote into.
+
+    def forward(x):          h's node <- release <- collect      (never run)
+        return x.relu_()     h's node <- CopySlices <- the caller's uses
+
+Autograd records the write on the argument's base, with an edge straight to the base's old node and
+around both of our views. The graph of the call is complete by now, so we can find that *stray
+edge*. Its gradient is taken off it, and goes out through the argument's own release.
+
+For that the release has to be in the pass. So the output is made to depend on it, by adding a zero
+that was computed from the view's old node:
+
+    h's node <- release <- zero <- later node <- the caller's uses
+    h's node <- CopySlices <-------'
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from hookkit._backward.call import Call
+from hookkit._backward.collect.gradients import (
+    ArgumentNodes,
+    before_collect,
+    before_release,
+    gradients_of,
+)
+from hookkit._backward.collect.passes import current_pass
+from hookkit._backward.collect.totals import LATER
+from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.inplace.region import Layout, Region
+from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
+from hookkit._backward.nodes import (
+    Grads,
+    can_rebase,
+    first_inputs,
+    nodes_of,
+    tag_of,
+    unseen_write,
+    walk,
+)
+from hookkit._errors import warn
+from hookkit._torch.checkpoints import allow_second_unpack
+from hookkit._torch.engine import ALIAS, is_latest, leaf_of, metadata_of, node_number, will_run
+from hookkit._torch.tensors import base_of, layers_of, set_versions
+
+
+def follow(
+    call: Call,
+    written: Sequence[Argument],
+    nodes: Sequence[ArgumentNodes],
+    outputs: dict[int, Tensor],
+    start: int,
+) -> tuple[dict[int, Tensor], set[int]]:
+    """Hook the written arguments. `start` is the number of the call's first node.
+
+    Gives the output's tensors by slot, and the slots at which a written argument is returned.
+    """
+    allow_second_unpack()
+    tops = [*{argument.slot: argument for argument in reversed(written)}.values()]
+    _warn_of_shared_memory(call, tops)
+    regions = [
+        a.base is not None and Region(Layout.of(a.outer_view), Layout.of(a.base)) for a in written
+    ]
+    ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
+    reshaped = [argument for argument in tops if _carry_back(argument)]
+    returned = {id(tensor) for tensor in outputs.values()}
+    ends += _nodes_of_all([each.original for each in reshaped if id(each.inner) in returned])
+    for argument, region in zip(written, regions, strict=True):
+        argument.collect.register_prehook(partial(before_collect, call, argument.slot))
+        argument.release.register_prehook(partial(_before_release, call, argument.slot))
+        if region and region.is_separable():
+            _reroute(call, argument, nodes, region, ends, start)
+        elif region:
+            _warn_inexact(call, argument, "is an expanded or reinterpreted view")
+
+    # The caller may go on with either name, so they must be one object, as without hooks.
+    own = {id(a.inner): a.original for a in tops if a.has_new_history() or a in reshaped}
+    if call.hooks.has_backward:
+        for argument in tops:
+            _tie_to_release(argument, [*outputs.values()], start)
+    renewed = {slot for slot, tensor in outputs.items() if id(tensor) in own}
+    return {slot: own.get(id(tensor), tensor) for slot, tensor in outputs.items()}, renewed
+
+
+def _carry_back(argument: Argument) -> bool:
+    """Repeat on the caller's tensor what only ours has undergone. True if that is a reshape."""
+    if base_of(layers_of(argument.outer)[-1]) is None:  # an `unlinked_alias`
+        with torch.set_grad_enabled(argument.has_new_history()), unseen_write(argument.original):
+            argument.original.copy_(argument.inner)
+        return False
+    layout = Layout.of(argument.inner)
+    if layout == Layout.of(argument.outer):
+        return False
+    with unseen_write(argument.original):
+        argument.original.as_strided_(layout.size, layout.stride, layout.offset)
+    return True
+
+
+def _reroute(
+    call: Call,
+    argument: Argument,
+    nodes: Sequence[ArgumentNodes],
+    region: Region,
+    ends: Sequence[Node],
+    start: int,
+) -> None:
+    own = argument.slot, argument.collect, argument.release
+    for node, position in _stray_edges(ends, argument, start):
+        node.register_hook(partial(_divert, call, own, nodes, region, position))
+        rerouting = Rerouting(start, _views_below(argument.release))
+        metadata_of(node).setdefault(REROUTED, []).append(rerouting)
+    if argument.base_node is not None:
+        recover = partial(_recover, call, argument.slot, region, argument.base_output)
+        argument.base_node.register_prehook(recover)
+
+
+def _nodes_of_all(tensors: Sequence[Tensor | None]) -> list[Node]:
+    return [node for tensor in tensors if tensor is not None for _, node in nodes_of(tensor)]
+
+
+def _stray_edges(ends: Sequence[Node], argument: Argument, start: int) -> list[tuple[Node, int]]:
+    """The edges that lead from inside the call to the base's old node."""
+
+    def is_old_base(node: Node | None, output: int) -> bool:
+        if argument.base_node is None:
+            return leaf_of(node) is argument.base
+        return node is argument.base_node and output == argument.base_output
+
+    def is_inside(node: Node) -> bool:
+        return node_number(node) >= start and node is not argument.base_node
+
+    return [
+        (node, position)
+        for node in walk(ends, is_inside)
+        for position, edge in enumerate(node.next_functions)
+        if is_old_base(*edge)
+    ]
+
+
+def _views_below(release: Node) -> list[int]:
+    """The tags of the release and of each node below it that stands for the same tensor."""
+    found = []
+    for node in first_inputs(release):
+        found.append(tag_of(node))
+        if node.name() != ALIAS:
+            break
+    return found
+
+
+def _tie_to_release(argument: Argument, outputs: Sequence[Tensor], start: int) -> None:
+    """Put the release into each pass through an output that depends on the write.
+
+    Without it, hooks would have to run at the write, before the parameters have their gradients.
+    """
+    base = argument.base
+    if base is None or not can_rebase(base) or not argument.has_new_history():
+        return
+    tied = [base if output is argument.inner else output for output in outputs]
+    tied = [t for t in tied if can_rebase(t) and _stray_edges(_nodes_of_all([t]), argument, start)]
+    unused = [is_latest(tensor.grad_fn) for tensor in tied]  # type: ignore[arg-type]
+    with unseen_write(argument.outer):
+        set_versions((argument.outer,), (argument.version,))  # so that it keeps its old node
+        zero = argument.outer[None][:0].sum()
+    for tensor, is_unused in zip(tied, unused, strict=True):
+        with unseen_write(tensor):
+            tensor[None][:0].add_(zero.real.to(tensor))
+        metadata_of(tensor.grad_fn)[LATER] = not is_unused  # type: ignore[arg-type]
+
+
+# --- In backward ------------------------------------------------------------------------------
+
+
+def _divert(
+    call: Call,
+    own: ArgumentNodes,
+    nodes: Sequence[ArgumentNodes],
+    region: Region,
+    position: int,
+    grads: Grads,
+    _: Grads,
+) -> Grads | None:
+    """After the node of a stray edge: take the argument's part off that edge."""
+    grad, (slot, _collect, release) = grads[position], own
+    if grad is None:
+        return None
+    running = current_pass()
+    gradients, part = gradients_of(call, running), region.take(grad)
+    if not (gradients.outputs or gradients.shares or gradients.released):
+        gradients.expect(nodes)
+    if not gradients.collect(slot, part):
+        return None
+    # With no release to come in this pass, this edge is the share's only way out.
+    left = torch.zeros_like(part) if will_run(release) else gradients.release(slot, running)
+    assert left is not None
+    return (*grads[:position], region.put(grad, left), *grads[position + 1 :])
+
+
+def _before_release(call: Call, slot: int, grads: Grads) -> Grads | None:
+    """The share takes the place of what the release was given. With none, a tie's zero goes too."""
+    result = before_release(call, slot, False, grads)
+    if result is not None and grads[0] is None:  # autograd lets no hook replace `None`
+        current_pass().notes[call, slot] = result[0]
+        return None
+    return result
+
+
+def _recover(call: Call, slot: int, region: Region, output: int, grads: Grads) -> Grads | None:
+    """Before the base's old node: hand it a share that could not go out through its release."""
+    share, grad = current_pass().notes.pop((call, slot), None), grads[output]
+    if share is None or grad is None:
+        return None
+    warn(
+        f"The gradient of {call.name_of(call.inputs.paths[slot])} comes only through an in-place "
+        "write, and the hooks of earlier and enclosing modules missed it. Write out of place."
+    )
+    grad = grad + region.put(torch.zeros_like(grad), share)
+    return (*grads[:output], grad, *grads[output + 1 :])
+
+
+def _warn_of_shared_memory(call: Call, written: Sequence[Argument]) -> None:
+    bases = [id(argument.base) for argument in written]
+    for argument in reversed(written):
+        if argument.base is not None and bases.count(id(argument.base)) > 1:
+            _warn_inexact(call, argument, "shares memory with another argument")
+            return
+
+
+def _warn_inexact(call: Call, argument: Argument, reason: str) -> None:
+    warn(
+        f"{call.name_of(call.inputs.paths[argument.slot])} {reason}, and forward wrote into that "
+        "memory, so hooks cannot tell its gradient apart. Pass a clone, or write out of place."
+    )

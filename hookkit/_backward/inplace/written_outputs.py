@@ -1,0 +1,367 @@
+"""Finding the gradient of an output that is a view, when its memory is written.
+
+    y = linear(x)    # a view of the matmul's result    Addmm <- View          (our hook is on View)
+    y.relu_()        # recorded on the base             Addmm <- CopySlices    (View is never run)
+
+So we listen at the base too, and each pass decides which of the two places has the gradient.
+
+The same is needed when the call itself wrote into an argument that is a view, and returns it. The
+caller may go on with another name for that memory, as a hooked parent does: it hands its caller the
+tensor that it was given, and not the view that its child got.
+
+    parent(h)        # Sequential(ReLU(inplace=True))   CopySlices <- AsStrided   (the child's output)
+                                                        CopySlices <- the caller's uses of h
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from hookkit._backward.call import Call, now
+from hookkit._backward.collect.chain import Listener, chain_at
+from hookkit._backward.collect.gradients import ArgumentNodes, gradients_of, on_output
+from hookkit._backward.collect.passes import Edge, Graph, current_pass
+from hookkit._backward.collect.totals import LATER, has_total, listen_to_total
+from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.inplace.counter import witness_of
+from hookkit._backward.inplace.kept_aliases import REMEDY
+from hookkit._backward.inplace.region import Layout, Region
+from hookkit._backward.nodes import Layers, can_view, first_inputs, tag_of
+from hookkit._errors import HookError, describe, warn
+from hookkit._torch.engine import (
+    ALIAS,
+    COMPILED_GRAPH,
+    RENEWED_VIEW,
+    WRITE_THROUGH_VIEW,
+    leaf_of,
+    metadata_of,
+    next_node_number,
+    node_number,
+    will_run,
+)
+from hookkit._torch.tensors import base_of, has_own_kernels, version_of
+
+REROUTED = "hookkit.rerouted"
+"""On a write whose gradient `written_arguments` sends through views: a `Rerouting` for each call."""
+
+
+class Rerouting(NamedTuple):
+    call_start: int
+    views: list[int]
+    """The tags of the views that the gradient is sent through."""
+
+
+class Leaving(Protocol):
+    """What is needed of the call that is ending. It is an `OpenCall`."""
+
+    call: Call
+    start: int
+    end: int
+    arguments: Sequence[Argument]
+    nodes: Sequence[ArgumentNodes]
+    view_detours: Sequence[tuple[Tensor, Any]]
+
+
+def node_of_value(view: Tensor, node: Node) -> Node | None:
+    """The node that gave a view its value. Its renewal, at the next use after a write, gives none."""
+    return base_of(view).grad_fn if node.name() == RENEWED_VIEW else node  # type: ignore[union-attr]
+
+
+def prepare(
+    leaving: Leaving,
+    slot: int,
+    tensor: Tensor,
+    view: Tensor,
+    node: Node,
+    run_hooks: Listener | None,
+) -> ViewDetour | None:
+    """Listen at the base of `view`, a layer of `tensor`. `run_hooks` runs the call's grad hooks."""
+    call, base = leaving.call, base_of(view)
+    if (
+        base is None
+        or not can_view(view)
+        or not (run_hooks or leaving.nodes or call.hooks.has_backward)
+    ):
+        return None
+    base_node = base.grad_fn
+    if base_node is None:  # a hook on a leaf would outlive the graph
+        return LeafViewDetour(leaving, slot, tensor, view, node, base, [*first_inputs(node)][-1])
+    detour = ViewDetour(leaving, slot, tensor, view, node, base, base_node)
+    leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
+    if detour.first_version and _is_written_argument(leaving, node, base_node):
+        detour.has_any_name = True
+    chain = chain_at(base_node, base.output_nr, base)
+    is_new = node_number(base_node) >= leaving.start
+    if call.hooks.has_backward:
+        # An older base lies below the arguments' nodes, so its hook must not hold them.
+        arrive = partial(on_output, call, slot, leaving.nodes if is_new else ())
+        chain.append((now(), partial(detour.at_base, arrive)))
+    if run_hooks is not None and detour.has_any_name:
+        listen_to_total(base, base_node, partial(detour.at_base, run_hooks))
+    elif run_hooks is not None:
+        chain.append((now(), partial(detour.at_base, run_hooks)))
+    if leaving.arguments and not is_new:
+        _follow_argument(leaving, node, base, detour)
+    return detour
+
+
+_MOST_REMEMBERED = 64
+
+
+def _is_written_argument(leaving: Leaving, node: Node, base_node: Node) -> bool:
+    """Whether the call wrote through this view, into memory that is older than the call."""
+    made = range(leaving.start, next_node_number())
+    if node.name() != RENEWED_VIEW or node_number(base_node) not in made:
+        return False
+    if leaving.call.hooks.has_backward and LATER not in metadata_of(base_node):
+        return False  # at the write itself, uses inside the call would count as from outside
+    for below in first_inputs(base_node):
+        if node_number(below) not in made:
+            return True
+        if below.name() != WRITE_THROUGH_VIEW and LATER not in metadata_of(below):
+            return False
+    return True
+
+
+def note_second_name(leaving: Leaving, layers: Layers) -> None:
+    """The caller gets our view in place of a base, whose other views were returned too."""
+    for layer, _ in layers:
+        for base, detour in leaving.view_detours:
+            detour.base_has_alias |= base is layer
+
+
+def _follow_argument(leaving: Leaving, node: Node, base: Tensor, detour: ViewDetour) -> None:
+    """A write into a returned view of an argument leads around the argument's nodes as well."""
+    first_old = next((n for n in first_inputs(node) if node_number(n) < leaving.start), None)
+    argument = next((each for each in leaving.arguments if each.collect is first_old), None)
+    if argument is not None and argument.base is base and not argument.was_written():
+        call, slot = leaving.call, argument.slot
+        call.passed_through = {
+            **call.passed_through,
+            slot: [*call.passed_through.get(slot, ()), detour],
+        }
+        region = Region(Layout.of(argument.view), detour.region.base)
+        listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
+        chain_at(base.grad_fn, base.output_nr, base).append((call.moment, listener))
+
+
+def _share_at_base(call: Call, slot: int, argument: Region, grad: Tensor) -> Tensor | None:
+    """The argument's share is what the base got where the returned views lie."""
+    running = current_pass()
+    gradients = gradients_of(call, running)
+    if slot in gradients.released:
+        return None
+    if not argument.is_separable():
+        warn(f"{call.name_of(call.inputs.paths[slot])} {_LOSS}")
+        return None
+    zeros = torch.zeros_like(grad)
+    ours, rest = zeros, grad
+    for detour in call.passed_through[slot]:
+        if isinstance(detour, ViewDetour) and detour.is_taken():
+            part = detour.region.take(grad)
+            ours = detour.region.put(ours, part)
+            rest = detour.region.put(rest, torch.zeros_like(part))
+    share = argument.take(ours)
+    gradients.stop_awaiting(slot)
+    gradients.collect(slot, share)
+    edited = gradients.release(slot, running)
+    return None if edited is None or edited is share else rest + argument.put(zeros, edited)
+
+
+class Route(Enum):
+    DIRECT = auto()
+    """All of the gradient passes the view's node."""
+    BASE = auto()
+    """It is the view's part of the base's gradient."""
+    MIXED = auto()
+    """It is at the base, summed with that of other uses of the base."""
+    LATE = auto()
+    """It is at the base, which it reaches after the hooks of an enclosing call."""
+
+
+_FLAWS = {
+    Route.MIXED: (
+        "shares memory with a tensor that has other uses, and that memory was later written in "
+        "place, so autograd adds their gradients together. Hooks see their sum"
+    ),
+    Route.LATE: (
+        "shares memory with an argument of an enclosing module, which later wrote into it. Hooks "
+        "see that argument's gradient, after the hooks of the enclosing module"
+    ),
+}
+_LOSS = (
+    "is a view whose memory was later written in place. Hooks miss the gradient of its uses after "
+    f"that write. {REMEDY}"
+)
+
+
+class ViewDetour:
+    """The way around one view's node. Little is done here until a pass finds that it was written."""
+
+    has_any_name = False
+    """The call wrote into it as an argument, so uses under any name are uses of the output."""
+    base_has_alias = False
+    """The caller got our view in place of the base, so a write through either looks alike."""
+
+    def __init__(
+        self,
+        leaving: Leaving,
+        slot: int,
+        tensor: Tensor,
+        view: Tensor,
+        node: Node,
+        base: Tensor,
+        base_node: Node,
+    ) -> None:
+        self._owner, self._path = leaving.call.owner, leaving.call.outputs.paths[slot]
+        self._call_start, self._returned = leaving.start, next_node_number()
+        self.region = tuple.__new__(Region, (Layout.of(view), Layout.of(base)))
+        self._witness = witness_of(tensor)
+        self.first_version = version_of(self._witness)
+        self._is_plain = type(view) is Tensor or not has_own_kernels(view)
+        self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
+        self._base_output = base.output_nr
+
+    def is_taken(self) -> bool:
+        """Whether, in this pass, the gradient is to be found at the base."""
+        if version_of(self._witness) == self.first_version and not self.has_any_name:
+            return False
+        return self._route() is not Route.DIRECT
+
+    def unless_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
+        """At the view's node."""
+        return None if self.is_taken() else listener(grad)
+
+    def if_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
+        """At the base's node."""
+        edited = listener(grad) if self.is_taken() else None
+        if edited is not None and (flaw := _FLAWS.get(self._route())):
+            raise HookError(f"{self._name()} {flaw}, and cannot edit it. {REMEDY}")
+        return edited
+
+    def at_base(self, listener: Listener, grad: Tensor) -> Tensor | None:
+        """The same for a listener to the view's own gradient."""
+        return self.if_taken(partial(self._on_part, listener), grad) if self.is_taken() else None
+
+    def _on_part(self, listener: Listener, grad: Tensor) -> Tensor | None:
+        edited = listener(self.region.take(grad))
+        return None if edited is None else self.region.put(grad, edited)
+
+    def _name(self) -> str:
+        return f"{self._path!r} of {describe(self._owner())}"
+
+    def _writes(self) -> int:
+        return version_of(self._witness) - self.first_version
+
+    def _route(self) -> Route:
+        running = current_pass()
+        if self not in running.notes:
+            running.notes[self] = self._find_route(running.graph)
+        route: Route = running.notes[self]
+        return route
+
+    def _find_route(self, graph: Graph) -> Route:
+        base = graph.find(self._base_tag)
+        if base is None:  # the graph could not be read
+            return self._lose()
+        edge, separable = (base, self._base_output), self.region.is_separable()
+        if self.has_any_name and separable:
+            view = graph.find(self._view_tag)
+            is_alone = all(user is view for user, _ in _users(graph, edge)) and has_total(*edge)
+            return Route.DIRECT if is_alone or not will_run(base) else Route.BASE
+        # A compiled graph that writes into one of two aliases reads both from their base.
+        users = [node for node, _ in _users(graph, edge)]
+        compiled = any(node.name() == COMPILED_GRAPH and self._is_later(node) for node in users)
+        if separable and self._is_plain and not compiled and not self._is_gone_around(graph, edge):
+            return Route.DIRECT
+        if not separable or leaf_of(base) is not None:
+            return self._lose()
+        if any(map(self._is_write_of_enclosing_call, users)):
+            route = Route.LATE
+        elif compiled or self.base_has_alias or not self._is_only_use(graph, edge):
+            route = Route.MIXED
+        else:
+            return Route.BASE
+        warn(f"{self._name()} {_FLAWS[route]}. {REMEDY}")
+        return route
+
+    def _lose(self) -> Route:
+        if self._writes():
+            warn(f"{self._name()} {_LOSS}")
+        return Route.DIRECT
+
+    def _is_gone_around(self, graph: Graph, base: Edge) -> bool:
+        """Whether any view of this memory took part in a write, or was used after one."""
+        versions = [base]
+        for writes_left in range(self._writes(), -1, -1):
+            # An in-place operation has the old value as its first input.
+            users = [n for edge in versions for n, at in _users(graph, edge) if at == 0]
+            users = [n for n in users if self._is_later(n) and not self._is_rerouted(graph, n)]
+            names = {node.name() for node in users}
+            if RENEWED_VIEW in names or (writes_left and WRITE_THROUGH_VIEW in names):
+                return True
+            versions = [(node, 0) for node in dict.fromkeys(users)]
+        return False
+
+    def _is_later(self, node: Node) -> bool:
+        """Whether a node was made after the call. A write has the number of the node inside it."""
+        return node_number(node) >= self._returned or node.name() == WRITE_THROUGH_VIEW
+
+    def _is_rerouted(self, graph: Graph, write: Node) -> bool:
+        """Whether a later call that was given this view sends the write's gradient through it."""
+        return any(
+            graph.find(views[0]) is not None and self._view_tag in views
+            for _, views in metadata_of(write).get(REROUTED, ())
+        )
+
+    def _is_write_of_enclosing_call(self, user: Node) -> bool:
+        reroutings = metadata_of(user).get(REROUTED, ())
+        return self._is_later(user) and any(r.call_start <= self._call_start for r in reroutings)
+
+    def _is_only_use(self, graph: Graph, base: Edge) -> bool:
+        """Whether all of the base's gradient comes from the view's node and from one write."""
+        view = graph.find(self._view_tag)
+        between = list(takewhile(lambda node: node is not base[0], first_inputs(view)))
+        if between and between[-1].next_functions[:1] != (base,):
+            return False
+        if any(map(self._is_callers_view, between)):
+            return False  # the write may have gone through that view, and not through ours
+        edges = [base, *((node, 0) for node in between[1:])]
+        others = [node for edge in edges for node, _ in _users(graph, edge) if node not in between]
+        return len(others) <= 1
+
+    def _is_callers_view(self, node: Node) -> bool:
+        return node.name() != ALIAS and node_number(node) < self._call_start
+
+
+class LeafViewDetour(ViewDetour):
+    """For a view of a leaf, such as a weight. Only `no_grad` code can write into one."""
+
+    def __init__(
+        self, leaving: Leaving, slot: int, tensor: Tensor, view: Tensor, *rest: Any
+    ) -> None:
+        self._view = weakref.ref(view)
+        super().__init__(leaving, slot, tensor, view, *rest)
+
+    def __del__(self) -> None:
+        # We live as long as the view's node. A view that outlives it has been given a new one.
+        if self._view() is not None:
+            self._lose()
+
+
+def _users(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
+    """The users of a tensor, looking through the later nodes that we gave that same tensor."""
+    found = []
+    for node, position in graph.users(edge):
+        is_ours = position == 0 and LATER in metadata_of(node) and node.name() != ALIAS
+        found += _users(graph, (node, 0)) if is_ours else [(node, position)]
+    return found

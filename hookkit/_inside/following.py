@@ -1,0 +1,164 @@
+"""The hooks that put a module's calls under a mode. All tools on one module share them.
+
+An around hook, inside any others, runs `forward` under the mode. Each child gets a pair of hooks
+that take the mode away for the child's call, so that it runs as fast as ever and keeps any fused
+path. Whether an operation counts does not depend on those: see `ownership`.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from hookkit._adapters import Spent, TemporaryHook
+from hookkit._around import AroundEntry
+from hookkit._handle import remove_hook
+from hookkit._inside.operations import FollowedCall
+from hookkit._inside.ownership import is_plain
+from hookkit._inside.requests import Client, Request
+from hookkit._register import add_around_hook, free_id, open_tables, temporary_id
+from hookkit._tables import lock
+from hookkit._torch.dynamo import always_eager
+from hookkit._torch.operations import insert_mode, remove_mode
+from hookkit._torch.tables import has_forward
+from hookkit._types import AnyHook
+
+
+def follow(module: nn.Module, client: Client, at_end: list[Callable[[], object]]) -> None:
+    """Serve `client` in each call of `module`, until what this adds to `at_end` is run."""
+    with lock:
+        follower = _followers.get(module) or _Follower(module)
+        at_end.append(partial(follower.drop, client))
+        follower.add(client)
+
+
+_followers: dict[nn.Module, _Follower] = {}
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.open: list[FollowedCall] = []
+
+
+_calls = _Calls()
+
+
+class _Hook(TemporaryHook):
+    __slots__ = ("follower",)
+    follower: _Follower
+
+    @property
+    def __name__(self) -> str:
+        return "+".join(dict.fromkeys(client.tool for client in self.follower.clients))
+
+    def adopt(self, spent: Spent) -> None:
+        self.follower.copies.append(spent)
+
+
+class _Around(_Hook):
+    __slots__ = ()
+
+    def __call__(self, *_: object) -> None:
+        raise NotImplementedError  # `for_call` gives what runs
+
+    def for_call(self, module: nn.Module) -> AnyHook | None:
+        requests: list[Request] = []
+        for client in self.follower.clients:
+            for request in client.requests():
+                request.client = client
+                requests.append(request)
+        return _Run(requests) if requests else None
+
+
+class _Run:
+    """The around hook for one call."""
+
+    may_return_none = True
+
+    def __init__(self, requests: list[Request]) -> None:
+        self._requests = requests
+
+    @always_eager
+    def __call__(self, module: nn.Module, forward: AnyHook, /, *args: Any, **kwargs: Any) -> Any:
+        call = FollowedCall(module, self._requests)
+        _calls.open.append(call)
+        try:
+            return call.run(forward, args, kwargs)
+        finally:
+            _calls.open.remove(call)
+
+
+class _BeforeChild(_Hook):
+    __slots__ = ()
+
+    @always_eager
+    def __call__(self, child: nn.Module, *_: object) -> None:
+        call = _calls.open[-1] if _calls.open else None
+        if call is not None and call.away is None and call.module is not child:
+            if call.attention is None or not is_plain(child):
+                call.away = child, remove_mode(call)
+
+
+class _AfterChild(_Hook):
+    __slots__ = ()
+
+    @always_eager
+    def __call__(self, child: nn.Module, *_: object) -> None:
+        call = _calls.open[-1] if _calls.open else None
+        if call is not None and call.away is not None and call.away[0] is child:
+            (_, below), call.away = call.away, None
+            if below is not None:
+                insert_mode(call, below)
+
+
+class _Follower:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.clients: list[Client] = []
+        self.copies: list[Spent] = []
+        self._hooks: list[_Hook] = []
+
+    def add(self, client: Client) -> None:
+        self.clients = sorted([*self.clients, client], key=attrgetter("rank"))
+        if not self._hooks:
+            _followers[self.module] = self
+            tables = open_tables(self.module)
+            entry = AroundEntry(around := self._new(_Around, tables, free_id(tables)))
+            entry.is_innermost = True
+            add_around_hook(self.module, tables, around.key, entry)
+            for child in dict.fromkeys(_called_children(self.module)):
+                tables = open_tables(child)
+                key = temporary_id(tables)
+                pair = self._new(_BeforeChild, tables, key), self._new(_AfterChild, tables, key)
+                tables.add(key, *pair, forward_always=True)
+
+    def _new(self, cls: Any, tables: Any, key: int) -> Any:
+        hook = cls()
+        hook.follower, hook.tables, hook.key = self, tables, key
+        self._hooks.append(hook)
+        return hook
+
+    def drop(self, client: Client) -> None:
+        with lock:
+            self.clients = [other for other in self.clients if other is not client]
+            if not self.clients:
+                _followers.pop(self.module, None)
+                while self._hooks:
+                    hook = self._hooks.pop()
+                    remove_hook(hook.tables, hook.key)
+                while self.copies:
+                    self.copies.pop()()
+
+
+def _called_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if not has_forward(child):
+            yield from _called_children(child)
+        elif not isinstance(child, ScriptModule):
+            yield child

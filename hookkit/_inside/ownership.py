@@ -1,0 +1,113 @@
+"""Whether an operation is a `forward`'s own.
+
+The mode also sees what hooks, children and hookkit compute meanwhile. Counting any of that would
+shift the numbers whenever someone adds a hook, so the frames in between are looked at.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from enum import Enum, auto
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from hookkit import _around, _module, _pipeline
+from hookkit._errors import OWN_FOLDER
+from hookkit._inside.requests import Source
+from hookkit._torch.checkpoints import Recomputation, is_checkpoint_frame, is_function_forward
+from hookkit._torch.tables import children_of, is_call_frame, weights_under
+
+
+class Owner(Enum):
+    FORWARD = auto()
+    """The module's `forward`, or a function that it calls."""
+    PLAIN_CHILD = auto()
+    """A child with no weights or children, such as a `Softmax`. It may be part of an attention."""
+    OTHER = auto()
+
+
+class Origin(NamedTuple):
+    owner: Owner
+    source: Source
+    in_checkpoint: bool
+    """Whether it is in a checkpointed region that the `forward` itself began."""
+
+
+# Our code that only passes a call or an operation on.
+_PASSING_ON = {
+    _around.__file__,
+    _module.__file__,
+    *(
+        os.path.join(os.path.dirname(__file__), f"{name}.py")
+        for name in ("following", "operations")
+    ),
+}
+_DISPATCH = "__torch_function__", "handle_torch_function"
+
+
+def is_plain(module: nn.Module) -> bool:
+    return not children_of(module) and next(weights_under(module), None) is None
+
+
+def origin_of(module: nn.Module, start: FrameType | None) -> Origin:
+    """Of the operation that the caller is handling. `start` is the frame that called `forward`."""
+    frame: FrameType | None = sys._getframe(1)
+    site = below = None
+    last_called: Any = None
+    owner, in_checkpoint, wrapper_follows = Owner.FORWARD, False, False
+    # A library's wrapper around `forward`, such as accelerate's, is a hook in all but name.
+    awaited = _wrapped_code(module) if start is not None else None
+    while frame is not None and frame is not start:
+        code = frame.f_code
+        is_ours = code.co_filename.startswith(OWN_FOLDER)
+        if code is Recomputation.__call__.__code__:
+            break
+        if is_call_frame(frame) or code.co_filename == _pipeline.__file__:
+            if (called := frame.f_locals.get("self")) is not last_called and below is not None:
+                owner = _owner_through(module, called, below.f_code, owner)
+            last_called = called  # one call has several such frames
+        elif is_ours and code.co_filename not in _PASSING_ON:
+            owner = Owner.OTHER
+        elif is_checkpoint_frame(frame):
+            in_checkpoint = True
+        elif code.co_name == "forward" and is_function_forward(frame):
+            owner = Owner.OTHER  # an edit in there would not reach its `backward`
+        elif site is None and not is_ours:
+            # torch's functions in Python, such as `F.softmax`, reach the mode through a helper.
+            site = None if wrapper_follows or code.co_name in _DISPATCH else frame
+            wrapper_follows = code.co_name == "handle_torch_function"
+        if owner is Owner.OTHER:
+            return _OTHER
+        awaited = None if code is awaited else awaited
+        below, frame = frame, frame.f_back
+    if site is None or awaited is not None:
+        return _OTHER
+    return Origin(owner, Source(site.f_code, site.f_lineno, site.f_lasti), in_checkpoint)
+
+
+_OTHER = Origin(Owner.OTHER, Source(origin_of.__code__, 0), False)
+
+
+def _owner_through(module: nn.Module, called: Any, running: CodeType, so_far: Owner) -> Owner:
+    """The operation comes from inside a call of the module `called`, which is running some code."""
+    if running is not _code_of(called.forward) and running.co_filename != _around.__file__:
+        return Owner.OTHER  # one of its hooks
+    if called is not module and is_plain(called) and called in [*module.modules()]:
+        return Owner.PLAIN_CHILD
+    # A module that is no part of this one is a helper function, as far as the numbers go.
+    return Owner.OTHER if called in [*module.modules()] else so_far
+
+
+def _code_of(function: Any) -> CodeType | None:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__code__", None)
+
+
+def _wrapped_code(module: nn.Module) -> CodeType | None:
+    inner = getattr(getattr(module.forward, "__self__", None), "inner", None)
+    return _code_of(type(module).forward) if hasattr(inner, "__wrapped__") else None

@@ -1,0 +1,171 @@
+"""The regions that activation checkpointing runs again in backward.
+
+torch offers no way to tell which call a recomputation repeats. So while a region first runs, we
+find it on the stack and wrap the function that will recompute it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from hookkit._torch import frames, function
+from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
+from hookkit._torch.tensors import forward_ad_enabled
+
+_saved_tensor_hooks = function(
+    "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
+)
+
+
+class Recomputation:
+    """Stands in for the function that recomputes one region, and runs it inside some contexts."""
+
+    def __init__(self, recompute: Callable[..., Any]) -> None:
+        self.recompute = recompute
+        self.contexts: dict[object, Callable[[], AbstractContextManager[object]]] = {}
+        """What to enter, by whoever asked for it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for context in [*self.contexts.values()]:
+                stack.enter_context(context())
+            return self.recompute(*args, **kwargs)
+
+
+def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputation | Node]:
+    """For each region that has begun since the frame `until`, what will recompute it.
+
+    A node stands for an autograd `Function` of unknown habits, which may or may not do so.
+    """
+    found: dict[int, Recomputation | Node] = {}
+    for region, attribute in enclosing_checkpoints(Recomputation.__call__, until):
+        if attribute is not None and type(getattr(region, attribute)) is not Recomputation:
+            setattr(region, attribute, Recomputation(getattr(region, attribute)))
+        found[id(region)] = region if attribute is None else getattr(region, attribute)
+    return [*found.values()]
+
+
+def enclosing_checkpoints(
+    boundary: Callable[..., Any], until: FrameType | None = None
+) -> Iterator[tuple[Any, str | None]]:
+    """Each region around the caller that may run again in backward, up to a frame of `boundary`.
+
+    Yields the object that stands for the region, and the name of its attribute that recomputes it.
+    """
+    in_function = not forward_ad_enabled()  # `Function.apply` turns it off
+    if torch.is_inference_mode_enabled() or not (in_function or torch.is_grad_enabled()):
+        return
+    if not in_function and _saved_tensor_hooks(False) is None:
+        return
+    # The composable checkpoint works through module hooks, and leaves no frame on the stack.
+    if until is None and (region := _region_that_saves_tensors()) is not None:
+        yield region, "recompute_fn"
+    for frame in frames():
+        code = frame.f_code
+        if code is boundary.__code__ or frame is until:
+            return
+        if "gen" in code.co_varnames and is_checkpoint_frame(frame):
+            steps = frame.f_locals.get("gen")
+            if steps is not None and steps.gi_frame is not None:
+                yield steps.gi_frame.f_locals["new_frame"], "recompute_fn"
+        elif in_function and is_function_forward(frame) and code.co_varnames:
+            context = frame.f_locals.get(code.co_varnames[0])
+            is_node = isinstance(context, torch.autograd.function.BackwardCFunction)
+            if is_node and type(context).__name__ != COMPILED_GRAPH:
+                yield context, "run_function" if hasattr(context, "run_function") else None
+
+
+def is_function_forward(frame: FrameType) -> bool:
+    """Whether this frame runs the `forward` of an autograd `Function`.
+
+    It goes by the code, since reading a frame's locals keeps tensors alive that the user deletes.
+    """
+    code = frame.f_code
+    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
+        return False
+    classes: list[Any] = [torch.autograd.Function]
+    if code not in _function_codes:
+        for cls in classes:
+            classes += cls.__subclasses__()
+        _function_codes[code] = any(code in _codes_of(cls.forward) for cls in classes)
+    return _function_codes[code]
+
+
+_function_codes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def _codes_of(forward: Any) -> Iterator[object]:
+    while forward is not None:
+        yield getattr(forward, "__code__", None)
+        forward = getattr(forward, "__wrapped__", None)
+
+
+def in_torch_recomputation() -> bool:
+    """Whether the caller, inside a backward pass, is being run by `torch.utils.checkpoint`."""
+    return any(map(is_checkpoint_frame, frames()))
+
+
+def is_checkpoint_frame(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def recomputed_by(node: Node) -> Callable[..., Any] | None:
+    """The function that a node runs again, if it is the node of a reentrant checkpoint."""
+    run = getattr(node, "run_function", None)
+    return run.recompute if isinstance(run, Recomputation) else run
+
+
+def _region_that_saves_tensors() -> Any:
+    """The innermost non-reentrant region, which its hook for saved tensors refers to."""
+    pack, _ = _saved_tensor_hooks(False) or (None, None)
+    for cell in getattr(pack, "__closure__", None) or ():
+        with suppress(ValueError):  # an empty cell
+            if type(cell.cell_contents).__name__ == "_CheckpointFrame":
+                return cell.cell_contents
+    return None
+
+
+def allow_second_unpack() -> None:
+    """Let a pass read each tensor twice that the enclosing non-reentrant region saves.
+
+    torch forgets a recomputed tensor at its first use. But a second-order pass runs the node of a
+    write through a view twice: once on its own, and once inside the `CopySlices` that wraps it.
+    """
+    region = _region_that_saves_tensors()
+    if region is not None and type(region.weak_holders) is list:
+        holders = _Holders()
+        for reference in region.weak_holders:
+            holders.append(reference)
+        region.weak_holders = holders
+
+
+class _Holders(list[Any]):
+    """Weak references to the objects that stand for a region's saved tensors."""
+
+    def append(self, reference: Any) -> None:
+        if (holder := reference()) is not None:
+            holder.handles = _Handles(holder.handles)
+        super().append(reference)
+
+
+class _Handles(dict[object, object]):
+    """By pass, what keeps one recomputed tensor alive. It lets go only when the pass ends."""
+
+    def __setitem__(self, key: object, handle: object) -> None:
+        if handle is None and backward_pass_id() != -1:
+            after_backward_pass(partial(_let_go, weakref.ref(self), key))
+        else:
+            super().__setitem__(key, handle)
+
+
+def _let_go(reference: weakref.ref[_Handles], key: object) -> None:
+    if (handles := reference()) is not None:
+        handles.update({key: None})

@@ -1,0 +1,280 @@
+"""What `torch.compile` traces, skips and guards.
+
+Importing Dynamo takes a second, so nothing here does that for a program that does not compile.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hookkit._errors import HookError
+from hookkit._torch import require
+from hookkit._torch.tables import ALL_TABLES, FORWARD_HOOKS, PRE_HOOKS
+from hookkit._torch.tensors import owner_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FRAMES = "torch._C._dynamo.eval_frame"
+_COMPILE = "hooks under torch.compile"
+
+
+def is_in_use() -> bool:
+    """Whether this process has called `torch.compile`. Many libraries only import Dynamo."""
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    converter: Any = sys.modules.get("torch._dynamo.convert_frame")
+    if frames is None or converter is None:
+        return False
+    backends = [*frames.cached_backends.values()]
+    return bool(converter.input_codes.seen) or any(map(callable, backends))
+
+
+# --- Frames that Dynamo leaves alone ----------------------------------------------------------
+
+
+def _set_strategy(code: CodeType, own: str, callees: str) -> None:
+    actions = [require(f"{_FRAMES}._FrameAction", _COMPILE).__members__[a] for a in (own, callees)]
+    strategy = require(f"{_FRAMES}._FrameExecStrategy", _COMPILE)(*actions)
+    require(f"{_FRAMES}.set_code_exec_strategy", _COMPILE)(code, strategy)
+
+
+def inline_only(function: F) -> F:
+    """Let Dynamo inline a function, but never compile it alone: its callees are compiled instead.
+
+    One function that serves every hook would soon use up Dynamo's 8 compilations per code object.
+    """
+    with suppress(HookError):  # this runs at import, and only compiled programs need it
+        _set_strategy(function.__code__, "SKIP", "DEFAULT")
+    return function
+
+
+def inline_only_within(function: Callable[..., Any]) -> None:
+    """The same for each function that is defined inside this one."""
+    for constant in function.__code__.co_consts:
+        with suppress(HookError):
+            if isinstance(constant, CodeType):
+                _set_strategy(constant, "SKIP", "DEFAULT")
+
+
+def eager_unless_inlined(function: F) -> F:
+    """Run a function and all that it calls as plain Python, except where Dynamo inlines it."""
+    with suppress(HookError):
+        _set_strategy(function.__code__, "SKIP", "SKIP")
+    return function
+
+
+def always_eager(function: F) -> F:
+    """`torch.compiler.disable`: Dynamo breaks its graph at a call, and leaves all of it alone."""
+    vars(function).update(
+        _torchdynamo_disable=True, _torchdynamo_disable_msg="hookkit runs this as plain Python"
+    )
+    return eager_unless_inlined(function)
+
+
+def constant_under_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`: it runs once, while Dynamo traces its caller."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# --- Asking the tracer ------------------------------------------------------------------------
+
+
+def break_graph(reason: str) -> None:
+    """Make Dynamo, which is tracing the caller, leave the module's call to plain Python."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def break_graph_if_written(clone: Tensor, reason: str) -> None:
+    """Traced code sees only a symbol for a version counter, but the tracer knows the number."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_if_written)
+
+
+def _break_if_written(tracer: Any) -> None:
+    if tracer.get_local("clone").as_fake()._version:
+        tracer.graph_break(tracer.get_local("reason").as_python_constant())
+
+
+def break_graph_if_base_is_known(view: Tensor, reason: str) -> None:
+    """Lets pass only a view of something that the model never held, as a 3-D `linear` gives."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_if_base_is_known)
+
+
+def _break_if_base_is_known(tracer: Any) -> None:
+    view = tracer.get_local("view")
+    sources = [node.meta.get("example_value") for node in view.as_proxy().node.all_input_nodes]
+    if any(isinstance(s, Tensor) and owner_of(s) is view.as_fake()._base for s in sources):
+        tracer.graph_break(tracer.get_local("reason").as_python_constant())
+
+
+def break_graph_if_allowed(reason: str) -> None:
+    """Break the graph, unless `fullgraph=True` would make that an error."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_if_allowed)
+
+
+def _break_if_allowed(tracer: Any) -> None:
+    root = _output_of(tracer).root_tx
+    if not root.one_graph or torch.compiler.is_exporting():
+        tracer.graph_break(tracer.get_local("reason").as_python_constant())
+
+
+def refuse_if_told_apart(tensor: Tensor, clone: Tensor, reason: str) -> None:
+    """Once the graph is traced, raise if it shows that `clone` is no view of `tensor`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_refuse_if_told_apart)
+
+
+def _refuse_if_told_apart(tracer: Any) -> None:
+    tensor, clone = tracer.get_local("tensor"), tracer.get_local("clone")
+    fakes, reason = (tensor.as_fake(), clone.as_fake()), tracer.get_local("reason")
+    node, versions = tensor.as_proxy().node, [fake._version for fake in fakes]
+    users, is_shared = len(node.users), node.op == "placeholder" or fakes[0]._base is not None
+
+    def check(_: object) -> None:
+        is_written = [fake._version for fake in fakes] != versions
+        if is_written and (is_shared or len(node.users) > users):
+            raise HookError(reason.as_python_constant())
+
+    _output_of(tracer).add_graph_finalizer(check)
+
+
+def prepare_now(owner: Any) -> None:
+    """From traced code, call `owner.prepare()` for real, once, so that the trace can go on."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_prepare_now)
+
+
+def _prepare_now(tracer: Any) -> None:
+    _real_value(tracer, "owner").prepare()
+
+
+def _real_value(tracer: Any, name: str) -> Any:
+    variable = tracer.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+    return getattr(variable, "value", None)
+
+
+def _output_of(tracer: Any) -> Any:
+    return tracer._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+
+
+def in_compiled_autograd() -> bool:
+    """Whether compiled autograd is on, which traces the hooks of the backward pass."""
+    module: Any = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(
+        module.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd
+    )
+
+
+# --- Python that runs from inside a compiled graph --------------------------------------------
+
+_libraries: list[object] = []  # an operator lasts as long as its library object
+
+
+def define_effect(name: str, parameters: str, body: Callable[..., None]) -> None:
+    """Define `torch.ops.hookkit.<name>`, which compilers must call in order and never drop."""
+    library = torch.library.Library("hookkit", "FRAGMENT")  # type: ignore[no-untyped-call]
+    library.define(f"{name}({parameters}) -> ()")  # type: ignore[no-untyped-call]
+    library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hookkit::{name}", lambda *_: None, lib=library)
+    ordered = require("torch._library.effects.EffectType", _COMPILE).ORDERED
+    require("torch.library._register_effectful_op", _COMPILE)(
+        f"hookkit::{name}", ordered, lib=library
+    )
+    _libraries.append(library)
+
+
+# --- Guards -----------------------------------------------------------------------------------
+
+
+def guard_on_hooks(module: nn.Module) -> int:
+    """From traced code, make the graph hold only while the module has the hooks that it has now.
+
+    Dynamo does not guard on an empty hook table, unless it is read through `__dict__`. A table
+    with hooks is left alone: read in that way, each new id would compile anew.
+    """
+    if getattr(module, PRE_HOOKS) or getattr(module, FORWARD_HOOKS):
+        note_hooked_trace(module)
+    empty = [name for name in ALL_TABLES if not getattr(module, name)]
+    return sum([len(module.__dict__[name]) for name in empty])
+
+
+class _HookedTrace:
+    """Code that Dynamo began to trace while modules in it had hooks.
+
+    If a hook breaks the graph, Dynamo starts again and stops before the module's call, so what it
+    compiles has no guard on the hook, and would go on serving after the hook's removal. If the
+    call is in a loop or a checkpoint, Dynamo never looks at that code again. `undo` mends both.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.known = {entry.compile_id for entry in self._entries()}
+        self.hooks: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
+
+    def _entries(self) -> list[Any]:
+        entries: list[Any] = require(f"{_FRAMES}._debug_get_cache_entry_list", _COMPILE)(self.code)
+        return entries
+
+    def holds(self, _: object = None) -> bool:
+        return all(_hooks_of(module) == hooks for module, hooks in [*self.hooks.items()])
+
+    def undo(self) -> None:
+        for entry in self._entries():
+            if entry.compile_id not in self.known and hasattr(entry.guard_manager, "root"):
+                reason = ["a module has other hooks than when this was compiled"]
+                entry.guard_manager.root.add_lambda_guard(self.holds, reason, None)
+        _set_strategy(self.code, "DEFAULT", "DEFAULT")
+
+
+_traces: dict[CodeType, _HookedTrace] = {}
+
+
+def _hooks_of(module: nn.Module) -> list[object]:
+    """What a module's hooks are like. The same hooks, registered anew, give an equal result."""
+    entries = [*module.__dict__[PRE_HOOKS].values(), *module.__dict__[FORWARD_HOOKS].values()]
+    return [_likeness(entry) for entry in entries]
+
+
+def _likeness(hook: Any) -> object:
+    hook = getattr(hook, "hook", hook)  # an adapter's
+    describe = getattr(getattr(hook, "__self__", hook), "likeness", None)
+    return describe() if describe else getattr(hook, "__code__", type(hook))
+
+
+def note_hooked_trace(module: nn.Module) -> None:
+    """From traced code, before a hook of `module` may break the graph."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_hooked_trace)
+
+
+def _note_hooked_trace(tracer: Any) -> None:
+    code = _output_of(tracer).root_tx.f_code
+    module = _real_value(tracer, "module")
+    if isinstance(module, nn.Module):
+        if code not in _traces:
+            _traces[code] = _HookedTrace(code)
+        _traces[code].hooks[module] = _hooks_of(module)
+
+
+def after_hooks_changed() -> None:
+    """Take back what Dynamo concluded from hooks that are no longer there."""
+    for code, trace in [*_traces.items()] if _traces else ():
+        if not trace.holds():
+            del _traces[code]
+            trace.undo()

@@ -1,0 +1,115 @@
+"""Autograd nodes, and the running backward pass."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from operator import attrgetter, methodcaller
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from hookkit._torch import frames, function, require
+
+_GRADIENTS = "backward and grad hooks"
+
+# The names of the nodes that autograd makes for views and writes, and that hookkit adds.
+ALIAS: Final = "AliasBackward0"
+"""Of `tensor[...]`."""
+TRANSPOSE_IN_PLACE: Final = "TransposeBackward1"
+"""Of `tensor.transpose_(0, 0)`."""
+RENEWED_VIEW: Final = "AsStridedBackward0"
+"""Of a view that is used after a write into its memory. It leads straight to the base."""
+WRITE_THROUGH_VIEW: Final = "torch::autograd::CopySlices"
+"""Of a base, after a write into one of its views."""
+COMPILED_GRAPH: Final = "CompiledFunctionBackward"
+
+metadata_of: Callable[[Node], dict[Any, Any]] = attrgetter("metadata")
+"""A dict that lasts as long as its node."""
+
+next_node_number: Callable[[], int] = function("torch._C._autograd._get_sequence_nr", _GRADIENTS)
+"""The number that this thread's next node will get. The engine runs higher numbers first."""
+
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
+
+
+def set_node_number(node: Node, number: int) -> None:
+    """Change when the engine runs a node, among those that are ready."""
+    node._set_sequence_nr(number)  # type: ignore[attr-defined]
+
+
+def is_latest(node: Node) -> bool:
+    """Whether this thread has made no node since this one."""
+    return node_number(node) + 1 == next_node_number()
+
+
+def leaf_of(node: Node | None) -> Tensor | None:
+    """The leaf tensor, if this is the node that accumulates one's gradient."""
+    return getattr(node, "variable", None)
+
+
+backward_pass_id: Callable[[], int] = function("torch._C._current_graph_task_id", "the tools")
+"""A number unique to the running backward pass, or -1 outside one."""
+
+will_run: Callable[[Node], bool] = function("torch._C._will_engine_execute_node", _GRADIENTS)
+"""Whether the running backward pass includes a node."""
+
+after_backward_pass: Callable[[Callable[[], None]], None] = function(
+    "torch.autograd.Variable._execution_engine.queue_callback", _GRADIENTS
+)
+"""Runs a callback when the pass ends. If the pass fails, the callback is dropped."""
+
+
+def running_node() -> Node | None:
+    """The node that this thread of the engine is running."""
+    node: Node | None = require("torch._C._current_autograd_node", _GRADIENTS)()
+    return node
+
+
+_accelerator = getattr(
+    torch._C, "_accelerator_getAccelerator", torch.accelerator.current_accelerator
+)
+
+
+def has_worker_threads() -> bool:
+    """Whether this process has devices whose nodes the engine runs on threads of their own."""
+    return _accelerator() is not None
+
+
+def context_of_backward_pass() -> Context | None:
+    """The context variables of the code that started the running pass, on whichever thread."""
+    if not require("torch._C._is_key_in_tls", "local()")("context"):
+        return None
+    context: Context = require("torch._C._get_obj_in_tls", "local()")("context")
+    return context
+
+
+def backward_roots() -> list[Node]:
+    """The nodes that the running backward pass started from.
+
+    The engine does not tell, so they are read from the frame that started it. On a GPU that frame
+    is in another thread, where it is recognised by the nodes below its roots.
+    """
+    run_backward = require("torch.autograd.graph._engine_run_backward", "in-place writes")
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]  # this very frame, which must not end up in its own locals
+    for top in (sys._getframe(1), *stacks.values()):
+        for frame in frames(top):
+            if frame.f_code is run_backward.__code__:
+                starts = frame.f_locals["t_outputs"]
+                nodes = [s.grad_fn if isinstance(s, Tensor) else s.node for s in starts]
+                roots = [node for node in nodes if node is not None]
+                if any(_is_in_this_pass(root) for root in roots):
+                    return roots
+    return []
+
+
+def _is_in_this_pass(root: Node) -> bool:
+    # `will_run` knows nothing of a lone root, and refuses to answer for a leaf's node.
+    near = [root, *(node for node, _ in root.next_functions if node is not None)]
+    inner = [node for node in near if node.next_functions]
+    return root is running_node() or any(will_run(node) for node in inner)

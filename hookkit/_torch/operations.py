@@ -1,0 +1,93 @@
+"""Function modes, which see each operation of a `forward`, and what torch says of an operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hookkit._torch import function, require
+from hookkit._torch.tables import weights_under
+
+_INSIDE = "paths inside a forward"
+
+outside_modes: Callable[[], Any] = function("torch._C.DisableTorchFunction", "monitor")
+"""A context in which no mode and no subclass sees what we compute."""
+
+_push = function("torch._C._push_on_torch_function_stack", _INSIDE)
+_pop = function("torch._C._pop_torch_function_stack", _INSIDE)
+_depth = function("torch._C._len_torch_function_stack", _INSIDE)
+
+
+def insert_mode(mode: TorchFunctionMode, below: int = 0) -> None:
+    """Put a mode on this thread's stack, under the `below` topmost ones."""
+    above = [_pop() for _ in range(min(below, _depth()))]
+    for each in mode, *reversed(above):
+        _push(each)
+
+
+def remove_mode(mode: TorchFunctionMode) -> int | None:
+    """Take a mode off the stack wherever it is, and say how many lay above it.
+
+    `with` would pop the topmost, which may be that of a `with torch.device(...)` in the forward.
+    """
+    above, is_found = [], False
+    while _depth() and not (is_found := (top := _pop()) is mode):
+        above.append(top)
+    for each in reversed(above):
+        _push(each)
+    return len(above) if is_found else None
+
+
+def run_body_of(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Run a function of torch's that is written in Python, without handing it to a mode again."""
+    return require("torch.overrides.redispatch_function", _INSIDE)(func, types, args, kwargs)
+
+
+def schemas_of(func: Any) -> list[tuple[list[str], list[str], dict[str, Any]]]:
+    """For each overload of a built-in: its positional names, all its names, and its defaults."""
+    if hasattr(func, "_schema"):
+        overloads = [func]
+    else:
+        name = getattr(func, "__name__", "")
+        packet: Any = func if hasattr(func, "overloads") else getattr(torch.ops.aten, name, None)
+        overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+    return [
+        (
+            [each.name for each in arguments if not each.kwarg_only],
+            [each.name for each in arguments],
+            {each.name: each.default_value for each in arguments if each.has_default_value()},
+        )
+        for arguments in (overload._schema.arguments for overload in overloads)
+        if arguments and ("Tensor" in str(arguments[0].type) or len(overloads) == 1)
+    ]
+
+
+def softmax_as_fused(scores: Tensor) -> Tensor:
+    """Over the last dimension. As in the fused kernels, a row of only `-inf` gives zeros."""
+    probs: Tensor = require("torch._safe_softmax", "attention.probs")(scores, -1)
+    return probs
+
+
+def would_take_fused_path(module: nn.Module, tensors: list[Tensor]) -> bool:
+    """Whether one of torch's modules would run as one kernel, if no mode were watching it."""
+    attention = module.self_attn if isinstance(module, nn.TransformerEncoderLayer) else module
+    if not isinstance(attention, nn.MultiheadAttention) or module.training or not tensors:
+        return False
+    is_self_attention = attention is not module or all(t is tensors[0] for t in tensors[:3])
+    has_graph = torch.is_grad_enabled() and any(
+        tensor.requires_grad for tensor in (*tensors, *weights_under(module))
+    )
+    return (
+        torch.backends.mha.get_fastpath_enabled()
+        and is_self_attention
+        and attention.batch_first
+        and attention._qkv_same_embed_dim
+        and attention.in_proj_bias is not None
+        and attention.num_heads % 2 == 0
+        and tensors[0].dim() == 3
+        and not (has_graph or torch.is_autocast_enabled())
+    )

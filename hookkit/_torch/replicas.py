@@ -1,0 +1,50 @@
+"""The threads in which torch's `parallel_apply` runs the replicas of a model."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+from torch.nn.parallel import parallel_apply
+
+from hookkit._torch import frames
+
+
+class Batch:
+    """One call of `parallel_apply`, which all of its threads share."""
+
+    def __init__(self, size: int, caller: int) -> None:
+        self.size = size
+        self.caller = caller
+        """The id of the thread that waits for the replicas."""
+        self.notes: dict[object, Any] = {}
+
+
+class Replica(NamedTuple):
+    position: int
+    batch: Batch
+
+
+_batches: weakref.WeakKeyDictionary[threading.Thread, Batch] = weakref.WeakKeyDictionary()
+
+
+def replica_of_this_thread() -> Replica | None:
+    """torch tells a replica nothing of its place, so that is read from the waiting caller."""
+    this = threading.current_thread()
+    if (
+        getattr(getattr(this, "_target", None), "__globals__", None)
+        is not parallel_apply.__globals__
+    ):
+        return None
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]  # this very frame, which must not end up in its own locals
+    for caller, top in stacks.items():
+        for frame in frames(top):
+            if frame.f_code is parallel_apply.__code__:
+                threads = frame.f_locals.get("threads", ())
+                if this in threads:
+                    batch = _batches.setdefault(threads[0], Batch(len(threads), caller))
+                    return Replica(threads.index(this), batch)
+    return None

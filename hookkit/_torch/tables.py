@@ -1,0 +1,129 @@
+"""A module's hook tables, and how torch calls a module.
+
+Other libraries read, edit and copy these tables, so hooks kept anywhere else get lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from types import FrameType
+from typing import Any, Final
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import profiler
+from torch.nn import Module
+from torch.nn.modules import module as module_globals
+
+from hookkit._torch import frames
+
+PRE_HOOKS: Final = "_forward_pre_hooks"
+PRE_KWARGS: Final = "_forward_pre_hooks_with_kwargs"
+FORWARD_HOOKS: Final = "_forward_hooks"
+FORWARD_KWARGS: Final = "_forward_hooks_with_kwargs"
+FORWARD_ALWAYS: Final = "_forward_hooks_always_called"
+NATIVE_BACKWARD_HOOKS: Final = "_backward_hooks"
+NATIVE_BACKWARD_PRE_HOOKS: Final = "_backward_pre_hooks"
+FORWARD_TABLES: Final = (PRE_HOOKS, PRE_KWARGS, FORWARD_HOOKS, FORWARD_KWARGS, FORWARD_ALWAYS)
+ALL_TABLES: Final = (*FORWARD_TABLES, NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOOKS)
+
+IS_REPLICA: Final = "_is_replica"
+"""An attribute of each module that `DataParallel` made, which shares the original's tables."""
+
+ORIGINAL_MODULE: Final = "_orig_mod"
+"""The name under which the result of `torch.compile(module)` holds the module."""
+
+_GLOBAL_PRE = module_globals._global_forward_pre_hooks
+_GLOBAL_FORWARD = module_globals._global_forward_hooks
+_GLOBAL_BACKWARD = module_globals._global_backward_hooks
+_GLOBAL_BACKWARD_PRE = module_globals._global_backward_pre_hooks
+_MODULE_CALL = Module._wrapped_call_impl
+_MODULE_GLOBALS = vars(module_globals)
+# The public function says the same at five times the cost.
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+
+
+def needs_torch_dispatch(state: dict[str, Any]) -> bool:
+    """Whether a call must go through `Module.__call__`. `state` is the module's `__dict__`."""
+    try:
+        return not not (  # noqa: SIM208 (faster than calling bool)
+            state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "_compiled_call_impl" in state
+            or _GLOBAL_PRE
+            or _GLOBAL_FORWARD
+            or _GLOBAL_BACKWARD
+            or _GLOBAL_BACKWARD_PRE
+            or Module.__call__ is not _MODULE_CALL  # fx and export patch it
+            or profiler._is_profiler_enabled  # it finds modules by torch's own frame
+            or is_jit_tracing()
+        )
+    except KeyError:  # `__init__` has not run, which torch will report
+        return True
+
+
+def is_being_exported() -> bool:
+    """Whether fx, `torch.export` or `jit.trace` is recording a program that outlives its hooks."""
+    return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or torch.compiler.is_exporting()
+
+
+def has_own_dispatch(cls: type[nn.Module]) -> bool:
+    """Whether a class replaces the inner half of `Module.__call__`."""
+    return cls._call_impl is not Module._call_impl
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for containers such as `ModuleList`, which are never called."""
+    forward = getattr(module, "forward", None)
+    return forward is not None and getattr(forward, "__func__", None) is not Module.forward
+
+
+children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+"""A module's children under every name. `named_children` leaves out a child's second name."""
+
+
+def weights_under(module: nn.Module) -> Iterator[Tensor]:
+    """`module.parameters()` at a fifth of the cost. A shared weight comes more than once."""
+    seen, waiting = {module}, [module]
+    for each in waiting:
+        for weight in each._parameters.values():
+            if weight is not None:
+                yield weight
+        for child in each._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                waiting.append(child)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is the result of `torch.compile(module)`, or had `.compile()` called."""
+    return ORIGINAL_MODULE in module._modules or module._compiled_call_impl is not None
+
+
+def is_call_frame(frame: FrameType) -> bool:
+    """Whether this frame is torch's, running a module's hooks and its `forward`."""
+    return frame.f_globals is _MODULE_GLOBALS and frame.f_code.co_name in ("inner", "_call_impl")
+
+
+def kwargs_of_current_call() -> dict[str, Any]:
+    """The keyword arguments that torch holds for the hook that it is now running.
+
+    torch withholds them once a hook's `with_kwargs` flag is gone: after quantization has copied
+    the hook, or when the hook was removed earlier in this call.
+    """
+    frame = next(filter(is_call_frame, frames()), None)
+    kwargs: dict[str, Any] = {} if frame is None else frame.f_locals["kwargs"]
+    return kwargs
+
+
+def reread_forward(module: nn.Module) -> None:
+    """From a pre-hook, make the call under way run what `module.forward` is now.
+
+    torch reads that attribute before the pre-hooks, into a variable of the closure that runs them.
+    """
+    frame = next((f for f in frames() if f.f_code is Module._call_impl.__code__), None)
+    if frame is not None and frame.f_locals["self"] is module and not is_jit_tracing():
+        inner = frame.f_locals["inner"]
+        cell = inner.__closure__[inner.__code__.co_freevars.index("forward_call")]
+        cell.cell_contents = module.forward

@@ -1,0 +1,187 @@
+"""Starting a graph where a frozen model has none, so that `capture` has gradients to record.
+
+    y = frozen(x)                source <- start <- the caller's uses of y
+
+The model goes on with an alias of `y` that requires a gradient. That changes nothing, except:
+
+- Autograd does not link the alias to the original. If `forward` writes something trainable into an
+  argument's alias, we repeat that on the original. Other such writes can only be reported.
+- torch checks more once there is a graph, and may raise. The error then gets a note.
+- A reentrant checkpoint gives its weights gradients only if an input requires one, as now one does.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from hookkit._backward.collect.passes import current_pass
+from hookkit._backward.inplace.region import Layout
+from hookkit._backward.nodes import node_of, unlinked_alias, unseen_write, walk, with_class_of
+from hookkit._errors import HookError, add_note, warn
+from hookkit._text import module_label
+from hookkit._torch.checkpoints import recomputed_by
+from hookkit._torch.engine import leaf_of
+from hookkit._torch.tables import weights_under
+from hookkit._torch.tensors import owner_of, version_of
+
+_SOURCE = "hookkit_source"
+_REMEDY = "Leave out grads=True there, or make the model's input require a gradient."
+
+
+def is_frozen(tensor: Tensor) -> bool:
+    return not tensor.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def has_trainable_weights(module: nn.Module) -> bool:
+    # Not `module.weight`, which runs a parametrization.
+    return any(weight.requires_grad for weight in weights_under(module))
+
+
+class Start:
+    """One alias, for as long as the memory that it stands for has another name."""
+
+    def __init__(self, original: Tensor, alias: Tensor, place: str) -> None:
+        self.original, self.alias, self.place = weakref.ref(original), alias, place
+        self.owner: Any = None
+        self.is_argument = False
+        self.note_state()
+
+    def note_state(self) -> None:
+        self.node, self.version = node_of(self.alias), version_of(self.alias)
+        self.layout = _layout_of(self.alias)
+
+    def is_written(self) -> bool:
+        return version_of(self.alias) != self.version
+
+    def has_come_apart(self, model: nn.Module) -> bool:
+        """Whether a write gave one name a shape, or a share in training, that the other lacks."""
+        if not self.is_written():
+            return False
+        original, owner = self.original(), self.owner()
+        if _layout_of(self.alias) != (self.layout if original is None else _layout_of(original)):
+            return True
+        if node_of(self.alias) is not self.node:
+            return _reaches_trainable(node_of(self.alias))
+        if self.is_argument:
+            return False
+        return has_trainable_weights(model) if owner is None else _reaches_trainable(node_of(owner))
+
+
+def _layout_of(tensor: Tensor) -> object:
+    return Layout.of(tensor) if tensor.layout is torch.strided and not tensor.is_nested else None
+
+
+class StartedGraphs:
+    """The graphs that one capture has started."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._places: dict[str, None] = {}
+        self._starts: dict[int, Start] = {}
+        self._problems: dict[str, None] = {}
+
+    def start(self, tensors: Iterable[tuple[str, Tensor]], module: str) -> dict[int, Start]:
+        """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf."""
+        starts: dict[int, Start] = {}
+        for path, tensor in tensors:
+            if is_frozen(tensor) and id(tensor) not in starts:
+                starts[id(tensor)] = self._start(tensor, f"{path!r} of {module_label(module)!r}")
+        return starts
+
+    def _start(self, tensor: Tensor, place: str) -> Start:
+        source = torch.empty(0, device="cpu", requires_grad=True)
+        setattr(source, _SOURCE, True)
+        usable = tensor.clone() if tensor.is_inference() else tensor
+        start = Start(tensor, with_class_of(usable, unlinked_alias(usable, source)), place)
+        self._places[place] = None
+        self._starts[id(start)] = start
+        start.owner = weakref.ref(owner_of(usable), partial(_settle, weakref.ref(self), id(start)))
+        if start.node is not None:
+            start.node.register_prehook(partial(_check_checkpoints, weakref.ref(self)))
+        return start
+
+    def carry_back(self, start: Start) -> Tensor | None:
+        """After `forward`: repeat its write into an argument on the caller's tensor, if it counts.
+
+        Gives that tensor if it is now the one to go on with.
+        """
+        original, alias = start.original(), start.alias
+        if original is None or not start.is_written():
+            return None
+        if _layout_of(alias) != _layout_of(original) and start.layout == _layout_of(original):
+            with torch.no_grad(), unseen_write(original):
+                original.as_strided_(alias.shape, alias.stride(), alias.storage_offset())
+        is_trained = node_of(alias) is not start.node and _reaches_trainable(node_of(alias))
+        if is_trained:
+            with unseen_write(original):
+                original.copy_(alias)
+        start.note_state()
+        return original if is_trained else None
+
+    def settle(self, key: int) -> None:
+        start, model = self._starts.pop(key, None), self._model()
+        if start is not None and model is not None and start.has_come_apart(model):
+            self._problems[
+                f"capture started a graph at {start.place}, which needed no gradient, by going on "
+                "with an alias. One of the two was then written in place, which autograd did not "
+                f"record for the other, so the model's own results may differ. {_REMEDY}"
+            ] = None
+
+    def check_checkpoints(self) -> None:
+        running, model = current_pass(), self._model()
+        if self in running.notes or model is None:
+            return
+        running.notes[self] = None
+        for node in running.graph.nodes if has_trainable_weights(model) else ():
+            run = recomputed_by(node)
+            if run is not None and _may_train(run) and not _reaches_trainable(node):
+                self._problems[
+                    f"{self._where()}. So a reentrant checkpoint further on, none of whose inputs "
+                    "required a gradient, gave its weights gradients where they would have had "
+                    "none. Pass use_reentrant=False, with which they always get them."
+                ] = None
+
+    def _where(self) -> str:
+        places = [*self._places]
+        more = f" and {len(places) - 3} more places" if len(places) > 3 else ""
+        return f"capture started a graph at {', '.join(places[:3])}{more}, where the model had none"
+
+    def end(self, error: BaseException | None) -> None:
+        for key in [*self._starts]:
+            self.settle(key)
+        if self._places and isinstance(error, RuntimeError) and not isinstance(error, HookError):
+            add_note(error, f"{self._where()}, and torch checks more with a graph. {_REMEDY}")
+        problems, self._problems = self._problems, {}
+        if problems and error is None:
+            warn(next(iter(problems)))
+
+
+def _settle(graphs: weakref.ref[StartedGraphs], key: int, _: object) -> None:
+    if (alive := graphs()) is not None:
+        alive.settle(key)
+
+
+def _check_checkpoints(graphs: weakref.ref[StartedGraphs], _: object) -> None:
+    if (alive := graphs()) is not None:
+        alive.check_checkpoints()
+
+
+def _reaches_trainable(node: Node | None) -> bool:
+    """Whether a gradient at this node can reach a leaf other than one of our sources."""
+    leaves = map(leaf_of, walk([] if node is None else [node], lambda _: True))
+    return any(leaf is not None and not hasattr(leaf, _SOURCE) for leaf in leaves)
+
+
+def _may_train(function: Any) -> bool:
+    """False only for a module, or a method of one, whose weights are all frozen."""
+    while isinstance(function, partial):
+        function = function.func
+    owner = getattr(function, "__self__", function)
+    return not isinstance(owner, nn.Module) or has_trainable_weights(owner)

@@ -1,0 +1,36 @@
+"""Telling a writer when each call of the model begins and ends, so that it can be resumed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from hookkit.tools._block import Block, in_backward
+from hookkit.tools._storage.writer import Writer
+from hookkit.tools._traced import Channel
+
+
+class Passes(Block[int]):
+    tool = "capture"
+    is_users = False
+    can_be_traced = True
+
+    def __init__(self, model: nn.Module, writer: Writer) -> None:
+        super().__init__({"": model})
+        self._writer = writer
+
+    def install(self, name: str, module: nn.Module) -> None:
+        self.follow_calls(name, module, reads_inputs=False)
+
+    def begin(self, name: str) -> int | None:
+        return None if in_backward() else self._writer.begin_pass()
+
+    def on_output(self, name: str, call: int, output: Any) -> None:
+        self._writer.end_pass(call, has_failed=False)
+
+    def on_failure(self, name: str, call: int) -> None:
+        self._writer.end_pass(call, has_failed=True)
+
+    def trace_output(self, channel: Channel, output: Any) -> None:
+        channel.report_output(None)
