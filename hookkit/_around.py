@@ -173,7 +173,9 @@ class InstanceForward:
         self.inner = inner
         """The `forward` that someone else had put in the module's dict."""
         self.cls = type(module)
-        self.takes_module = inspect.isfunction(inspect.getattr_static(self.cls, "forward"))
+        declared = _declared_forward(self.cls)
+        self.takes_module = inspect.isfunction(declared)
+        self.is_static = isinstance(declared, staticmethod)
         group.modules = [each for each in group.modules if each() not in (None, module)]
         group.modules.append(self.module)
 
@@ -185,28 +187,42 @@ class InstanceForward:
 
     @property
     def forward(self) -> AnyHook:
-        own = self  # accelerate binds a method's function to the module, so `_` may be either
+        reference = weakref.ref(self)
 
-        def forward(_: object, /, *args: Any, **kwargs: Any) -> Any:
-            return own.call(args, kwargs)
+        def forward(own: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(own) is InstanceForward:
+                return own.call(args, kwargs)
+            # accelerate binds a method's function to the module itself.
+            if (first := reference()) is not None and first.module() is own:
+                return first.call(args, kwargs)
+            return type(own).forward(own, *args, **kwargs)
 
         # Dynamo allows 8 compilations per code object, so each class needs its own.
         if self.cls not in _codes:
             _codes[self.cls] = forward.__code__.replace()
         forward.__code__ = _codes[self.cls]
         forward.__doc__ = self.cls.forward.__doc__
-        vars(forward)["__signature__"] = self._signature()
+        vars(forward)["__wrapped__"] = self._with_same_signature()
         return MethodType(forward, self)
 
-    def _signature(self) -> inspect.Signature:
-        """`generate` and `Trainer` read it, to learn which arguments a model takes."""
+    def _with_same_signature(self) -> AnyHook:
+        """`generate` and `Trainer` read the signature, to learn which arguments a model takes."""
+        if self.inner is None and self.takes_module:
+            return self.cls.forward
+
+        def stand_in(_: object, /, *args: Any, **kwargs: Any) -> Any:
+            return wrapped(*args, **kwargs)
+
+        wrapped = self.inner or self.cls.forward
         signature = forward_signature(self._live_module(), self.inner or self.class_forward())
         first = inspect.Parameter("_hookkit_self", inspect.Parameter.POSITIONAL_ONLY)
-        return signature.replace(parameters=[first, *signature.parameters.values()])
+        parameters = [first, *signature.parameters.values()]
+        vars(stand_in)["__signature__"] = signature.replace(parameters=parameters)
+        return stand_in
 
     def class_forward(self) -> AnyHook:
         module = self._live_module()
-        found = inspect.getattr_static(type(module), "forward")
+        found = _declared_forward(type(module))
         forward: AnyHook = (
             found.__get__(module, type(module)) if hasattr(found, "__get__") else found
         )
@@ -223,13 +239,13 @@ class InstanceForward:
     @dynamo.inline_only
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         module = self.module()
-        if module is not None and getattr(module, PRE_HOOKS).get(AROUND_ID) is self.group:
-            if getattr(module.forward, "__self__", None) is self:
-                hooks: Sequence[AroundEntry] | None = self.group.for_every_call
-                hooks = self.group.for_call(module) if hooks is None else hooks
-                return self.run(module, hooks, args, kwargs)
-            return self.run(module, (), args, kwargs)  # a later one, further out, ran the hooks
-        return self.run(self._caller(), (), args, kwargs)
+        if module is None or getattr(module, PRE_HOOKS).get(AROUND_ID) is not self.group:
+            return self.run_forward(self._caller(), args, kwargs)
+        if getattr(module.forward, "__self__", None) is not self:
+            return self.run_forward(module, args, kwargs)  # one further out has run the hooks
+        hooks: Sequence[AroundEntry] | None = self.group.for_every_call
+        hooks = self.group.for_call(module) if hooks is None else hooks
+        return self.run(module, hooks, args, kwargs)
 
     def _caller(self) -> nn.Module:
         """With the hooks gone, no check is left to see that a shallow copy is calling."""
@@ -240,17 +256,22 @@ class InstanceForward:
         return self._live_module()
 
     @dynamo.inline_only
+    def run_forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """What `forward` was before."""
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        if self.takes_module:
+            forward = type(module).forward
+            return forward(module, *args, **kwargs) if kwargs else forward(module, *args)
+        return (type(module).forward if self.is_static else self.class_forward())(*args, **kwargs)
+
+    @dynamo.inline_only
     def run(
         self, module: nn.Module, hooks: Sequence[AroundEntry], args: Args, kwargs: Kwargs
     ) -> Any:
         """Call the first of `hooks`, with a `forward` that runs the others."""
         if not hooks:
-            if self.inner is not None:
-                return self.inner(*args, **kwargs)
-            if self.takes_module:
-                return type(module).forward(module, *args, **kwargs)
-            return self.class_forward()(*args, **kwargs)
-
+            return self.run_forward(module, args, kwargs)
         hook, is_traced = hooks[0], is_dynamo_compiling()
         gave_result = raised = False
 
@@ -259,7 +280,10 @@ class InstanceForward:
             if is_traced:  # which allows no such side effect inside a checkpoint
                 return self.run(module, hooks[1:], args, kwargs)
             raised = True
-            result = self.run(module, hooks[1:], args, kwargs)
+            if len(hooks) == 1:
+                result = self.run_forward(module, args, kwargs)
+            else:
+                result = self.run(module, hooks[1:], args, kwargs)
             gave_result, raised = result is not None, False
             return result
 
@@ -287,6 +311,10 @@ _codes: weakref.WeakKeyDictionary[type, CodeType] = weakref.WeakKeyDictionary()
 
 # One code object serves every hook, so Dynamo must not compile the `forward` inside `run` alone.
 dynamo.inline_only_within(InstanceForward.run)
+
+
+def _declared_forward(cls: type) -> Any:
+    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
 
 
 def _remove_forwards(module: nn.Module) -> None:

@@ -1,10 +1,20 @@
 import gc
+import os
 
 import pytest
 import torch
 from torch import nn
 
 import hookkit as hk
+from tests.devices import backend
+
+# Set by `tests/devices/test_on_workers.py`, for the process that it starts.
+DEVICE = os.environ.get("HOOKKIT_DEVICE")
+if DEVICE:
+    backend.load()
+    torch.set_default_device(DEVICE)
+else:
+    collect_ignore = ["devices/test_threads.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +46,9 @@ class Maker:
 
     def forward(self, module, hook, **options):
         return self._register("register_forward_hook", module, hook, options)
+
+    def around(self, module, hook, **options):
+        return self._register("register_around_hook", module, hook, options)
 
     def backward(self, module, hook, **options):
         return self._register("register_backward_hook", module, hook, options)

@@ -90,3 +90,24 @@ def tiny_gpt2(cls=None, **options):
         n_layer=2, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0, **options
     )
     return (cls or transformers.GPT2LMHeadModel)(config).eval()
+
+
+def tiny_llama(**options):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=2,
+        hidden_size=32,
+        intermediate_size=32,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=50,
+        **options,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def state_of(module):
+    """All that hooks could change about a module, to compare with `==`."""
+    tables = {k: (dict(v), dict(vars(v))) for k, v in vars(module).items() if k.endswith("hooks")}
+    return type(module), {k: repr(v) for k, v in vars(module).items()}, tables

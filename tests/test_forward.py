@@ -261,3 +261,26 @@ def test_a_cyclic_output(make):
         module(x, True)
     module(x, False)[0].backward()
     assert x.grad == 30
+
+
+def test_a_list_and_the_given_kwargs_are_a_pair(make):
+    module = make(echo)
+    make.pre(module, lambda m, args, kwargs: ([args[0] * 2], kwargs))
+    assert module(1, k=2) == ((2,), {"k": 2})
+
+
+def test_a_bare_argument_and_the_given_kwargs_are_refused(make):
+    module = make(echo)
+    make.pre(module, lambda m, args, kwargs: (args[0] * 2, kwargs))
+    with pytest.raises(hk.HookError, match=r"return \(\(x \* 2,\), kwargs\)"):
+        module(1)
+
+
+@pytest.mark.parametrize("result", [{"scale": 2}, (None, {"scale": 2}), ([1], {"scale": 2})])
+def test_a_dict_that_becomes_a_positional_argument_warns_once(make, result):
+    module, args = make(echo), result if isinstance(result, tuple) else (result,)
+    make.pre(module, lambda m, a, kwargs: result)
+    assert module(*[{} if isinstance(arg, dict) else 0 for arg in args]) == (args, {})
+    with pytest.warns(hk.HookWarning, match=r"\['scale'\], which is passed on as a positional"):
+        assert module(1) == (args, {})
+    module(1)

@@ -8,17 +8,13 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 import hookkit as hk
+from tests.helpers import grad_times_ten, leaf, state_of
 
 KINDS = ["pre", "forward", "backward", "grad"]
 
 
 def quiet(*_):
     pass
-
-
-def state_of(module):
-    tables = {k: (dict(v), dict(vars(v))) for k, v in vars(module).items() if k.endswith("hooks")}
-    return type(module), {k: repr(v) for k, v in vars(module).items()}, tables
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -75,3 +71,132 @@ def test_list_hooks():
         "1.0     backward       quiet",
         "1.0     grad           quiet",
     ]
+
+
+def noting(order, label):
+    def hook(*args):
+        order.append(label)
+        return args[1](args[2]) if callable(args[1]) else None
+
+    return hook
+
+
+def torchs(method):
+    return lambda module, hook, **options: getattr(nn.Module, method)(module, hook, **options)
+
+
+REGISTERS = {
+    "pre": hk.register_forward_pre_hook,
+    "around": hk.register_around_hook,
+    "forward": hk.register_forward_hook,
+    "backward": hk.register_backward_hook,
+    "grad": hk.register_grad_hook,
+    "torch's pre": torchs("register_forward_pre_hook"),
+    "torch's forward": torchs("register_forward_hook"),
+    "torch's backward": torchs("register_full_backward_hook"),
+}
+
+
+class Hooked:
+    """A module whose hooks note their labels."""
+
+    def __init__(self, make, kind):
+        self.module, self.order, self.register = make(), [], REGISTERS[kind]
+
+    def add(self, label, **options):
+        return hk.group([self.register(self.module, noting(self.order, label), **options)])
+
+    def run(self):
+        self.order.clear()
+        self.module(leaf()).sum().backward()
+        return "".join(self.order)
+
+
+@pytest.mark.parametrize("kind", REGISTERS)
+def test_a_paused_hook_comes_back_in_its_place(make, kind):
+    hooked = Hooked(make, kind)
+    a, b, _ = map(hooked.add, "abc")
+    with b.paused():
+        assert (hooked.run(), len(hk.list_hooks(hooked.module))) == ("ac", 2)
+        with a.paused(), b.paused():
+            hooked.add("d")
+            hooked.add("z", prepend=True)
+            assert hooked.run() == "zcd"
+        assert hooked.run() == "zacd"
+    assert hooked.run() == "zabcd"
+
+
+@pytest.mark.parametrize("kind", [*REGISTERS][:5])
+def test_pausing_the_only_hook(make, kind):
+    hooked = Hooked(make, kind)
+    before, handle = state_of(hooked.module), hooked.add("a")
+    with pytest.raises(ZeroDivisionError), handle.paused():  # noqa: PT012
+        assert state_of(hooked.module) == before
+        hooked.add("b")
+        hooked.add("z", prepend=True)
+        1 / 0  # noqa: B018
+    assert hooked.run() == "zab"
+
+
+@pytest.mark.parametrize("kind", REGISTERS)
+def test_a_hook_that_is_removed_in_a_pause_stays_removed(make, kind):
+    hooked = Hooked(make, kind)
+    handle = hooked.add("a")
+    [row] = hk.list_hooks(hooked.module)
+    with row.handle.paused():
+        handle.remove()
+    with handle.paused():
+        pass
+    assert (hooked.run(), hk.list_hooks(hooked.module)) == ("", [])
+
+
+def test_torchs_own_handle_also_removes_a_paused_hook():
+    module = nn.Identity()
+    before = state_of(module)
+    handle = module.register_forward_hook(lambda m, args, y: -y)
+    with hk.group([handle]).paused():
+        handle.remove()
+    assert state_of(module) == before
+
+
+def test_a_pause_between_forward_and_backward(make):
+    module, x = make(), leaf(1.0)
+    handle = make.grad(module, grad_times_ten)
+    y = module(x)
+    with handle.paused():
+        assert torch.autograd.grad(y, x, retain_graph=True) == (3,)
+    assert torch.autograd.grad(y, x) == (30,)
+
+
+def test_a_group_whose_iterable_raises_removes_what_it_had_given():
+    model = nn.Sequential(nn.ReLU(), nn.ReLU())
+    with pytest.raises(hk.HookError, match="Expected an instance"):
+        hk.group(hk.register_forward_hook(module, quiet) for module in [*model, None])
+    with pytest.raises(hk.UsageError, match="but got 3"):
+        hk.group([model.register_forward_hook(quiet), 3])
+    with pytest.raises(hk.UsageError, match="such as a list"):
+        hk.group(RemovableHandle(model._forward_hooks))
+    assert not hk.list_hooks(model)
+
+
+def test_a_group_takes_tensor_hooks_and_groups():
+    x, module = leaf(1.0), nn.Identity()
+    inner = hk.group([hk.register_grad_hook(module, grad_times_ten)])
+    with hk.group([x.register_hook(lambda grad: 2 * grad), inner]) as both:
+        assert isinstance(both, hk.Handle)
+        with both.paused():
+            assert torch.autograd.grad(module(x), x) == (1,)
+        assert torch.autograd.grad(module(x), x) == (20,)
+    assert torch.autograd.grad(module(x), x) == (1,)
+
+
+def test_rows_remove_hooks_whose_handles_are_lost(make):
+    module = make()
+    before = state_of(module)[1]
+    for register in REGISTERS.values():
+        register(module, quiet)
+    for row in hk.list_hooks(module):
+        _, _, hook = row
+        assert hook is quiet
+        row.handle.remove()
+    assert state_of(module)[1] == before | {"_is_full_backward_hook": "True"}

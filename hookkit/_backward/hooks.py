@@ -21,6 +21,11 @@ class GradientHook:
         """`None` once the hook is removed, so that a graph that outlives it keeps nothing alive."""
         self.kind = kind
 
+    @property
+    def wants_advice(self) -> bool:
+        """False for the hook of a tool that copes with hidden and late tensors by itself."""
+        return getattr(self.function, "wants_advice", True)
+
 
 class _OneCallHook(GradientHook):
     """What a `PerCallHook` gave for one call. It is removed together with that hook."""
@@ -32,11 +37,15 @@ class _OneCallHook(GradientHook):
     def function(self) -> AnyHook | None:  # type: ignore[override]
         return None if self._registered.function is None else self._function
 
+    @property
+    def wants_advice(self) -> bool:
+        return self._registered.wants_advice
+
 
 class CallHooks:
     """The hooks that serve a call, in order, and sorted by what they need."""
 
-    __slots__ = ("all", "has_backward", "on_inputs", "on_output", "varies", "wants_advice")
+    __slots__ = ("all", "has_backward", "on_inputs", "on_output", "varies")
 
     def __init__(self, hooks: Iterable[GradientHook]) -> None:
         self.all = tuple(hooks)
@@ -44,10 +53,11 @@ class CallHooks:
         self.on_inputs = tuple([hook for hook in self.all if hook.kind != "output"])
         """Backward hooks and grad hooks on the arguments, which run in one sequence."""
         self.has_backward = any([hook.kind != "input" for hook in self.on_inputs])  # noqa: C419
-        functions = [hook.function for hook in self.all]
-        self.wants_advice = any([getattr(f, "wants_advice", True) for f in functions])  # noqa: C419
-        """False if the only hooks are those of a tool that copes with hidden and late tensors."""
-        self.varies = any([isinstance(f, PerCallHook) for f in functions])  # noqa: C419
+        self.varies = any([isinstance(hook.function, PerCallHook) for hook in self.all])  # noqa: C419
+
+    @property
+    def wants_advice(self) -> bool:
+        return any(hook.wants_advice for hook in self.all)
 
     def for_call(self, module: nn.Module) -> CallHooks | None:
         """Ask the hooks that decide call by call. `None` if no hook is left."""

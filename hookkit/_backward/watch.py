@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -84,7 +85,8 @@ class Watch(HookGroup[GradientHook]):
     def discard(self, key: int) -> None:
         if (hook := self.by_id.pop(key, None)) is not None:
             hook.function = self._call_hooks = None
-            self.hooks.remove(hook)
+            with suppress(ValueError):  # `add` was interrupted
+                self.hooks.remove(hook)
 
     def uninstalled(self) -> None:
         if self._owner is not None and (owner := self._owner()) is not None:

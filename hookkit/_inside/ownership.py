@@ -18,8 +18,10 @@ from torch import nn
 from hookkit import _around, _module, _pipeline
 from hookkit._errors import OWN_FOLDER
 from hookkit._inside.requests import Source
+from hookkit._torch import operations
 from hookkit._torch.checkpoints import Recomputation, is_checkpoint_frame, is_function_forward
 from hookkit._torch.tables import children_of, is_call_frame, weights_under
+from hookkit._torch.tensors import forward_ad_enabled
 
 
 class Owner(Enum):
@@ -41,11 +43,14 @@ class Origin(NamedTuple):
 _PASSING_ON = {
     _around.__file__,
     _module.__file__,
+    operations.__file__,
     *(
         os.path.join(os.path.dirname(__file__), f"{name}.py")
-        for name in ("following", "operations")
+        for name in ("following", "operations", "attention")
     ),
 }
+_RUN_FORWARD = _around.InstanceForward.run_forward.__code__
+_RUN_AROUND_HOOK = _around.InstanceForward.run.__code__
 _DISPATCH = "__torch_function__", "handle_torch_function"
 
 
@@ -58,7 +63,8 @@ def origin_of(module: nn.Module, start: FrameType | None) -> Origin:
     frame: FrameType | None = sys._getframe(1)
     site = below = None
     last_called: Any = None
-    owner, in_checkpoint, wrapper_follows = Owner.FORWARD, False, False
+    may_be_in_function = not forward_ad_enabled()  # `Function.apply` turns it off
+    owner, in_checkpoint, in_forward, wrapper_follows = Owner.FORWARD, False, False, False
     # A library's wrapper around `forward`, such as accelerate's, is a hook in all but name.
     awaited = _wrapped_code(module) if start is not None else None
     while frame is not None and frame is not start:
@@ -69,12 +75,16 @@ def origin_of(module: nn.Module, start: FrameType | None) -> Origin:
         if is_call_frame(frame) or code.co_filename == _pipeline.__file__:
             if (called := frame.f_locals.get("self")) is not last_called and below is not None:
                 owner = _owner_through(module, called, below.f_code, owner)
-            last_called = called  # one call has several such frames
+            last_called, in_forward = called, False  # one call has several such frames
+        elif code is _RUN_FORWARD:
+            in_forward = True
+        elif code is _RUN_AROUND_HOOK and not in_forward:
+            owner = Owner.OTHER
         elif is_ours and code.co_filename not in _PASSING_ON:
             owner = Owner.OTHER
         elif is_checkpoint_frame(frame):
             in_checkpoint = True
-        elif code.co_name == "forward" and is_function_forward(frame):
+        elif may_be_in_function and is_function_forward(frame):
             owner = Owner.OTHER  # an edit in there would not reach its `backward`
         elif site is None and not is_ours:
             # torch's functions in Python, such as `F.softmax`, reach the mode through a helper.
@@ -84,12 +94,15 @@ def origin_of(module: nn.Module, start: FrameType | None) -> Origin:
             return _OTHER
         awaited = None if code is awaited else awaited
         below, frame = frame, frame.f_back
-    if site is None or awaited is not None:
+    if awaited is not None:
         return _OTHER
-    return Origin(owner, Source(site.f_code, site.f_lineno, site.f_lasti), in_checkpoint)
+    # There is no line to show if `forward` is itself one of torch's functions.
+    source = _NOWHERE if site is None else Source(site.f_code, site.f_lineno, site.f_lasti)
+    return Origin(owner, source, in_checkpoint)
 
 
-_OTHER = Origin(Owner.OTHER, Source(origin_of.__code__, 0), False)
+_NOWHERE = Source(compile("", "<built-in>", "exec"), 0, 0)
+_OTHER = Origin(Owner.OTHER, _NOWHERE, False)
 
 
 def _owner_through(module: nn.Module, called: Any, running: CodeType, so_far: Owner) -> Owner:

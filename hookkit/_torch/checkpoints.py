@@ -89,8 +89,6 @@ def is_function_forward(frame: FrameType) -> bool:
     It goes by the code, since reading a frame's locals keeps tensors alive that the user deletes.
     """
     code = frame.f_code
-    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
-        return False
     classes: list[Any] = [torch.autograd.Function]
     if code not in _function_codes:
         for cls in classes:

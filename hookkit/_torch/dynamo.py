@@ -152,6 +152,27 @@ def _refuse_if_told_apart(tracer: Any) -> None:
     _output_of(tracer).add_graph_finalizer(check)
 
 
+def add_traced_tensor_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor]) -> None:
+    """`tensor.register_hook`, which makes Dynamo swap its record of side effects for a copy.
+
+    Parts of Dynamo go on reading the old record, and so miss attributes that the model sets later.
+    The hook has no side effects, so we swap back.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_remember_side_effects)
+    tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+    comptime(_restore_side_effects)
+
+
+def _remember_side_effects(tracer: Any) -> None:
+    _output_of(tracer).hookkit_side_effects = _output_of(tracer).side_effects
+
+
+def _restore_side_effects(tracer: Any) -> None:
+    _output_of(tracer).side_effects = vars(_output_of(tracer)).pop("hookkit_side_effects")
+
+
 def prepare_now(owner: Any) -> None:
     """From traced code, call `owner.prepare()` for real, once, so that the trace can go on."""
     from torch._dynamo.comptime import comptime
@@ -173,11 +194,9 @@ def _output_of(tracer: Any) -> Any:
 
 
 def in_compiled_autograd() -> bool:
-    """Whether compiled autograd is on, which traces the hooks of the backward pass."""
-    module: Any = sys.modules.get("torch._dynamo.compiled_autograd")
-    return module is not None and bool(
-        module.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd
-    )
+    """Whether the running backward pass is a compiled one, which runs no callback at its end."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
 
 
 # --- Python that runs from inside a compiled graph --------------------------------------------

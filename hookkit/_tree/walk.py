@@ -7,6 +7,7 @@ from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from hookkit._errors import HookError
@@ -68,11 +69,13 @@ def is_under(path: str, roots: Sequence[str]) -> bool:
 
 def descend(container: object, path: str, ancestors: Ancestors) -> Ancestors:
     """The ancestors of `container`'s children. Raises on a cycle or past `MAX_DEPTH`."""
-    if id(container) in ancestors:
+    # Dynamo would guard on an id. There the limit on depth stops a cycle.
+    identity = len(ancestors) if is_dynamo_compiling() else id(container)
+    if identity in ancestors:
         raise HookError(f"The value at {path!r} contains itself. Remove the cycle.")
     if len(ancestors) >= MAX_DEPTH:
         raise HookError(f"The value at {path!r} is nested over {MAX_DEPTH} deep. Flatten it.")
-    return (*ancestors, id(container))
+    return (*ancestors, identity)
 
 
 def _collect(value: object, path: str, ancestors: Ancestors, found: Leaves) -> None:

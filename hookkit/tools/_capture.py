@@ -202,7 +202,11 @@ class _Capturing(Observer):
         # One output may feed another, and only a graph inside the call shows that.
         if (plan.outputs or plan.inside) and not any(t.requires_grad for _, t in every):
             wanted += [] if has_trainable_weights(module) else every[:1]
-        if not (starts := self._graphs.start(wanted, name)):
+        starts = self._graphs.start(wanted, name)
+        # A position bias with a graph would make attention choose another kernel, for no gain.
+        has_graph = bool(starts) or any(tensor.requires_grad for _, tensor in every)
+        vars(call)["needs_embeddings"] = bool(plan.outputs) or not has_graph
+        if not starts:
             return None
         new = replace_leaves((args, kwargs), {key: each.alias for key, each in starts.items()})
         mirror = Mirror((*args, *kwargs.values()), (*new[0], *new[1].values()))
@@ -223,6 +227,9 @@ class _Capturing(Observer):
 
     def _on_output_with_graph(self, name: str, call: Observed, output: Any) -> Any:
         if name.startswith(_EMBEDDING):
+            around = [getattr(each, "needs_embeddings", True) for each, _, _ in self.thread.open.values()]
+            if around and not any(around):
+                return None
             return self._with_graph(
                 leaves_under("output", output), output, name.removeprefix(_EMBEDDING)
             )
@@ -274,12 +281,9 @@ class _Capturing(Observer):
         if mirror is None:
             return output
         mirror.write_back()
-        returned = {id(tensor) for _, tensor in leaves_under("", output)}
-        own = {}
+        returned, own = [tensor for _, tensor in leaves_under("", output)], {}
         for start in starts:
-            start.is_argument = id(start.alias) not in returned
-            if (original := self._graphs.carry_back(start)) is not None:
-                own[id(start.alias)], start.is_argument = original, True
+            own |= start.carry_back(returned)
         return replace_leaves(output, own) if own else output
 
     def traced_options(self, name: str) -> Any:

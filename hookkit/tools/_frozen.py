@@ -51,6 +51,7 @@ class Start:
         self.original, self.alias, self.place = weakref.ref(original), alias, place
         self.owner: Any = None
         self.is_argument = False
+        """Whether the alias was only for one `forward`, which has returned no view of it."""
         self.note_state()
 
     def note_state(self) -> None:
@@ -60,13 +61,30 @@ class Start:
     def is_written(self) -> bool:
         return version_of(self.alias) != self.version
 
+    def carry_back(self, returned: list[Tensor]) -> dict[int, Tensor]:
+        """After `forward`: repeat a trainable write into this argument on the caller's tensor.
+
+        Gives that tensor, by the id of each `returned` one in whose place the caller must get it.
+        """
+        original, alias = self.original(), self.alias
+        views = [tensor for tensor in returned if owner_of(tensor) is alias]
+        own = {}
+        if original is not None and self.is_written() and _layout_of(alias) == self.layout:
+            if node_of(alias) is not self.node and _reaches_trainable(node_of(alias)):
+                with unseen_write(original):
+                    original.copy_(alias)
+                own = {id(view): original for view in views if _layout_of(view) == self.layout}
+            self.note_state()
+        self.is_argument = len(own) == len({*map(id, views)})
+        return own
+
     def has_come_apart(self, model: nn.Module) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""
-        if not self.is_written():
-            return False
         original, owner = self.original(), self.owner()
         if _layout_of(self.alias) != (self.layout if original is None else _layout_of(original)):
-            return True
+            return original is None or not original.is_inference()
+        if not self.is_written():
+            return False
         if node_of(self.alias) is not self.node:
             return _reaches_trainable(node_of(self.alias))
         if self.is_argument:
@@ -106,24 +124,6 @@ class StartedGraphs:
         if start.node is not None:
             start.node.register_prehook(partial(_check_checkpoints, weakref.ref(self)))
         return start
-
-    def carry_back(self, start: Start) -> Tensor | None:
-        """After `forward`: repeat its write into an argument on the caller's tensor, if it counts.
-
-        Gives that tensor if it is now the one to go on with.
-        """
-        original, alias = start.original(), start.alias
-        if original is None or not start.is_written():
-            return None
-        if _layout_of(alias) != _layout_of(original) and start.layout == _layout_of(original):
-            with torch.no_grad(), unseen_write(original):
-                original.as_strided_(alias.shape, alias.stride(), alias.storage_offset())
-        is_trained = node_of(alias) is not start.node and _reaches_trainable(node_of(alias))
-        if is_trained:
-            with unseen_write(original):
-                original.copy_(alias)
-        start.note_state()
-        return original if is_trained else None
 
     def settle(self, key: int) -> None:
         start, model = self._starts.pop(key, None), self._model()

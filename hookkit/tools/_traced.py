@@ -29,6 +29,7 @@ from torch import Tensor
 from hookkit._errors import warn
 from hookkit._text import module_label
 from hookkit._torch import dynamo
+from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.containers import contents_of
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools._stores import NotCaptured
@@ -160,6 +161,8 @@ def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int
 
 def _bind(run: _Run, channel: Channel, message: int, kind: Any) -> None:
     block, name = channel.block, channel.name
+    if message in run.hooks and backward_pass_id() != -1:
+        return  # a checkpoint inside the graph is being recomputed
     call = block.thread.latest.get(name)
     hook = None if call is None else block.gradient_hook(name, call, kind)
     if message in run.hooks:

@@ -10,7 +10,7 @@ from itertools import count
 
 import torch
 
-from tests.backward.programs import COMPUTE, VIEWS, WRITES, interpret, loss_of, starting_tensors
+from tests.backward.programs import COMPUTE, VIEWS, WRITES, can_add, interpret, loss_of, starting_tensors
 
 serials = count()
 
@@ -53,13 +53,16 @@ def attach(value, hook):
     # An enclosing call watches later, and must see the gradient first.
     if not hasattr(value, "chain"):
         chain = value.chain = []
-        value.register_hook(lambda grad: reduce(lambda g, f: f(g), chain, grad))
+        value.register_hook(lambda g: None if g is None else reduce(lambda g, f: f(g), chain, g))
     value.chain.insert(0, hook)
 
 
 class Oracle:
     def __init__(self, program):
-        self.program = program
+        self.program = program.bodies
+        self.kept = []
+        self.open_arguments = []  # for each call under way with hooks on its arguments, their roots
+        self.situations = set()  # those for which the manual gives a warning
         self.leaves = starting_tensors(program)
         self.weights = [Name(weight) for weight in self.leaves[2:]]
         self.clock = 0
@@ -72,7 +75,8 @@ class Oracle:
     def run(self):
         top = len(self.program) - 1
         inputs = self.leaves[: 1 if self.program[top].call_style == "one" else 2]
-        loss = loss_of([self.read(name) for name in self.call(top, [*map(Name, inputs)])])
+        results = self.call(top, [*map(Name, inputs)], (), "plain")
+        loss = loss_of([self.read(name) for name in (*results, *self.kept)])
         uses = uses_under(loss)
         for value, hook, is_total in self.hooks:
             attach(with_all_uses(value, uses) if is_total else value, hook)
@@ -99,19 +103,35 @@ class Oracle:
         return Name(view(self.read(a)).clone(), a, view, self.clock)
 
     def compute(self, operation, a, b, weight):
-        other = self.read(b) if operation == "add" else None
+        other = self.read(b) if operation in ("add", "cut") else None
         return Name(COMPUTE[operation](self.read(a), other, weight.value), born=self.clock)
 
-    def may_write(self, operation, a, b):
-        if a.root.value.is_leaf:
+    def may_write(self, operation, a, b, weight):
+        if a.root.value.is_leaf or any(name.view is VIEWS["chunk"] or name.view is VIEWS["unbind"] for name in a.ancestry()):
             return False
-        return operation != "add_" or (a.root is not b.root and a.value.dim() >= b.value.dim())
+        return can_add(operation, a.value, b.value, weight.value) and (operation != "add_" or a.root is not b.root)
+
+    def keep(self, a):
+        self.kept.append(a)
+
+    def tap(self, number, a):
+        self.read(a)
+        name = self._derive(a)
+        self.records.append(((number, "on_grad"), [self._watch(number, name, edits=True)]))
+        return name
 
     def write(self, operation, a, b, weight):
         self.wrote = True
         other = self.read(b) if operation == "add_" else None
         value = WRITES[operation][1](self.read(a), other, weight.value)
         root, ancestry = a.root, a.ancestry()
+        if root.watchers or root.onlookers:
+            self.situations.add("a watched tensor is written")
+        for roots in self.open_arguments:
+            if root in roots:
+                self.situations.add("a hooked call's argument is written")
+            if roots.count(root) > 1:
+                self.situations.add("two of its arguments are")
         for name in ancestry[:-1]:
             whole = self.read(name.parent)
             places = name.view(torch.arange(whole.numel()).view(whole.shape)).flatten()
@@ -127,7 +147,18 @@ class Oracle:
         root.value, root.watchers = value, []
         root.version = root.writes = root.writes + 1
 
-    def call(self, number, inputs):
+    def call(self, number, inputs, site, how):
+        if how == "plain":
+            return self._call(number, inputs, site)
+        kept, self.kept = self.kept, []
+        results = self._call(number, [self._copy(name) for name in inputs], site)
+        self.kept = kept
+        return [self._copy(name) for name in results]
+
+    def _copy(self, name):
+        return Name(1 * self.read(name), born=self.clock)
+
+    def _call(self, number, inputs, site):
         hooks = self.program[number].hooks
         self.clock = start = self.clock + 1
         versions = {name.root: name.root.writes for name in inputs}
@@ -142,7 +173,9 @@ class Oracle:
                 if "backward" in hooks:
                     shares[name] = self._watch(number, inner, edits=True)
 
-        results = interpret(self, self.program, number, [given[name] for name in inputs])
+        self.open_arguments.append([name.root for name in given if given[name] is not name])
+        results = interpret(self, self.program, number, [given[name] for name in inputs], site)
+        self.open_arguments.pop()
 
         self.past_arguments |= {inner for name, inner in given.items() if inner is not name}
         written = {root for root, version in versions.items() if root.writes != version}
@@ -158,6 +191,8 @@ class Oracle:
                 continue
             if name.root in written and name is not name.root:
                 self.undefined |= set(range(number, len(self.program)))  # its callers too
+            if "backward" in hooks and name in self.kept:
+                self.undefined.add(number)  # the kept name's later uses are neither in nor outside
             if name.born < start and name.root not in written:
                 returned[name] = self._derive(name)
             if "grad" in hooks:

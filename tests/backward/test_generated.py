@@ -1,21 +1,35 @@
-"""Generated programs against autograd in float64. HOOKKIT_EXAMPLES sets how many."""
+"""Generated programs against autograd in float64.
+
+HOOKKIT_EXAMPLES sets how many, and HOOKKIT_SEED the first one's seed. Run with -s for the counts.
+"""
 
 import os
+import re
 import warnings
+from collections import Counter
+from itertools import combinations
+from pprint import pformat
 
+import pytest
 import torch
-from hypothesis import HealthCheck, event, given, seed, settings
 
 import hookkit as hk
 from tests.backward.oracle import Oracle
-from tests.backward.programs import Machine, programs
+from tests.backward.programs import UNMODELLED, WRITES, Machine, generate, smaller
 
-EXAMPLES = int(os.environ.get("HOOKKIT_EXAMPLES", 400))
-QUIET = {
-    "deadline": None,
-    "database": None,
-    "report_multiple_bugs": False,
-    "suppress_health_check": list(HealthCheck),
+EXAMPLES = int(os.environ.get("HOOKKIT_EXAMPLES", 1000))
+FIRST_SEED = int(os.environ.get("HOOKKIT_SEED", 0))
+
+# The warnings that the manual gives, and the situation in which each may come.
+WRITTEN, ARGUMENT, TWO = "a watched tensor is written", "a hooked call's argument is written", "two of its arguments are"
+WARNINGS = {
+    "shares memory with a tensor that has other uses": WRITTEN,
+    "shares memory with an argument of an enclosing module": ARGUMENT,
+    "comes only through an in-place write": ARGUMENT,
+    "shares memory with another argument": TWO,
+    "reshaped in place": "a reshape",
+    "capture started a graph": "a frozen part",
+    "these modules never ran": "a frozen part",
 }
 
 
@@ -48,41 +62,97 @@ def without_outputs(rows, body):
     return [row[: -len(body.results)] for row in rows]
 
 
-@seed(int(os.environ.get("HOOKKIT_SEED", 0)))
-@settings(max_examples=EXAMPLES, **QUIET)
-@given(programs())
-def test_hooks_agree_with_autograd(program):
-    plain, hooked, oracle = Machine(program, False), Machine(program, True), Oracle(program)
-    values, expected = plain.run(), oracle.run()
-    edits = any(body.factor and body.hooks for body in program)
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always", hk.HookWarning)
+def assert_in_order(order):
+    """A call's backward hook comes after its grad hooks, and after all hooks of calls inside it."""
+    for (first, kind), (second, later_kind) in combinations(order, 2):
+        if kind == "backward" and second[: len(first)] == first:
+            assert (second, later_kind) == (first, "inputs"), order
+
+
+def check(program):
+    """Raises if hookkit breaks a promise. Otherwise says how much could be compared."""
+    plain, hooked = Machine(program, False), Machine(program, True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            values = plain.run()
+        except RuntimeError:
+            return "not valid without hooks"
+        oracle = Oracle(program) if program.kind == "first order" else None
+        expected = oracle and oracle.run()
+        edits = any(body.factor for body in program.bodies)
         try:
             hooked_values = hooked.run()
-        except hk.HookError:
-            if not (oracle.wrote and edits):
-                raise
-            event("an edit was refused")
-            return
+        except hk.HookError as error:
+            assert edits, error
+            assert oracle.wrote, error
+            assert re.search("cannot edit it|had to move on", str(error))
+            return "an edit was refused"
+        except RuntimeError as error:
+            assert "capture started a graph" in "".join(getattr(error, "__notes__", ())), error
+            return "raised with a graph that capture started, and said so"
+
+    wrote = bool(plain.done & {*WRITES, *UNMODELLED})
+    situations = oracle.situations if oracle else {WRITTEN, ARGUMENT, TWO} if wrote else set()
+    situations |= {"a reshape"} if plain.done & {"t_", "unsqueeze_"} else set()
+    situations |= {"a frozen part"} if program.kind == "frozen" else set()
+    told = [str(each.message) for each in caught if each.category is hk.HookWarning]
+    found = [next((when for text, when in WARNINGS.items() if text in each), None) for each in told]
+    assert {*found} <= situations, told
+    if {*found} & {"a reshape", "a frozen part"}:
+        return "told that the results may differ"
 
     assert all(map(torch.equal, hooked_values, values))
-    if not edits:
-        for ours, model, theirs in zip(hooked.leaves, oracle.leaves, plain.leaves, strict=True):
-            assert agree(model.grad, theirs.grad), "the oracle is wrong"
-            assert agree(ours.grad, theirs.grad)
-    assert oracle.wrote or not told
-    if told or (edits and oracle.undefined):
-        event("warned" if told else "edits an alias whose gradient has no single meaning")
-        return
-
-    event(f"hooks compared, {'with' if oracle.wrote else 'no'} writes")
-    for ours, theirs in zip(hooked.leaves, oracle.leaves, strict=True):
+    for ours, theirs in () if edits else zip(hooked.leaves, plain.leaves, strict=True):
         assert agree(ours.grad, theirs.grad)
+    if told or oracle is None:
+        return "warned, and the results are the same" if told else f"{program.kind}: the same results"
+    return compare_hooks(program, plain, hooked, oracle, expected)
+
+
+def compare_hooks(program, plain, hooked, oracle, expected):
+    edits = any(body.factor for body in program.bodies)
+    for model, theirs in () if edits else zip(oracle.leaves, plain.leaves, strict=True):
+        assert agree(model.grad, theirs.grad, none_is_zero=True), "the oracle is wrong"
+    if edits and oracle.undefined:
+        return "edits an alias whose gradient has no single meaning"
+    # A write or a reentrant checkpoint gives zeros for None.
+    is_loose = oracle.wrote or "reentrant" in plain.done
+    for ours, theirs in zip(hooked.leaves, oracle.leaves, strict=True):
+        assert agree(ours.grad, theirs.grad, none_is_zero=is_loose)
     for number, kind in {*hooked.seen, *expected}:
         if number not in oracle.undefined:
             seen, right = hooked.seen.get((number, kind), []), expected.get((number, kind), [])
-            body = program[number]
+            body = program.bodies[number]
             if kind == "backward" and body.factor and "grad" in body.hooks:
                 # `grad_output` then shows the grad hook's edit, which test_several_hooks checks.
                 seen, right = without_outputs(seen, body), without_outputs(right, body)
-            assert_same_records(seen, right, oracle.wrote)
+            assert_same_records(seen, right, is_loose)
+    if not program.shares_modules and not oracle.undefined:
+        assert_in_order(hooked.order)
+    return f"hooks compared, {'with' if oracle.wrote else 'no'} writes"
+
+
+def fails(program):
+    try:
+        check(program)
+    except Exception:
+        return True
+    return False
+
+
+def shrunk(program):
+    while (simpler := next(filter(fails, smaller(program)), None)) is not None:
+        program = simpler
+    return program
+
+
+def test_hooks_agree_with_autograd():
+    counts = Counter()
+    for seed in range(FIRST_SEED, FIRST_SEED + EXAMPLES):
+        try:
+            counts[check(generate(seed))] += 1
+        except Exception as error:
+            pytest.fail(f"Seed {seed}: {error!r}\nThe smallest like it is\n{pformat(shrunk(generate(seed)))}")
+    print(pformat(counts))
+    assert counts["hooks compared, with writes"] > EXAMPLES / 3

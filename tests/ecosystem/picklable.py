@@ -47,3 +47,32 @@ def value_and_gradient(model):
 
 
 EXPECTED = (3 + 1 + 1) * 2, 3 * 5 * 2 * 7
+
+
+# `tests/fixtures/hooked-v2.pt` holds the result of `build_with_around`, so these names stay too.
+
+
+class Scale(nn.Module):
+    weight = 3
+
+    def forward(self, x):
+        return self.weight * x
+
+
+class MixedScale(hk.HookMixin, Scale):
+    pass
+
+
+def add_weight(module, forward, x):
+    return forward(x) + module.weight
+
+
+def build_with_around():
+    model = nn.Sequential(Scale(), MixedScale())
+    for part in model:
+        handles = [hk.register_around_hook(part, add_weight), hk.register_grad_hook(part, times_seven)]
+        part.handle = hk.group([*handles, part.register_forward_hook(double, with_kwargs=True)])
+    return model
+
+
+EXPECTED_WITH_AROUND = 2 * (3 * 2 * (3 + 3) + 3), (3 * 2 * 7) ** 2

@@ -229,11 +229,6 @@ def test_tools_on_a_compiled_model(make, warm):
     fast = torch.compile(model, backend="aot_eager")
     if warm:
         fast(x)
-    if warm and not make.mixin:
-        for tool in hk.capture(model, "child"), hk.patch(model, "child", 0), hk.find_nans(fast):
-            with pytest.warns(hk.HookWarning, match=r"torch\.compiler\.reset\(\)"), tool:
-                fast(x)
-        torch.compiler.reset()
     with hk.capture(model, "child", grads=True) as acts, hk.patch(model, "child", torch.square):
         fast(x).sum().backward()
     assert listed([acts["child"], acts.grads["child"]]) == [[9, 36], [-1, -1]]

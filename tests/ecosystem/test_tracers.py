@@ -128,3 +128,8 @@ def test_torchscript_refuses_the_rest(module, register, hook):
         torch.jit.script(model)
     with pytest.raises(hk.HookError, match="is a TorchScript module"):
         register(torch.jit.script(module()), hook)
+
+
+def test_torchscript_gives_its_own_advice_for_a_lazy_module(make):
+    with pytest.raises(RuntimeError, match="uninitialized parameters.*forward pass"):
+        torch.jit.script(make.like(nn.LazyLinear, 2))

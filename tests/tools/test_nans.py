@@ -1,11 +1,15 @@
 import math
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from tests.helpers import leaf
 
 
 class Around(nn.Module):
@@ -104,3 +108,85 @@ def test_a_mask_raises_no_alarm(inf):
 def test_a_model_that_never_ran():
     with pytest.warns(hk.HookWarning, match="never ran"), hk.find_nans(Model()):
         pass
+
+
+@pytest.mark.parametrize(
+    ("wrap", "path"),
+    [
+        (lambda x: SimpleNamespace(inner=[SimpleNamespace(x=x)]), "output.inner.0.x"),
+        (lambda x: torch.distributions.Normal(x, 1, validate_args=False), "output.loc"),
+    ],
+)
+def test_inside_an_object_that_is_no_container(make, wrap, path):
+    model = nn.Sequential(make(lambda x: wrap(-x * leaf())), make(lambda box: wrap(leaf(-1.0).log())), make(lambda box: box))
+    assert failure(model)[0] == ("1", path, "forward")
+
+
+def test_an_error_that_a_nan_causes_further_on(make):
+    model = nn.Sequential(make(torch.log), make(lambda x: torch.distributions.Normal(x, 1)))
+    with pytest.raises(hk.NonFiniteError, match="of '0'") as caught, hk.find_nans(model):
+        model(-torch.ones(1))
+    assert isinstance(caught.value.__context__, ValueError)
+
+
+class FewOperators(torch.Tensor):
+    def __new__(cls, numbers):
+        new = torch.Tensor._make_wrapper_subclass(cls, numbers.shape)
+        new.numbers = numbers
+        return new
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].numbers)
+        raise NotImplementedError(func)
+
+
+def test_weights_that_support_few_operators(make):
+    module = make(torch.log)
+    module.weight = nn.Parameter(FewOperators(torch.tensor([math.nan])), requires_grad=False)
+    assert "weights already held one, at 'weight'" in failure(module, -torch.ones(1))[1]
+
+
+@pytest.mark.cpu
+def test_fake_tensors():
+    with FakeTensorMode():
+        model = Model()
+        with hk.find_nans(model):
+            model(torch.ones(2)).sum().backward()
+    assert model.stem.weight.grad.shape == (2, 2)
+
+
+def test_a_nan_gradient_from_an_infinite_one(make):
+    where, message = failure(nn.Sequential(make(lambda x: 0 * x), make(torch.sqrt)), leaf())
+    assert where == ("0", "input.x", "backward")
+    assert "An inf came in with its output's gradients" in message
+
+
+def test_a_tied_weight_is_blamed_on_the_use_that_made_the_nan(make):
+    class Tied(nn.Module):
+        def __init__(self, weight, function):
+            super().__init__()
+            self.weight, self.function = weight, function
+
+        def forward(self, x):
+            return x + self.function(self.weight)
+
+    weight = nn.Parameter(torch.zeros(2))
+    model = nn.Sequential(Tied(weight, lambda w: (0 * w).sqrt()), Tied(weight, torch.sin))
+    assert failure(model, leaf())[0] == ("0", "weight", "backward")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_in_a_checkpoint(reentrant):
+    model = Model(lambda h: (0 * h).sqrt())
+    with pytest.raises(hk.NonFiniteError, match="of 'block'"), hk.find_nans(model):
+        checkpoint(model, leaf(), use_reentrant=reentrant).sum().backward()
+
+
+def test_values_only():
+    model = Model(lambda h: (0 * h).sqrt())
+    with hk.find_nans(model, backward=False):
+        model(torch.ones(2)).sum().backward()
+    assert model.stem.weight.grad.isnan().all()
+    assert failure(Model(lambda h: (-h.abs()).log()), backward=False)[0][0] == "block"

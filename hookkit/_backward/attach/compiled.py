@@ -19,10 +19,11 @@ from hookkit._errors import HookError
 from hookkit._signature import forward_parameters
 from hookkit._torch import dynamo
 from hookkit._torch.tensors import owner_of
-from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
+from hookkit._tree.walk import Leaves, leaves_under, map_leaves
 from hookkit._types import Args, Kwargs, PerCallHook
 
 T = TypeVar("T")
+_Clones = list[tuple[Tensor, Tensor]]
 _Function = Callable[[str, Tensor], Tensor | None]
 
 
@@ -37,20 +38,24 @@ def enter(
     if len(hooks.on_inputs) == 0:
         return None
     names = [*_positional_names(module, len(args)), *kwargs]
-    clones = {}
+    clones: _Clones = []
     for name, value in zip(names, (*args, *kwargs.values()), strict=True):
         for path, tensor in _distinct(leaves_under(f"input.{name}", value)):
             if tensor is not value:
                 dynamo.break_graph("hookkit follows tensors inside arguments as plain Python")
-            if id(tensor) not in clones:
-                clones[id(tensor)] = tensor.clone()
-                functions = _functions(module, hooks.on_inputs)
-                _add_hooks(functions, path, clones[id(tensor)], tensor.shape)
+            if _cloned(clones, tensor) is tensor:
+                clones.append((tensor, tensor.clone()))
+                _add_hooks(_functions(module, hooks.on_inputs), path, clones[-1][1], tensor.shape)
+    new_kwargs = {key: _cloned(clones, arg) for key, arg in kwargs.items()}
+    return tuple([_cloned(clones, arg) for arg in args]), new_kwargs
 
-    def cloned(value: Any) -> Any:
-        return clones.get(id(value), value) if isinstance(value, Tensor) else value
 
-    return tuple([cloned(arg) for arg in args]), {key: cloned(arg) for key, arg in kwargs.items()}
+def _cloned(clones: _Clones, value: Any) -> Any:
+    """Not by `id`, on which Dynamo would guard, and so compile anew for each input."""
+    for tensor, clone in clones if isinstance(value, Tensor) else ():
+        if tensor is value:
+            return clone
+    return value
 
 
 def leave(module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs, output: Any) -> Any:
@@ -61,7 +66,7 @@ def leave(module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs, outpu
     if hooks.on_inputs:
         for clone in arguments:
             dynamo.break_graph_if_written(clone, "hookkit follows in-place writes as plain Python")
-    clones = {}
+    clones: _Clones = []
     for path, tensor in found:
         others = arguments + [other for _, other in found if other is not tensor]
         if any(owner_of(tensor) is owner_of(other) for other in others):
@@ -69,9 +74,10 @@ def leave(module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs, outpu
         if hooks.on_output:
             place = _place_for_hooks(tensor, alone=len(found) == 1)
             if place is None:
-                clones[id(tensor)] = place = tensor.clone()
+                place = tensor.clone()
+                clones.append((tensor, place))
             _add_hooks(_functions(module, hooks.on_output), path, place, tensor.shape)
-    return replace_leaves(output, clones) if clones else None
+    return map_leaves(partial(_cloned, clones), output) if clones else None
 
 
 def _place_for_hooks(tensor: Tensor, *, alone: bool) -> Tensor | None:
@@ -110,12 +116,13 @@ def on_grad(value: T, hook: _Function) -> T:
     if not torch.is_grad_enabled():
         return value
     dynamo.break_graph_if_allowed("hookkit follows the value of on_grad as plain Python")
-    clones = {}
+    clones: _Clones = []
     for path, tensor in _distinct(leaves_under("", value)):
-        clones[id(tensor)] = clone = tensor.clone()
+        clone = tensor.clone()
+        clones.append((tensor, clone))
         dynamo.refuse_if_told_apart(tensor, clone, _TOLD_APART)
         _add_hooks([hook], path, clone, tensor.shape)
-    return replace_leaves(value, clones)
+    return map_leaves(partial(_cloned, clones), value)
 
 
 _TOLD_APART = (
@@ -147,4 +154,4 @@ def _add_hooks(functions: list[_Function], path: str, tensor: Tensor, shape: tor
                 grad = result
         return grad.reshape(given.shape)
 
-    tensor.register_hook(run)  # type: ignore[no-untyped-call]
+    dynamo.add_traced_tensor_hook(tensor, run)

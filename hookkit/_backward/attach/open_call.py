@@ -106,6 +106,7 @@ class OpenCall:
             returned, renewed = written_arguments.follow(
                 self.call, self.written, self.nodes, given, self.start
             )
+            self.end = next_node_number()  # that may have given outputs later nodes
         slots = [*given]
         if len(slots) > 1:  # views go first: they must find their base's node before it changes
             slots.sort(key=lambda slot: base_of(returned[slot]) is None)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookkit._torch.dynamo import always_eager
 from hookkit._torch.tensors import add_tensor_hook
 
 Listener = Callable[[Tensor], Tensor | None]
@@ -31,6 +32,7 @@ class HookChain(list[Timed]):
     for_this_pass: Callable[[], Sequence[Timed]] | None = None
     """Gives further listeners, whose place each pass decides."""
 
+    @always_eager  # compiled autograd traces hooks
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:  # a node that ran without being given a gradient
             return None

@@ -16,6 +16,7 @@ from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.hooks import GradientHook
 from hookkit._backward.nodes import Grads
 from hookkit._errors import note_hook, warn
+from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import will_run
 from hookkit._tree.walk import fill
 from hookkit._types import AnyHook
@@ -35,6 +36,7 @@ class CallGradients:
 
     awaited: Set[int] = frozenset()
     released: Set[int] = frozenset()
+    nodes: Sequence[ArgumentNodes] = ()
     done = False
 
     def __init__(self, call: Call) -> None:
@@ -48,8 +50,10 @@ class CallGradients:
         if self.done:
             _warn_late(self.call.name_of(self.call.outputs.paths[slot]))
             return
-        if not self.outputs and (len(nodes) > 1 or self.call.has_second_order_graph):
-            self.expect(nodes)
+        if not self.outputs:
+            self.nodes = nodes
+            if len(nodes) > 1 or self.call.has_second_order_graph:
+                self.expect(nodes)
         self.outputs[slot] = grad
 
     def expect(self, nodes: Sequence[ArgumentNodes]) -> None:
@@ -87,7 +91,7 @@ class CallGradients:
             if slot in self.shares:
                 self._run_grad_hooks(call.hooks.on_inputs, slot)
         elif not self.done and not self.awaited and (not call.passed_through or self.is_complete()):
-            del running.unfinished[call.moment]
+            running.unfinished.pop(call.moment, None)
             if running.unfinished:
                 self._finish_calls_inside(running)
             if running.has_workers and call.hooks.wants_advice and slot in self.shares:
@@ -114,9 +118,12 @@ class CallGradients:
             return
         for moment in sorted([m for m in [*unfinished] if m > own.moment], reverse=True):
             other = unfinished.get(moment)
-            is_ready = isinstance(other, CallGradients) and other.call.thread == own.thread
-            if is_ready and other.is_complete() and unfinished.pop(moment, None):  # type: ignore[union-attr]
-                other()  # type: ignore[misc]
+            if isinstance(other, CallGradients) and other._waits_for_nothing(own.thread):
+                unfinished.pop(moment, _nothing)()
+
+    def _waits_for_nothing(self, thread: int) -> bool:
+        has_release = any(will_run(release) for _, _, release in self.nodes)
+        return self.call.thread == thread and self.is_complete() and not has_release
 
     def __call__(self) -> None:
         """Run the backward hooks, and the grad hooks on the arguments among them."""
@@ -206,7 +213,7 @@ def run_grad_hooks(
     return None if grad is given else grad
 
 
-# --- The hooks that `attach` puts on a call's nodes -------------------------------------------
+# --- The hooks that `attach` puts on a call's nodes, which compiled autograd must not trace ---
 
 
 def on_output(call: Call, slot: int, nodes: Sequence[ArgumentNodes], grad: Tensor | None) -> None:
@@ -214,6 +221,7 @@ def on_output(call: Call, slot: int, nodes: Sequence[ArgumentNodes], grad: Tenso
         gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
 
 
+@always_eager
 def before_output_node(
     call: Call, slot: int, nodes: Sequence[ArgumentNodes], detour: Any, output: int, grads: Grads
 ) -> None:
@@ -222,6 +230,7 @@ def before_output_node(
         gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
 
 
+@always_eager
 def before_collect(call: Call, slot: int, grads: Grads) -> None:
     gradients = gradients_of(call, current_pass())
     gradients.stop_awaiting(slot)
@@ -229,6 +238,7 @@ def before_collect(call: Call, slot: int, grads: Grads) -> None:
         gradients.collect(slot, grads[0])
 
 
+@always_eager
 def before_release(call: Call, slot: int, collects_too: bool, grads: Grads) -> Grads | None:
     running = current_pass()
     gradients = running.notes.get(call) or gradients_of(call, running)
@@ -238,6 +248,10 @@ def before_release(call: Call, slot: int, collects_too: bool, grads: Grads) -> G
         gradients.collect(slot, grads[0])
     share = gradients.release(slot, running)
     return None if share is grads[0] else (share,)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _begin(call: Call, _: Grads) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.autograd.graph import Node
 
 from hookkit._backward.nodes import TAG, walk
+from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
     after_backward_pass,
     backward_pass_id,
@@ -26,7 +27,9 @@ class Graph:
     """The graph of the running pass, with its edges reversed."""
 
     def __init__(self) -> None:
-        self.nodes = [*walk(backward_roots(), lambda node: True)]
+        self.roots = set(backward_roots())
+        """Their gradients come from the caller of `backward`, which is a use that no node shows."""
+        self.nodes = [*walk(self.roots, lambda node: True)]
         self._by_tag = {metadata_of(node).get(TAG): node for node in self.nodes}
         self._users: dict[Edge, list[tuple[Node, int]]] = {}
         for node in self.nodes:
@@ -61,6 +64,7 @@ class Pass:
         """Read only when a gradient may have gone around one of our nodes."""
         return Graph()
 
+    @always_eager
     def __call__(self) -> None:
         while self.unfinished:
             for moment in sorted(self.unfinished, reverse=True):
@@ -72,10 +76,17 @@ class Pass:
         self.unfinished[-id(finish)] = finish
 
 
+class _CompiledPass(Pass):
+    """Compiled autograd drops its callbacks, so being freed is the only sign of the end."""
+
+    __del__ = Pass.__call__
+
+
 _running: dict[int, weakref.ref[Pass]] = {}
 _MOST_KEPT = 8
 
 
+@always_eager  # compiled autograd traces hooks
 def current_pass() -> Pass:
     reference = _running.get(backward_pass_id()) or _begin()
     return reference()  # type: ignore[return-value]
@@ -86,6 +97,6 @@ def _begin() -> weakref.ref[Pass]:
         for key, reference in [*_running.items()]:
             if reference() is None:
                 _running.pop(key, None)
-    new = Pass()
+    new = _CompiledPass() if in_compiled_autograd() else Pass()
     after_backward_pass(new)
     return _running.setdefault(backward_pass_id(), weakref.ref(new))  # devices may race

@@ -76,7 +76,8 @@ class _Totals:
         node, own = graph.find(earlier.tag), graph.find(later.tag)
         if node is None or not will_run(node):
             return False
-        return any(user is not own for user, _ in graph.users((node, earlier.output)))
+        users = graph.users((node, earlier.output))
+        return node in graph.roots or any(user is not own for user, _ in users)
 
     def has_all_at(self, level: _Level) -> bool:
         return self._with_all_uses(level, {}) is level

@@ -68,9 +68,8 @@ def follow(
         a.base is not None and Region(Layout.of(a.outer_view), Layout.of(a.base)) for a in written
     ]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
-    reshaped = [argument for argument in tops if _carry_back(argument)]
     returned = {id(tensor) for tensor in outputs.values()}
-    ends += _nodes_of_all([each.original for each in reshaped if id(each.inner) in returned])
+    reshaped = [each for each in tops if _carry_back(each, is_returned=id(each.inner) in returned)]
     for argument, region in zip(written, regions, strict=True):
         argument.collect.register_prehook(partial(before_collect, call, argument.slot))
         argument.release.register_prehook(partial(_before_release, call, argument.slot))
@@ -88,7 +87,7 @@ def follow(
     return {slot: own.get(id(tensor), tensor) for slot, tensor in outputs.items()}, renewed
 
 
-def _carry_back(argument: Argument) -> bool:
+def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
     """Repeat on the caller's tensor what only ours has undergone. True if that is a reshape."""
     if base_of(layers_of(argument.outer)[-1]) is None:  # an `unlinked_alias`
         with torch.set_grad_enabled(argument.has_new_history()), unseen_write(argument.original):
@@ -99,6 +98,9 @@ def _carry_back(argument: Argument) -> bool:
         return False
     with unseen_write(argument.original):
         argument.original.as_strided_(layout.size, layout.stride, layout.offset)
+    if is_returned:  # copies no data, but leads its later uses through the reshape in the call
+        with unseen_write(argument.original):
+            argument.original.copy_(argument.inner)
     return True
 
 

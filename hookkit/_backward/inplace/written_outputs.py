@@ -271,12 +271,15 @@ class ViewDetour:
 
     def _find_route(self, graph: Graph) -> Route:
         base = graph.find(self._base_tag)
+        if base is None and self.has_any_name and graph.nodes:
+            return Route.BASE  # only uses inside the call, at an earlier node of the base
         if base is None:  # the graph could not be read
             return self._lose()
         edge, separable = (base, self._base_output), self.region.is_separable()
         if self.has_any_name and separable:
             view = graph.find(self._view_tag)
             is_alone = all(user is view for user, _ in _users(graph, edge)) and has_total(*edge)
+            is_alone = is_alone and not any(_is_later_node_of(root, base) for root in graph.roots)
             return Route.DIRECT if is_alone or not will_run(base) else Route.BASE
         # A compiled graph that writes into one of two aliases reads both from their base.
         users = [node for node, _ in _users(graph, edge)]
@@ -362,6 +365,16 @@ def _users(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
     """The users of a tensor, looking through the later nodes that we gave that same tensor."""
     found = []
     for node, position in graph.users(edge):
-        is_ours = position == 0 and LATER in metadata_of(node) and node.name() != ALIAS
+        is_ours = position == 0 and _is_rebase(node)
         found += _users(graph, (node, 0)) if is_ours else [(node, position)]
     return found
+
+
+def _is_rebase(node: Node) -> bool:
+    return LATER in metadata_of(node) and node.name() != ALIAS
+
+
+def _is_later_node_of(node: Node, earlier: Node) -> bool:
+    return earlier is node or any(
+        each.next_functions[0][0] is earlier for each in takewhile(_is_rebase, first_inputs(node))
+    )

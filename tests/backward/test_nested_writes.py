@@ -1,0 +1,265 @@
+"""Writes under hooked parents, views that torch cannot renew, and reshapes in place."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import hookkit as hk
+from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten
+
+ARGUMENTS = {"tensor": lambda x: 1 * x, "view": lambda x: x.repeat(2)[:2]}
+arguments = pytest.mark.parametrize("argument", ARGUMENTS.values(), ids=ARGUMENTS)
+
+
+def nothing(module, a, b):
+    return None
+
+
+def hooked_parents(make, child, kind, depth):
+    for _ in range(depth):
+        child = make.like(nn.Sequential, child)
+        make.backward(child, nothing) if kind == "backward" else make.grad(child, nothing, inputs=True)
+    return child
+
+
+@arguments
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("kind", ["backward", "inputs"])
+@pytest.mark.parametrize("goes_on_with", ["result", "argument"])
+def test_a_grad_hook_on_an_in_place_child(make, argument, depth, kind, goes_on_with):
+    child, x, log = make.like(nn.ReLU, inplace=True), leaf(-1.0, 2.0), Log()
+    make.grad(child, log.grad)
+    make.grad(child, lambda m, path, grad: 0 * grad)
+    y = hooked_parents(make, child, kind, depth)(h := argument(x))
+    (y if goes_on_with == "result" else h).sum().backward()
+    assert (log, listed(x.grad)) == ([("output", [1, 1])], [0, 0])
+
+
+@arguments
+@pytest.mark.parametrize("kind", ["backward", "inputs"])
+def test_a_backward_hook_on_an_in_place_child(make, argument, kind):
+    child, x, log = make.like(nn.ReLU, inplace=True), leaf(-1.0, 2.0), Log()
+    make.backward(child, log.backward)
+    (3 * hooked_parents(make, child, kind, 1)(argument(x))).sum().backward()
+    assert (log, listed(x.grad)) == ([(([0, 3],), {}, [3, 3])], [0, 3])
+
+
+def test_a_capture_of_everything_around_an_in_place_child(make):
+    model = make.like(nn.Sequential, make.like(nn.ReLU, inplace=True))
+    with hk.capture(model, "**", at=["input", "output"], grads=True) as acts:
+        model(1 * leaf(-1.0, 2.0)).sum().backward()
+    assert listed([*acts.grads.values()]) == [{"input": {"input": [0, 1]}, "output": [1, 1]}] * 2
+
+
+def test_two_in_place_residual_blocks(make):
+    blocks, log = [make(lambda x: x.add_(2 * x)) for _ in range(2)], Log()
+    model, x = make.like(nn.Sequential, *blocks), leaf(1.0)
+    for module in model.modules():
+        make.backward(module, log.backward)
+        make.grad(module, log.grad)
+    model(1 * x).backward()
+    first, last = (([9],), {}, [3]), (([3],), {}, [1])
+    assert log == [("output", [1]), ("output", [1]), last, ("output", [3]), first, (([9],), {}, [1])]
+
+
+def test_a_written_argument_that_is_used_only_inside(make):
+    child, log = make(lambda x: (x.mul_(2), 3 * x)), Log()
+    parent = make(lambda x: child(x)[1])
+    for module in child, parent:
+        make.backward(module, nothing)
+    make.grad(child, log.grad)
+    parent(1 * leaf(1.0)).backward()
+    assert log == [("output.1", [1]), ("output.0", [3])]
+
+
+@pytest.mark.parametrize("kind", ["backward", "grad"])
+@pytest.mark.parametrize("forward", ["returns chunks", "gets a chunk", "gets a stale chunk"])
+@pytest.mark.filterwarnings("ignore:.*shares memory with another argument")
+def test_chunks_whose_base_is_written(make, kind, forward):
+    x = leaf()
+    h = 3 * x
+    if forward == "returns chunks":
+        module, args = make(lambda h: (h.chunk(2), h.mul_(2))), (h,)
+    elif forward == "gets a chunk":
+        module, args = make(lambda part, h: (part, h.mul_(2))), (h.chunk(2)[0], h)
+    else:
+        module, args = make(lambda part, h: (part, 1 * h)), (h.chunk(2)[0], h.mul_(2))
+    getattr(make, kind)(module, nothing)
+    module(*args)[1].sum().backward()
+    assert listed(x.grad) == [6, 6]
+
+
+@pytest.mark.parametrize("passed_through", [False, True])
+def test_a_write_in_a_checkpoint_with_a_gradient_penalty(make, passed_through):
+    module = make.like(nn.Identity) if passed_through else make.like(nn.ReLU, inplace=True)
+
+    def run():
+        x = leaf(-1.0, 2.0)
+        body = lambda x: module(x * x - 2).relu_() if passed_through else module(x * x - 2)  # noqa: E731
+        y = checkpoint(lambda x: body(x).sin(), x, use_reentrant=False).sum()
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        return torch.autograd.grad(y + slope.square().sum(), x)
+
+    expected = run()
+    make.backward(module, nothing)
+    assert_close(run(), expected)
+
+
+@pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0), torch.Tensor.t_])
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_reshape_in_place_inside_forward(make, reshape, depth):
+    module, x, seen = make(reshape), torch.ones(2, 3, requires_grad=True), []
+    make.backward(module, lambda m, gi, go: seen.extend([gi[0], go[0]]))
+    y = hooked_parents(make, module, "backward", depth)(h := 1 * x)
+    weights = torch.arange(6.0).view(y.shape)
+    (3 * weights * y).sum().backward()
+    (expected,) = torch.autograd.grad((3 * weights * reshape(1 * x)).sum(), x)
+    assert y is h
+    assert_close([*seen, x.grad], [expected, 3 * weights, expected])
+
+
+@pytest.mark.parametrize("which", ["the view, dropped", "the view", "the original"])
+def test_a_reshape_in_place_of_what_was_passed_through_is_told(make, which):
+    module, h = make.like(nn.Identity), 3 * leaf()
+    make.grad(module, nothing)
+    with pytest.warns(hk.HookWarning, match="of Identity .* reshaped in place") as caught:  # noqa: PT031
+        y = module(h)
+        (h if which == "the original" else y).unsqueeze_(0)
+        y = h if which == "the view, dropped" else y
+        y.sum().backward()
+    assert len(caught) == 1
+
+
+def test_a_reshape_of_an_argument_that_forward_kept_is_told(make):
+    kept = []
+    module, h = make(lambda x: kept.append(x) or 2 * x), 3 * leaf()
+    make.backward(module, nothing)
+    module(h)
+    h.unsqueeze_(0)
+    with pytest.warns(hk.HookWarning, match=r"'input\.x' of Net .* reshaped in place"):
+        kept.pop().sum().backward()
+
+
+class NoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, other: other + x.detach())
+    backward = staticmethod(lambda ctx, grad: (None, grad))
+
+
+def test_none_for_a_written_argument_stays_none(make):
+    module, a, b, log = make(lambda a, b: NoGradient.apply(a.mul_(2), b)), leaf(), leaf(), Log()
+    make.backward(module, log.backward)
+    module(1 * a, b).sum().backward()
+    assert (a.grad, log) == (None, [((None, [1, 1]), {}, [1, 1])])
+
+
+@pytest.mark.parametrize("forward", [lambda x: 3 * x, lambda x: x - 1, torch.tanh, lambda x: (3 * x)[:]])
+def test_the_callers_tensor_hook_comes_after_the_grad_hook_whatever_the_operation(make, forward):
+    module, seen = make(forward), []
+    make.backward(module, lambda m, gi, go: seen.append(go[0].tolist()))
+    make.grad(module, grad_times_ten)
+    y = module(leaf())
+    y.register_hook(lambda grad: seen.append(grad.tolist()))
+    y.sum().backward()
+    assert seen == [[10, 10]] * 2
+
+
+def test_a_grad_hook_sees_second_order_gradients_below_a_backward_hook(make):
+    inner, x, seen = make(torch.exp), leaf(0.0), []
+    outer = make(inner.__call__)
+    make.backward(inner, nothing)
+    make.grad(outer, lambda m, path, grad: seen.append(grad.item()))
+    y = outer(x)
+    (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    (y + 5 * slope).backward()
+    assert seen == [1, 6]
+
+
+@pytest.mark.parametrize("holder", ["an object", "the module"])
+def test_a_stored_output_is_freed_once_the_hooks_are_removed(make, holder):
+    class Recorder:
+        def keep(self, module, args, output):
+            (self if holder == "an object" else module).output = output
+
+        def on_grad(self, module, path, grad): ...
+
+    module, recorder = make(), Recorder()
+    with make.forward(module, recorder.keep), make.grad(module, recorder.on_grad):
+        loss = module(leaf()).sum()
+        loss.backward()
+    references = [weakref.ref(module), weakref.ref(recorder)]
+    del module, recorder, loss
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_failed_pass_frees_its_gradients_though_the_graph_is_kept(make, no_gc):
+    def forward(x):
+        h = 3 * x
+        h.register_hook(lambda grad: 1 / 0)
+        return 2 * h
+
+    module, grads = make(forward), []
+    make.backward(module, nothing)
+    y = module(leaf())
+    y.register_hook(lambda grad: grads.append(weakref.ref(grad)))
+    with pytest.raises(ZeroDivisionError):
+        (7 * y).sum().backward(retain_graph=True)
+    assert [reference() for reference in grads] == [None]
+
+
+def test_the_gradient_of_a_PackedSequence_can_be_unpacked(make):  # noqa: N802
+    module, seen = make(lambda packed: packed._replace(data=3 * packed.data)), []
+    make.backward(module, lambda m, a, k, o: seen.extend([a[0], o]) or times_ten(m, a, k, o))
+    x = leaf()
+    with hk.capture(module, grads=True) as acts:
+        module(pack_sequence([x[:1], x], enforce_sorted=False)).data.sum().backward()
+    padded = [pad_packed_sequence(each, batch_first=True)[0] for each in (*seen, acts.grads[""])]
+    assert listed(padded) == [[[3, 0], [3, 3]], [[1, 0], [1, 1]], [[1, 0], [1, 1]]]
+    assert listed(x.grad) == [60, 30]
+
+
+def test_the_work_for_nested_wrappers_grows_with_their_depth(make):
+    def calls_at(depth):
+        module, count = make(lambda x: (h := 3 * x, h + 1)), [0]
+        for _ in range(depth):
+            make.backward(module, nothing)
+            make.grad(module, nothing)
+            module = make(module.__call__)
+
+        def counting(frame, event, _):
+            count[0] += event == "call"
+
+        sys.setprofile(counting)
+        try:
+            sum(module(leaf())).sum().backward()
+        finally:
+            sys.setprofile(None)
+        return count[0]
+
+    assert calls_at(80) < 2.2 * calls_at(40)
+
+
+@pytest.mark.parametrize("kind", ["pre", "around", "forward", "backward", "grad"])
+def test_a_failing_hook_is_named_with_its_module(make, kind):
+    def broken(module, a, kwargs=None, b=None):
+        raise KeyError("mine")
+
+    module = make.like(nn.Linear, 2, 7)
+    getattr(make, kind)(module, broken)
+    with pytest.raises(KeyError) as caught:
+        module(leaf()).sum().backward()
+    assert caught.value.__notes__ == [f"Raised in the hook broken on {module}."]
+
+
+def test_a_bad_result_names_the_hook_and_the_module(make):
+    module = make.like(nn.Linear, 2, 7)
+    make.grad(module, lambda m, path, grad: 0)
+    with pytest.raises(hk.HookError, match=r"<lambda> on Linear\(in_features=2, out_features=7"):
+        module(leaf()).sum().backward()

@@ -1,0 +1,102 @@
+"""`capture(grads=True)` where nothing needs a gradient."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import hookkit as hk
+from tests.helpers import leaf, listed
+
+
+@pytest.mark.parametrize("at", ["input", ["input", "output"]])
+@pytest.mark.parametrize("result", [torch.sum, lambda buffer: buffer])
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t[:2]])
+def test_a_trainable_write_into_a_frozen_argument(make, at, result, part):
+    module, w = make(lambda buffer, w: result(buffer.copy_(2 * w))), leaf()
+    buffer = torch.zeros(2)
+    with hk.capture(module, at=at, grads=True):
+        (module(part(buffer), w).sum() + 10 * buffer.sum()).backward()
+    assert listed(w.grad) == [22, 22]
+
+
+def test_a_frozen_write_leaves_the_callers_tensor_without_a_graph(make):
+    module, x = make.like(nn.ReLU, inplace=True), torch.tensor([-1.0, 2.0])
+    with hk.capture(module, at="input.input", grads=True) as acts:
+        module(x).sum().backward()
+    assert (listed([x, acts.grads[""]]), x.requires_grad) == ([[0, 2], [0, 1]], False)
+
+
+def test_a_list_argument_still_gets_what_forward_adds(make):
+    module, items = make(lambda items: items.append(1) or 2 * items[0]), [torch.ones(1)]
+    with hk.capture(module, grads=True):
+        module(items).backward()
+    assert (len(items), items[0].requires_grad) == (2, False)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_no_parametrization_is_run(make, frozen):
+    model = make.like(nn.Sequential, spectral_norm(nn.Embedding(30, 30))).requires_grad_(not frozen)
+    twin, ids = nn.Sequential(spectral_norm(nn.Embedding(30, 30))), torch.tensor([1, 2])
+    twin.load_state_dict(copy.deepcopy({k: v.cpu() for k, v in model.state_dict().items()}))
+    with hk.capture(model, "", grads=True):
+        y = model(ids)
+    assert torch.equal(y, twin(ids))
+    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [nn.Dropout(inplace=True), lambda y: y.cpu().numpy(), lambda y: y.chunk(2)[0].mul_(2)],
+    ids=["dropout", "numpy", "chunk"],
+)
+def test_an_error_that_the_graph_causes_says_so(make, after):
+    model = make.like(nn.Sequential, nn.Linear(2, 2), nn.ReLU()).requires_grad_(False)
+    after(model(torch.ones(2)))
+    with pytest.raises(RuntimeError) as caught, hk.capture(model, "0", grads=True):
+        after(model(torch.ones(2))).sum().backward()
+    assert "capture started a graph at 'input.input' of '0'" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("written", ["alias", "original"])
+def test_a_trainable_write_into_a_frozen_output_with_two_names_is_told(make, written):
+    module, buffer = make(lambda: buffer), torch.zeros(2)
+    with pytest.warns(hk.HookWarning, match="started a graph at 'output'.*written in place"):
+        with hk.capture(module, grads=True):
+            y = module()
+            (y if written == "alias" else buffer).add_(leaf())
+
+
+def test_a_trainable_write_into_a_frozen_result_is_right_and_quiet(make):
+    module, w = make(), leaf()
+    with hk.capture(module, grads=True) as acts:
+        y = module(torch.ones(2))
+        y += w
+        (5 * y).sum().backward()
+    assert listed([w.grad, acts.grads[""]]) == [[5, 5], [5, 5]]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_frozen_layer_that_feeds_a_reentrant_checkpoint(make, trained):
+    first, second, head = (make.like(nn.Linear, 2, 2) for _ in range(3))
+    model = nn.ModuleList([first.requires_grad_(False), second.requires_grad_(trained), head])
+    told = partial(pytest.warns, hk.HookWarning, match="started a graph at .* reentrant checkpoint")
+    with told() if trained else torch.enable_grad(), hk.capture(model, "0", grads=True) as acts:
+        head(checkpoint(second, first(torch.ones(2)), use_reentrant=True)).sum().backward()
+    assert_close(acts.grads["0"], head.weight.sum(0) @ second.weight)
+
+
+def test_attribution_on_a_frozen_model_with_in_place_layers_is_quiet(make):
+    layers = nn.Linear(2, 2), nn.Identity(), nn.ReLU(inplace=True), nn.Linear(2, 1)
+    model, x = make.like(nn.Sequential, *layers), torch.ones(3, 2)
+    h = layers[0](x)
+    (expected,) = torch.autograd.grad(layers[3](h.relu()).sum(), h)
+    with hk.capture(model.requires_grad_(False), "**", at=["input", "output"], grads=True) as acts:
+        model(x).sum().backward()
+    assert_close(acts.grads["1"]["output"], expected)
