@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 
+from hookkit._backward.nodes import unseen_write
 from hookkit._backward.values import watch_arguments, watch_value
 from hookkit._errors import HookError, PathError, warn
 from hookkit._inside.attention import STEPS, Attention
@@ -204,7 +205,7 @@ class FollowedCall(TorchFunctionMode):
             if is_edited:
                 self._note_edited_views(point, given, result, final)
             return final
-        if is_edited:  # the caller may drop what an in-place operation returns
+        if final is not given[target]:  # the caller may drop what an in-place operation returns
             final = _overwrite(given[target], final)
         return None if name_of(func) == "setitem" else final
 
@@ -301,9 +302,12 @@ def _locate_argument(parameters: ForwardParameters, named: Kwargs, path: str) ->
 
 
 def _overwrite(target: Tensor, values: Tensor) -> Tensor:
-    if _address(values) == _address(target):  # no edit, but a frozen tensor's alias
+    if _address(values) != _address(target):
+        return target.copy_(values)
+    if target.is_inference() or isinstance(target, nn.Parameter):
         return values
-    return target.copy_(values)
+    with unseen_write(target):  # no edit, but an alias that starts a graph: `target` takes that on
+        return target.copy_(values)
 
 
 def _address(tensor: Tensor) -> int:

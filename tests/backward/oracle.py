@@ -191,7 +191,7 @@ class Oracle:
                 continue
             if name.root in written and name is not name.root:
                 self.undefined |= set(range(number, len(self.program)))  # its callers too
-            if "backward" in hooks and name in self.kept:
+            if "backward" in hooks and any(name.root is each.root for each in self.kept):
                 self.undefined.add(number)  # the kept name's later uses are neither in nor outside
             if name.born < start and name.root not in written:
                 returned[name] = self._derive(name)

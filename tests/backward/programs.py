@@ -86,7 +86,7 @@ def generate(seed):
     draw = random.Random(seed)
     kind = draw.choices([*EXTRAS], [14, 2, 1, 3])[0]
     extras, ways = EXTRAS[kind]
-    writes = draw.choice([0, 2, 3, 3, 4])
+    writes = draw.choice([0, 3, 4, 4, 5, 5])
     has_edits = kind == "first order" and draw.random() < 0.3
 
     def operand():  # counted back from the newest variable, so that chains are common
@@ -162,7 +162,8 @@ def interpret(machine, bodies, number, inputs, site):
 
 def can_add(operation, a, b, weight):
     other = {"add_": b, "bias_": weight}.get(operation, a)
-    return torch.broadcast_shapes(a.shape, other.shape) == a.shape
+    sizes = zip(other.shape[::-1], a.shape[::-1], strict=False)
+    return other.dim() <= a.dim() and all(size in (1, own) for size, own in sizes)
 
 
 def loss_of(values):
@@ -247,7 +248,8 @@ class Machine:
         return module
 
     def _note(self, number, site, kind, grads):
-        self.seen.setdefault((number, kind), []).append(grads)
+        # Copies, since a weight's gradient may come to share this memory, and be added to.
+        self.seen.setdefault((number, kind), []).append(hk.map_leaves(torch.clone, grads))
         self.order.append((site, kind))
 
     def call(self, number, inputs, site, how):
@@ -265,7 +267,7 @@ class Machine:
         if how == "no_grad":
             return [*torch.no_grad()(on_copies)(*inputs)]
         # The copies here keep later writes from reaching what the checkpoint has saved.
-        return [*checkpoint(on_copies, *[1 * x for x in inputs], use_reentrant=how == "reentrant")]
+        return [*checkpoint(on_copies, *[1 * x for x in inputs], use_reentrant=how == "reentrant", preserve_rng_state=False)]
 
     def _call(self, number, inputs, site):
         body = self.bodies[number]
@@ -280,7 +282,7 @@ class Machine:
 
     def tap(self, number, a):
         def hook(path, grad):
-            self.seen.setdefault((number, "on_grad"), []).append([grad])
+            self.seen.setdefault((number, "on_grad"), []).append([grad.clone()])
             return grad * self.bodies[number].factor if self.bodies[number].factor else None
 
         return hk.on_grad(a, hook) if self.is_hooked else a

@@ -93,14 +93,26 @@ def test_a_hook_on_every_module_of_a_real_model(name):
         logits = model(**inputs).logits
         return logits, torch.autograd.grad(logits.logsumexp(-1).sum(), [*model.parameters()])
 
-    called, hooked = [], []
-    handles = [m.register_forward_hook(lambda m, *_: called.append(m)) for m in model.modules()]
+    def note_output(module, args, output):
+        """Before a later write can change what the tensor's hook would see."""
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            output = output.clone()
+            output.register_hook(lambda grad: expected.setdefault(module, []).append(grad))
+        called.append(module)
+        return output
+
+    called, hooked, expected, seen = [], [], {}, {}
+    handles = [module.register_forward_hook(note_output) for module in model.modules()]
     logits, grads = run()
     for handle, module in zip(handles, model.modules(), strict=True):
         handle.remove()
-        hk.register_backward_hook(module, lambda m, a, k, o: hooked.append(m))
+        hk.register_backward_hook(
+            module, lambda m, a, k, o: hooked.append(m) or seen.setdefault(m, []).append(o)
+        )
     hooked_logits, hooked_grads = run()
     assert torch.equal(hooked_logits, logits)
-    for ours, theirs in zip(hooked_grads, grads, strict=True):
+    assert len(expected) > len(called) / 2
+    pairs = [pair for m in expected for pair in zip(seen[m], expected[m], strict=True)]
+    for ours, theirs in (*zip(hooked_grads, grads, strict=True), *pairs):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
     assert sorted(map(id, hooked)) == sorted(map(id, called))

@@ -26,6 +26,7 @@ WARNINGS = {
     "shares memory with a tensor that has other uses": WRITTEN,
     "shares memory with an argument of an enclosing module": ARGUMENT,
     "comes only through an in-place write": ARGUMENT,
+    "arrived after the hooks had run": ARGUMENT,
     "shares memory with another argument": TWO,
     "reshaped in place": "a reshape",
     "capture started a graph": "a frozen part",
@@ -62,10 +63,13 @@ def without_outputs(rows, body):
     return [row[: -len(body.results)] for row in rows]
 
 
-def assert_in_order(order):
-    """A call's backward hook comes after its grad hooks, and after all hooks of calls inside it."""
+def assert_in_order(order, *, may_run_at_a_write):
+    """A call's backward hook comes after its grad hooks, and after all hooks of calls inside it.
+
+    The exception is a call that writes into an argument on which its output does not depend.
+    """
     for (first, kind), (second, later_kind) in combinations(order, 2):
-        if kind == "backward" and second[: len(first)] == first:
+        if kind == "backward" and second[: None if may_run_at_a_write else len(first)] == first:
             assert (second, later_kind) == (first, "inputs"), order
 
 
@@ -94,7 +98,9 @@ def check(program):
 
     wrote = bool(plain.done & {*WRITES, *UNMODELLED})
     situations = oracle.situations if oracle else {WRITTEN, ARGUMENT, TWO} if wrote else set()
-    situations |= {"a reshape"} if plain.done & {"t_", "unsqueeze_"} else set()
+    # A write that autograd does not record looks like a reshape.
+    if plain.done & {"t_", "unsqueeze_"} or (wrote and program.kind == "frozen"):
+        situations.add("a reshape")
     situations |= {"a frozen part"} if program.kind == "frozen" else set()
     told = [str(each.message) for each in caught if each.category is hk.HookWarning]
     found = [next((when for text, when in WARNINGS.items() if text in each), None) for each in told]
@@ -129,7 +135,7 @@ def compare_hooks(program, plain, hooked, oracle, expected):
                 seen, right = without_outputs(seen, body), without_outputs(right, body)
             assert_same_records(seen, right, is_loose)
     if not program.shares_modules and not oracle.undefined:
-        assert_in_order(hooked.order)
+        assert_in_order(hooked.order, may_run_at_a_write=ARGUMENT in oracle.situations)
     return f"hooks compared, {'with' if oracle.wrote else 'no'} writes"
 
 
@@ -147,6 +153,8 @@ def shrunk(program):
     return program
 
 
+# Some warnings come when a view is freed, which for an earlier program may be at any time.
+@pytest.mark.filterwarnings("ignore:.*reshaped in place")
 def test_hooks_agree_with_autograd():
     counts = Counter()
     for seed in range(FIRST_SEED, FIRST_SEED + EXAMPLES):

@@ -94,13 +94,14 @@ def test_partial_pass_then_full_pass(make):
     assert log == [((None,), {}, [1, 1]), (([6, 6],), {}, [2, 2])]
 
 
-def test_a_pass_that_stops_at_the_output(make):
-    module, log = make(), Log()
+@pytest.mark.parametrize("forward", [lambda x: 3 * x, lambda x: (3 * x).view(2), lambda x: x])
+def test_a_pass_that_stops_at_the_output(make, forward):
+    module, log = make(forward), Log()
     make.backward(module, log.backward)
     make.grad(module, log.grad)
     y = module(leaf())
     assert torch.autograd.grad(y.sum(), y)[0].tolist() == [1, 1]
-    assert all(row[0] == "output" for row in log)
+    assert log == [("output", [1, 1])]
 
 
 def test_gradient_of_an_argument_is_still_its_total(make):

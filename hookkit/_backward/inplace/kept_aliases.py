@@ -74,11 +74,12 @@ class _WriteCheck:
 class _ShapeCheck(weakref.ref[Any]):
     """A weak reference to our view."""
 
-    __slots__ = ("_base", "_layout", "_module", "_number", "_original", "_path", "_version")
+    __slots__ = ("_base", "_base_layout", "_layout", "_module", "_number", "_original", "_path", "_version")
 
     def begin(self, original: Tensor, alias: Tensor, base: Any, call: Call, path: str) -> None:
         self._original, self._base = weakref.ref(original), weakref.ref(base)
         self._layout, self._version = Layout.of(alias), version_of(alias)
+        self._base_layout = self._layout if base is original else Layout.of(base)
         self._number = node_number(base.grad_fn)
         # Not the call: it holds its module, which may hold the view, and `_live` holds this.
         self._module = weakref.ref(call.owner())
@@ -96,12 +97,13 @@ class _ShapeCheck(weakref.ref[Any]):
         else:  # reshaping a view leaves no node on its base, unlike a write to its data
             has_no_node = base.grad_fn is not None and node_number(base.grad_fn) == self._number
             is_apart = has_no_node or any(layout != self._layout for layout in layouts)
+            is_apart = is_apart or Layout.of(base) != self._base_layout
         if is_apart:
             path, self._path = public_path(self._module(), self._path), None
             warn(
                 f"{path!r} of {describe(self._module())} is a view that stands for another tensor, "
                 "and one of the two may have been reshaped in place (as by unsqueeze_ or t_), "
-                "which the other missed. Reshape out of place."
+                "which the other missed. Make that change out of place."
             )
 
 

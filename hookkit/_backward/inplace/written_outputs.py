@@ -271,10 +271,10 @@ class ViewDetour:
 
     def _find_route(self, graph: Graph) -> Route:
         base = graph.find(self._base_tag)
-        if base is None and self.has_any_name and graph.nodes:
-            return Route.BASE  # only uses inside the call, at an earlier node of the base
-        if base is None:  # the graph could not be read
+        if not graph.nodes:  # it could not be read
             return self._lose()
+        if base is None:  # then only a use inside the call can be in this pass, at an earlier node
+            return Route.BASE if self.has_any_name else Route.DIRECT
         edge, separable = (base, self._base_output), self.region.is_separable()
         if self.has_any_name and separable:
             view = graph.find(self._view_tag)
