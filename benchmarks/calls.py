@@ -40,7 +40,15 @@ def three(module: Any, a: Any, b: Any) -> None: ...
 def four(module: Any, a: Any, b: Any, c: Any) -> None: ...
 
 
-def forward_row(label: str, ours: nn.Module, pre: int, post: int, *, long: bool = True, scale: float | None = None) -> None:
+def forward_row(
+    label: str,
+    ours: nn.Module,
+    pre: int,
+    post: int,
+    *,
+    long: bool = True,
+    scale: float | None = None,
+) -> None:
     theirs, x = Theirs(), torch.ones(1)
     kwargs = {} if scale is None else {"scale": scale}
     before: Callable[..., None] = three if long else two
@@ -51,7 +59,12 @@ def forward_row(label: str, ours: nn.Module, pre: int, post: int, *, long: bool 
     for _ in range(post):
         hk.register_forward_hook(ours, after)
         theirs.register_forward_hook(after, with_kwargs=long)
-    report(label, *fastest(partial(ours, x, **kwargs), partial(theirs, x, **kwargs), number=100, repeats=1500))
+    report(
+        label,
+        *fastest(
+            partial(ours, x, **kwargs), partial(theirs, x, **kwargs), number=100, repeats=1500
+        ),
+    )
 
 
 def around_row() -> None:
@@ -64,7 +77,12 @@ def around_row() -> None:
 
 
 def backward_row(
-    label: str, register: Callable[..., object], native: str, hook: Any, forward: Any = None, *rest: float
+    label: str,
+    register: Callable[..., object],
+    native: str,
+    hook: Any,
+    forward: Any = None,
+    *rest: float,
 ) -> None:
     """What the hook adds to a forward and backward pass."""
     x, grad = torch.ones(4, requires_grad=True), torch.ones(4)

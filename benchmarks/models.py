@@ -19,7 +19,12 @@ from benchmarks.timing import Job, added_times, report
 
 IDS = torch.arange(3, 35).view(2, 16)
 WIDTH = 32
-SIZES = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 4 * WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 MODELS: dict[str, tuple[str, dict[str, int]]] = {
     "gpt2": ("AutoModelForCausalLM", {"n_layer": 2, "n_embd": WIDTH, "n_head": 2}),
     "gpt_neox": ("AutoModelForCausalLM", SIZES),
@@ -27,7 +32,14 @@ MODELS: dict[str, tuple[str, dict[str, int]]] = {
     "bert": ("AutoModelForMaskedLM", SIZES),
     "t5": (
         "AutoModelForSeq2SeqLM",
-        {"d_model": WIDTH, "d_kv": 16, "d_ff": 4 * WIDTH, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+        {
+            "d_model": WIDTH,
+            "d_kv": 16,
+            "d_ff": 4 * WIDTH,
+            "num_layers": 2,
+            "num_heads": 2,
+            "decoder_start_token_id": 0,
+        },
     ),
 }
 Register = Callable[[nn.Module], object]
@@ -40,19 +52,29 @@ def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 RIVALS: dict[str, tuple[Register, Register]] = {
-    "backward": (partial(hk.register_backward_hook, hook=three), partial(nn.Module.register_full_backward_hook, hook=three)),
-    "grad": (partial(hk.register_grad_hook, hook=three), partial(nn.Module.register_full_backward_pre_hook, hook=two)),
+    "backward": (
+        partial(hk.register_backward_hook, hook=three),
+        partial(nn.Module.register_full_backward_hook, hook=three),
+    ),
+    "grad": (
+        partial(hk.register_grad_hook, hook=three),
+        partial(nn.Module.register_full_backward_pre_hook, hook=two),
+    ),
 }
 
 
 def build(kind: str) -> nn.Module:
     head, sizes = MODELS[kind]
-    config = transformers.AutoConfig.for_model(kind, vocab_size=100, bos_token_id=1, eos_token_id=2, **sizes)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=100, bos_token_id=1, eos_token_id=2, **sizes
+    )
     model: nn.Module = getattr(transformers, head).from_config(config)
     return model
 
 
-def training_step(model: nn.Module, register: Register | None = None, *, leaves: bool = False) -> Job:
+def training_step(
+    model: nn.Module, register: Register | None = None, *, leaves: bool = False
+) -> Job:
     model = copy.deepcopy(model).train()
     for module in model.modules():
         if register is not None and not (leaves and [*module.children()]):

@@ -45,8 +45,20 @@ def test_its_place_among_the_hooks(make):
     make.pre(module, lambda m, args: order.append("before"))
     module(1)
     entering = ["prepended in", "first in", "second in"]
-    assert order == ["before", *entering, "forward", "second out", "first out", "prepended out", "after"]
-    assert [row.kind for row in hk.list_hooks(module)] == ["forward_pre", *["around"] * 3, "forward"]
+    assert order == [
+        "before",
+        *entering,
+        "forward",
+        "second out",
+        "first out",
+        "prepended out",
+        "after",
+    ]
+    assert [row.kind for row in hk.list_hooks(module)] == [
+        "forward_pre",
+        *["around"] * 3,
+        "forward",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +242,10 @@ def test_accelerates_hooks_in_either_order(make, ours_first, ours_removed_first,
             return -output
 
     module, x = make.like(nn.Identity), torch.ones(())
-    steps = [lambda: make.around(module, doubled), lambda: hooks.add_hook_to_module(module, Negate())]
+    steps = [
+        lambda: make.around(module, doubled),
+        lambda: hooks.add_hook_to_module(module, Negate()),
+    ]
     added = [step() for step in steps[:: 1 if ours_first else -1]]
     assert not called_between or module(x) == -2
     removals = [added[not ours_first].remove, lambda: hooks.remove_hook_from_module(module)]

@@ -115,7 +115,10 @@ def test_a_monitor_ends_with_the_block(make):
         module(torch.ones(1))
         elsewhere(lambda: module(torch.zeros(1)))
     module(torch.zeros(1))
-    assert ([(row.calls, row.mean) for row in monitor.read()], hk.list_hooks(module)) == ([(1, 3)], [])
+    assert ([(row.calls, row.mean) for row in monitor.read()], hk.list_hooks(module)) == (
+        [(1, 3)],
+        [],
+    )
 
 
 def test_without_it_tools_serve_every_thread_and_warn_when_they_meet(make):
@@ -159,7 +162,9 @@ def test_stop_never_ends_another_threads_call(make, stop):
 @pytest.mark.hub
 def test_eight_threads_steer_and_capture_one_model():
     transformers = pytest.importorskip("transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(require_model("distilbert/distilgpt2"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        require_model("distilbert/distilgpt2")
+    )
     directions, ids = 3 * torch.randn(8, 768), torch.tensor([[464, 412, 733]])
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 50256}
 

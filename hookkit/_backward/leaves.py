@@ -51,7 +51,11 @@ def index_arguments(args: Args, kwargs: Kwargs) -> Indexed:
     layout = _layout((*args, *kwargs.values()) if kwargs else args, tensors, {})
     key = layout if layout is None else (layout, *kwargs)
     index = _known.get(key)
-    return _index_anew(key, {"args": args, "kwargs": dict(kwargs)}) if index is None else (index, tensors)
+    return (
+        _index_anew(key, {"args": args, "kwargs": dict(kwargs)})
+        if index is None
+        else (index, tensors)
+    )
 
 
 def index_output(output: Any, *, with_outlines: bool) -> Indexed:

@@ -227,7 +227,9 @@ class _Capturing(Observer):
 
     def _on_output_with_graph(self, name: str, call: Observed, output: Any) -> Any:
         if name.startswith(_EMBEDDING):
-            around = [getattr(each, "needs_embeddings", True) for each, _, _ in self.thread.open.values()]
+            around = [
+                getattr(each, "needs_embeddings", True) for each, _, _ in self.thread.open.values()
+            ]
             if around and not any(around):
                 return None
             return self._with_graph(

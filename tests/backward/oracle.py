@@ -10,7 +10,15 @@ from itertools import count
 
 import torch
 
-from tests.backward.programs import COMPUTE, VIEWS, WRITES, can_add, interpret, loss_of, starting_tensors
+from tests.backward.programs import (
+    COMPUTE,
+    VIEWS,
+    WRITES,
+    can_add,
+    interpret,
+    loss_of,
+    starting_tensors,
+)
 
 serials = count()
 
@@ -107,9 +115,13 @@ class Oracle:
         return Name(COMPUTE[operation](self.read(a), other, weight.value), born=self.clock)
 
     def may_write(self, operation, a, b, weight):
-        if a.root.value.is_leaf or any(name.view is VIEWS["chunk"] or name.view is VIEWS["unbind"] for name in a.ancestry()):
+        if a.root.value.is_leaf or any(
+            name.view is VIEWS["chunk"] or name.view is VIEWS["unbind"] for name in a.ancestry()
+        ):
             return False
-        return can_add(operation, a.value, b.value, weight.value) and (operation != "add_" or a.root is not b.root)
+        return can_add(operation, a.value, b.value, weight.value) and (
+            operation != "add_" or a.root is not b.root
+        )
 
     def keep(self, a):
         self.kept.append(a)

@@ -40,7 +40,10 @@ class Cut(torch.autograd.Function):
 # How to pack a list of tensors, and how to get them (or their gradients) out again.
 PACKINGS = {
     "tuple": (tuple, list),
-    "bare": (lambda ts: ts[0] if len(ts) == 1 else tuple(ts), lambda v: [*v] if type(v) is tuple else [v]),
+    "bare": (
+        lambda ts: ts[0] if len(ts) == 1 else tuple(ts),
+        lambda v: [*v] if type(v) is tuple else [v],
+    ),
     "dict": (lambda ts: dict(enumerate(ts)), lambda d: list(d.values())),
     "nested": (lambda ts: Pair(ts[0], [4, {"a": ts[1:]}]), lambda p: [p[0], *p[1][1]["a"]]),
     "dataclass": (Box, lambda box: list(box.items)),
@@ -96,7 +99,9 @@ def generate(seed):
         operations = [*VIEWS, "alias", "row", *COMPUTE, "scale", "weight", "keep", "on_grad"]
         operations += [*WRITES] * writes + extras * 2 + ["call"] * (14 if number else 0)
         how = draw.choice(ways) if draw.random() < 0.15 else "plain"
-        return Step(draw.choice(operations), operand(), operand(), draw.randrange(max(number, 1)), how)
+        return Step(
+            draw.choice(operations), operand(), operand(), draw.randrange(max(number, 1)), how
+        )
 
     def body(number):
         return Body(
@@ -112,18 +117,28 @@ def generate(seed):
     *inner, top = [body(number) for number in range(draw.randint(2, 4))]
     opening = [Step("scale", 0, 0, 0, ""), Step("call", 0, operand(), len(inner) - 1, "plain")]
     frozen = {at for at in range(len(inner) + 3) if kind == "frozen" and draw.random() < 0.7}
-    return Program([*inner, top._replace(steps=opening + top.steps)], kind, frozen, draw.random() < 0.3)
+    return Program(
+        [*inner, top._replace(steps=opening + top.steps)], kind, frozen, draw.random() < 0.3
+    )
 
 
 def smaller(program):
     """Programs with one step, result or hook less."""
     for at, body in enumerate(program.bodies):
-        options = [body._replace(steps=body.steps[:n] + body.steps[n + 1 :]) for n in range(len(body.steps))]
-        options += [body._replace(results=body.results[:n] + body.results[n + 1 :]) for n in range(len(body.results))]
+        options = [
+            body._replace(steps=body.steps[:n] + body.steps[n + 1 :])
+            for n in range(len(body.steps))
+        ]
+        options += [
+            body._replace(results=body.results[:n] + body.results[n + 1 :])
+            for n in range(len(body.results))
+        ]
         options += [body._replace(hooks=body.hooks - {hook}) for hook in body.hooks]
         for option in options:
             if option.results:
-                yield program._replace(bodies=[*program.bodies[:at], option, *program.bodies[at + 1 :]])
+                yield program._replace(
+                    bodies=[*program.bodies[:at], option, *program.bodies[at + 1 :]]
+                )
 
 
 def starting_tensors(program):
@@ -186,7 +201,9 @@ class Machine:
         self.model, self.modules = torch.nn.ModuleList(), {}
         self._build(len(self.bodies) - 1, ())
         for weight in self.weights:
-            self.model.register_parameter(f"w{id(weight)}", torch.nn.Parameter(weight.detach(), weight.requires_grad))
+            self.model.register_parameter(
+                f"w{id(weight)}", torch.nn.Parameter(weight.detach(), weight.requires_grad)
+            )
 
     def _build(self, number, site):
         key = number if self.program.shares_modules else site
@@ -208,7 +225,9 @@ class Machine:
             values = [*self.call(top, inputs, (), "plain"), *self.kept]
             loss = loss_of(values)
             if self.program.kind == "second order":
-                slopes = torch.autograd.grad(loss.sin(), self.leaves, create_graph=True, allow_unused=True)
+                slopes = torch.autograd.grad(
+                    loss.sin(), self.leaves, create_graph=True, allow_unused=True
+                )
                 loss = loss + sum(slope.square().sum() for slope in slopes if slope is not None)
             if loss.requires_grad:
                 loss.backward()
@@ -226,7 +245,9 @@ class Machine:
             return PACKINGS[body.packing][0](results)
 
         def backward_hook(module, grad_args, grad_kwargs, grad_output):
-            self._note(number, site, "backward", [*inputs_of(grad_args, grad_kwargs), *unpack(grad_output)])
+            self._note(
+                number, site, "backward", [*inputs_of(grad_args, grad_kwargs), *unpack(grad_output)]
+            )
             if body.factor:
                 return hk.map_leaves(lambda grad: grad * body.factor, (grad_args, grad_kwargs))
             return None
@@ -267,7 +288,14 @@ class Machine:
         if how == "no_grad":
             return [*torch.no_grad()(on_copies)(*inputs)]
         # The copies here keep later writes from reaching what the checkpoint has saved.
-        return [*checkpoint(on_copies, *[1 * x for x in inputs], use_reentrant=how == "reentrant", preserve_rng_state=False)]
+        return [
+            *checkpoint(
+                on_copies,
+                *[1 * x for x in inputs],
+                use_reentrant=how == "reentrant",
+                preserve_rng_state=False,
+            )
+        ]
 
     def _call(self, number, inputs, site):
         body = self.bodies[number]
@@ -299,7 +327,9 @@ class Machine:
     def may_write(self, operation, a, b, weight):
         if address(a) in map(address, self.leaves) or hasattr(a, "is_one_of_several"):
             return False
-        return can_add(operation, a, b, weight) and (operation != "add_" or address(a) != address(b))
+        return can_add(operation, a, b, weight) and (
+            operation != "add_" or address(a) != address(b)
+        )
 
     def write(self, operation, a, b, weight):
         self.done.add(operation)

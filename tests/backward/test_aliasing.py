@@ -187,7 +187,9 @@ class NoGradient(torch.autograd.Function):
 def test_a_share_that_comes_too_late_still_reaches_the_model(make, monkeypatch):
     from hookkit._backward.collect.gradients import CallGradients
 
-    monkeypatch.setattr(CallGradients, "expect", lambda self, nodes: None)  # as if on another device
+    monkeypatch.setattr(
+        CallGradients, "expect", lambda self, nodes: None
+    )  # as if on another device
     module, x = make(write_into_both), leaf()
     make.backward(module, Log().backward)
     a, b = 1 * x, 3 * x

@@ -21,7 +21,11 @@ EXAMPLES = int(os.environ.get("HOOKKIT_EXAMPLES", 1000))
 FIRST_SEED = int(os.environ.get("HOOKKIT_SEED", 0))
 
 # The warnings that the manual gives, and the situation in which each may come.
-WRITTEN, ARGUMENT, TWO = "a watched tensor is written", "a hooked call's argument is written", "two of its arguments are"
+WRITTEN, ARGUMENT, TWO = (
+    "a watched tensor is written",
+    "a hooked call's argument is written",
+    "two of its arguments are",
+)
 WARNINGS = {
     "shares memory with a tensor that has other uses": WRITTEN,
     "shares memory with an argument of an enclosing module": ARGUMENT,
@@ -112,7 +116,9 @@ def check(program):
     for ours, theirs in () if edits else zip(hooked.leaves, plain.leaves, strict=True):
         assert agree(ours.grad, theirs.grad)
     if told or oracle is None:
-        return "warned, and the results are the same" if told else f"{program.kind}: the same results"
+        return (
+            "warned, and the results are the same" if told else f"{program.kind}: the same results"
+        )
     return compare_hooks(program, plain, hooked, oracle, expected)
 
 
@@ -161,6 +167,8 @@ def test_hooks_agree_with_autograd():
         try:
             counts[check(generate(seed))] += 1
         except Exception as error:
-            pytest.fail(f"Seed {seed}: {error!r}\nThe smallest like it is\n{pformat(shrunk(generate(seed)))}")
+            pytest.fail(
+                f"Seed {seed}: {error!r}\nThe smallest like it is\n{pformat(shrunk(generate(seed)))}"
+            )
     print(pformat(counts))
     assert counts["hooks compared, with writes"] > EXAMPLES / 3

@@ -25,7 +25,9 @@ def nothing(module, a, b):
 def hooked_parents(make, child, kind, depth):
     for _ in range(depth):
         child = make.like(nn.Sequential, child)
-        make.backward(child, nothing) if kind == "backward" else make.grad(child, nothing, inputs=True)
+        make.backward(child, nothing) if kind == "backward" else make.grad(
+            child, nothing, inputs=True
+        )
     return child
 
 
@@ -66,7 +68,14 @@ def test_two_in_place_residual_blocks(make):
         make.grad(module, log.grad)
     model(1 * x).backward()
     first, last = (([9],), {}, [3]), (([3],), {}, [1])
-    assert log == [("output", [1]), ("output", [1]), last, ("output", [3]), first, (([9],), {}, [1])]
+    assert log == [
+        ("output", [1]),
+        ("output", [1]),
+        last,
+        ("output", [3]),
+        first,
+        (([9],), {}, [1]),
+    ]
 
 
 def test_a_written_argument_that_is_used_only_inside(make):
@@ -159,7 +168,9 @@ def test_none_for_a_written_argument_stays_none(make):
     assert (a.grad, log) == (None, [((None, [1, 1]), {}, [1, 1])])
 
 
-@pytest.mark.parametrize("forward", [lambda x: 3 * x, lambda x: x - 1, torch.tanh, lambda x: (3 * x)[:]])
+@pytest.mark.parametrize(
+    "forward", [lambda x: 3 * x, lambda x: x - 1, torch.tanh, lambda x: (3 * x)[:]]
+)
 def test_the_callers_tensor_hook_comes_after_the_grad_hook_whatever_the_operation(make, forward):
     module, seen = make(forward), []
     make.backward(module, lambda m, gi, go: seen.append(go[0].tolist()))
@@ -214,7 +225,7 @@ def test_a_failed_pass_frees_its_gradients_though_the_graph_is_kept(make, no_gc)
     assert [reference() for reference in grads] == [None]
 
 
-def test_the_gradient_of_a_PackedSequence_can_be_unpacked(make):  # noqa: N802
+def test_the_gradient_of_a_PackedSequence_can_be_unpacked(make):
     module, seen = make(lambda packed: packed._replace(data=3 * packed.data)), []
     make.backward(module, lambda m, a, k, o: seen.extend([a[0], o]) or times_ten(m, a, k, o))
     x = leaf()

@@ -78,7 +78,9 @@ def test_it_pairs_each_calls_input_with_its_gradient(make, reentrant):
         return hk.on_grad(forward(x), lambda path, grad: products.append(grad.outer(x.detach())))
 
     make.around(layer, pair)
-    checkpoint(lambda x: layer(layer(x).tanh()), x, use_reentrant=reentrant).square().sum().backward()
+    checkpoint(
+        lambda x: layer(layer(x).tanh()), x, use_reentrant=reentrant
+    ).square().sum().backward()
     assert len(products) == 2
     assert_close(sum(products), layer.weight.grad)
 

@@ -61,7 +61,8 @@ def load():
         [tensor.to(f"worker:{device}", copy=True) for tensor in tensors] for device in devices
     ]
     comm.reduce_add_coalesced = lambda rows, device, *_: tuple(
-        sum(tensor.to(f"worker:{device}") for tensor in column) for column in zip(*rows, strict=True)
+        sum(tensor.to(f"worker:{device}") for tensor in column)
+        for column in zip(*rows, strict=True)
     )
 
 

@@ -19,8 +19,22 @@ ON_CPU_ONLY = "sparse or kinds_of_tensor or conv or autocast or Packed or copy o
 RUNS = {
     "gradient hooks": ("worker:0", ["tests/backward", "--ignore=tests/backward/test_generated.py"]),
     "generated programs": ("worker:0", ["tests/backward/test_generated.py"]),
-    "tools": ("worker:1", [f"tests/tools/test_{name}.py" for name in ("capture", "checkpointing", "patch", "nans", "monitor", "frozen")]),
-    "around hooks and inner paths": ("worker:0", ["tests/test_around.py", "tests/test_local.py", "tests/inside/test_operations.py", "tests/inside/test_generated.py"]),
+    "tools": (
+        "worker:1",
+        [
+            f"tests/tools/test_{name}.py"
+            for name in ("capture", "checkpointing", "patch", "nans", "monitor", "frozen")
+        ],
+    ),
+    "around hooks and inner paths": (
+        "worker:0",
+        [
+            "tests/test_around.py",
+            "tests/test_local.py",
+            "tests/inside/test_operations.py",
+            "tests/inside/test_generated.py",
+        ],
+    ),
     "two devices and a mix": ("cpu", ["tests/devices/test_threads.py"]),
 }
 
@@ -30,5 +44,13 @@ def test_on_worker_devices(run, monkeypatch):
     device, files = RUNS[run]
     backend.build()
     monkeypatch.setenv("HOOKKIT_DEVICE", device)
-    options = "-q", "-p", "no:cacheprovider", "-m", "not hub and not cpu", "-k", f"not ({ON_CPU_ONLY})"
+    options = (
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not hub and not cpu",
+        "-k",
+        f"not ({ON_CPU_ONLY})",
+    )
     assert int(re.search(r"(\d+) passed", run_python("-m", "pytest", *options, *files))[1]) > 0

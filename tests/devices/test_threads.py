@@ -76,7 +76,10 @@ def test_a_patch_is_repeated_on_both_towers_after_the_block(devices, reentrant):
 @places
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_local_covers_backward_and_recomputation(devices, reentrant):
-    model, x = Towers(devices, partial(checkpoint, use_reentrant=reentrant)), torch.ones(3, requires_grad=True)
+    model, x = (
+        Towers(devices, partial(checkpoint, use_reentrant=reentrant)),
+        torch.ones(3, requires_grad=True),
+    )
     plain = Towers(["cpu"] * 2)
     untouched, outside = gradients(plain, plain(x).square().sum()), model(x).square().sum()
     plain.towers[1][0].register_forward_hook(lambda m, args, y: 2 * y)
@@ -92,14 +95,19 @@ def test_local_covers_backward_and_recomputation(devices, reentrant):
 @pytest.mark.parametrize("with_loss", [False, True])
 def test_an_edit_in_a_second_order_pass(make, device, with_loss):
     for _ in range(500):
-        torch.ones(1, requires_grad=True) * 1  # this thread's node numbers run ahead of the worker's
+        torch.ones(
+            1, requires_grad=True
+        ) * 1  # this thread's node numbers run ahead of the worker's
     module = make(lambda x, y: x * x * 2 + y)
     make.backward(module, lambda m, a, k, o: hk.map_leaves(lambda g: g.clamp(-0.5, 0.5), (a, k)))
     x, y = (torch.tensor(0.1, device=device, requires_grad=True) for _ in range(2))
     output = module(x, y)
     (slope,) = torch.autograd.grad(output, x, create_graph=True)
     (slope.square() + output if with_loss else slope.square()).backward()
-    assert (x.grad.item(), y.grad if y.grad is None else y.grad.item()) == (0.5, 0.5 if with_loss else None)
+    assert (x.grad.item(), y.grad if y.grad is None else y.grad.item()) == (
+        0.5,
+        0.5 if with_loss else None,
+    )
 
 
 @pytest.mark.parametrize("with_loss", [False, True])
@@ -182,7 +190,9 @@ def test_a_residual_write_at_every_step(devices):
         first = nn.functional.linear(x, *model[0].linear.parameters())
         middle = (first + x).relu().to(devices[1])
         second = nn.functional.linear(middle, *model[1].linear.parameters())
-        expected = torch.autograd.grad((second + middle).relu().square().sum(), (first, second, middle))
+        expected = torch.autograd.grad(
+            (second + middle).relu().square().sum(), (first, second, middle)
+        )
         model(x).square().sum().backward()
         same([seen["0.linear"], seen["1.linear"], seen["0.relu"]], list(expected))
 
@@ -241,7 +251,9 @@ def by_hookkit(net, x):
 
 
 def by_torch(net, x):
-    pieces = [(piece.to(device),) for piece, device in zip(x.chunk(2), backend.DEVICES, strict=True)]
+    pieces = [
+        (piece.to(device),) for piece, device in zip(x.chunk(2), backend.DEVICES, strict=True)
+    ]
     return torch.cat([y.to(FIRST) for y in parallel_apply(replicate(net, [0, 1]), pieces)])
 
 
@@ -259,7 +271,10 @@ def column(*values):
 
 @either
 def test_replicas_are_numbered_in_the_order_of_the_batch(net, run):
-    with hk.capture(net, "first", "last", grads=True) as acts, hk.patch(net, "last", torch.neg, calls=[0]):
+    with (
+        hk.capture(net, "first", "last", grads=True) as acts,
+        hk.patch(net, "last", torch.neg, calls=[0]),
+    ):
         y = run(net, column(1.0, 3.0))
         (y * torch.tensor([[5.0], [7.0]], device=FIRST)).sum().backward()
     assert listed(y) == [[-2], [6]]
@@ -289,18 +304,31 @@ def test_stop_forward_around_replicas(net, tmp_path):
     model = hk.DataParallel(net, [0, 1])
     with hk.capture(model, "module.first", stop="forward", to=tmp_path / "acts", resume=True):
         assert [model(column(n, n + 1)) for n in (1.0, 3.0)] == [None, None]
-    assert [value.item() for value in hk.load(tmp_path / "acts").calls("module.first")] == [1, 2, 3, 4]
+    assert [value.item() for value in hk.load(tmp_path / "acts").calls("module.first")] == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 @either
 def test_find_nans_in_a_replica(net, run):
-    with pytest.raises(hk.NonFiniteError) as caught, hk.find_nans(net), hk.patch(net, "last", torch.log):
+    with (
+        pytest.raises(hk.NonFiniteError) as caught,
+        hk.find_nans(net),
+        hk.patch(net, "last", torch.log),
+    ):
         run(net, column(1.0, -3.0))
     assert (caught.value.module, caught.value.path) == ("last", "output")
 
 
 def test_a_call_with_no_arguments_runs_one_replica(net):
-    assert listed(hk.DataParallel(net, [0, 1])()) == listed(nn.DataParallel(net, [0, 1]).module()) == [[2]]
+    assert (
+        listed(hk.DataParallel(net, [0, 1])())
+        == listed(nn.DataParallel(net, [0, 1]).module())
+        == [[2]]
+    )
 
 
 def test_local_reaches_the_replicas_of_its_own_calls(net):

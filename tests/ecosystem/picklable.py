@@ -70,7 +70,10 @@ def add_weight(module, forward, x):
 def build_with_around():
     model = nn.Sequential(Scale(), MixedScale())
     for part in model:
-        handles = [hk.register_around_hook(part, add_weight), hk.register_grad_hook(part, times_seven)]
+        handles = [
+            hk.register_around_hook(part, add_weight),
+            hk.register_grad_hook(part, times_seven),
+        ]
         part.handle = hk.group([*handles, part.register_forward_hook(double, with_kwargs=True)])
     return model
 

@@ -69,20 +69,32 @@ def test_every_kind_of_hook(geometric, make, build, path):
     output = module(graph)
     nodes(output).x.sum().backward()
     assert seen == [[1, 2], f"output.{path}", f"input.graph.{path}", [[30, 30], [10, 10]]]
-    assert listed([x.grad, nodes(graph).x, nodes(graph).added]) == [[300, 300], [3, 6], "by forward"]
+    assert listed([x.grad, nodes(graph).x, nodes(graph).added]) == [
+        [300, 300],
+        [3, 6],
+        "by forward",
+    ]
 
 
 @kinds
 def test_the_tools(geometric, make, build, path, tmp_path):
-    model = nn.Sequential(make(changing(torch.neg)), make(changing(torch.log)), make(changing(torch.sin)))
+    model = nn.Sequential(
+        make(changing(torch.neg)), make(changing(torch.log)), make(changing(torch.sin))
+    )
     with pytest.raises(hk.NonFiniteError) as caught, hk.find_nans(model):
         model(build(geometric, leaf()))
     assert (caught.value.module, caught.value.path) == ("1", f"output.{path}")
-    with hk.patch(model, "0", torch.abs, at=f"output.{path}"), hk.capture(model, "0", grads=True) as acts:
+    with (
+        hk.patch(model, "0", torch.abs, at=f"output.{path}"),
+        hk.capture(model, "0", grads=True) as acts,
+    ):
         with hk.capture(model, "0", to=tmp_path / "acts"):
             nodes(model(build(geometric, torch.tensor([1.0, 2.0])))).x.sum().backward()
     x = nodes(acts["0"]).x
-    assert_close([x, nodes(acts.grads["0"]).x, hk.load(tmp_path / "acts")["0"][path]], [leaf(), x.log().cos() / x, x])
+    assert_close(
+        [x, nodes(acts.grads["0"]).x, hk.load(tmp_path / "acts")["0"][path]],
+        [leaf(), x.log().cos() / x, x],
+    )
 
 
 def test_a_real_graph_network(geometric):

@@ -17,9 +17,18 @@ from tests.helpers import require_model
 PARTS = [f"attention.{part}" for part in ("query", "key", "value", "scores", "probs", "heads")]
 IDS = torch.tensor([[3, 4, 5, 6, 7, 8], [9, 8, 7, 6, 5, 0]])
 TEXT = {"input_ids": IDS, "attention_mask": (IDS > 0).long()}
-SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
+SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 4,
+}
 GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 50}
-WHISPER = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in [("layers", 1), ("attention_heads", 4), ("ffn_dim", 32)]}
+WHISPER = {
+    f"{side}_{key}": n
+    for side in ("encoder", "decoder")
+    for key, n in [("layers", 1), ("attention_heads", 4), ("ffn_dim", 32)]
+}
 
 # The type of model, its configuration, its attention modules, and its inputs.
 MODELS = {
@@ -30,22 +39,47 @@ MODELS = {
     "gemma2": ({**GROUPED, "attn_logit_softcapping": 0.01}, "**.self_attn", TEXT),
     "bert": ({**SIZES, "vocab_size": 50}, "**.attention.self", TEXT),
     "gpt_neox": ({**SIZES, "vocab_size": 50}, "**.attention", TEXT),
-    "vit": ({**SIZES, "image_size": 8, "patch_size": 4}, "**.attention", {"pixel_values": torch.linspace(-9, 9, 384).sin().view(2, 3, 8, 8)}),
-    "t5": ({"num_layers": 1, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 4, "vocab_size": 50}, "**.*Attention", {**TEXT, "decoder_input_ids": IDS[:, :4]}),
+    "vit": (
+        {**SIZES, "image_size": 8, "patch_size": 4},
+        "**.attention",
+        {"pixel_values": torch.linspace(-9, 9, 384).sin().view(2, 3, 8, 8)},
+    ),
+    "t5": (
+        {"num_layers": 1, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 4, "vocab_size": 50},
+        "**.*Attention",
+        {**TEXT, "decoder_input_ids": IDS[:, :4]},
+    ),
     "whisper": (
-        {**WHISPER, "d_model": 32, "vocab_size": 50, "num_mel_bins": 4, "max_source_positions": 5, "decoder_start_token_id": 1},
+        {
+            **WHISPER,
+            "d_model": 32,
+            "vocab_size": 50,
+            "num_mel_bins": 4,
+            "max_source_positions": 5,
+            "decoder_start_token_id": 1,
+        },
         "**.*_attn",
-        {"input_features": torch.linspace(-9, 9, 80).sin().view(2, 4, 10), "decoder_input_ids": IDS[:, :4]},
+        {
+            "input_features": torch.linspace(-9, 9, 80).sin().view(2, 4, 10),
+            "decoder_input_ids": IDS[:, :4],
+        },
     ),
 }
-RUNS = [(kind, kernel) for kind in MODELS for kernel in ("eager", "sdpa") if (kind, kernel) != ("gemma2", "sdpa")]
+RUNS = [
+    (kind, kernel)
+    for kind in MODELS
+    for kernel in ("eager", "sdpa")
+    if (kind, kernel) != ("gemma2", "sdpa")
+]
 
 
 @cache
 def build(kind, kernel, head="AutoModel"):
     transformers = pytest.importorskip("transformers")
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, **MODELS[kind][0], **tokens, initializer_range=0.3)
+    config = transformers.AutoConfig.for_model(
+        kind, **MODELS[kind][0], **tokens, initializer_range=0.3
+    )
     torch.manual_seed(0)
     return getattr(transformers, head).from_config(config, attn_implementation=kernel).eval()
 
@@ -77,12 +111,19 @@ def test_all_six_parts(kind, kernel, frozen):
 
     probs, grads = reported_by_transformers(kind)
     assert_close([acts[name]["attention.probs"] for name in acts], probs, rtol=1e-4, atol=1e-5)
-    assert_close([acts.grads[name]["attention.probs"] for name in acts], list(grads), rtol=1e-3, atol=1e-4)
+    assert_close(
+        [acts.grads[name]["attention.probs"] for name in acts], list(grads), rtol=1e-3, atol=1e-4
+    )
     for parts, gradients in zip(acts.values(), acts.grads.values(), strict=True):
         query, key, value, scores, probs, heads = parts.values()
         assert query.shape[1] == key.shape[1] == value.shape[1] == 4
         assert_close([scores.softmax(-1), probs @ value], [probs, heads], rtol=1e-4, atol=1e-5)
-        assert_close(probs.mT @ gradients["attention.heads"], gradients["attention.value"], rtol=1e-3, atol=1e-4)
+        assert_close(
+            probs.mT @ gradients["attention.heads"],
+            gradients["attention.value"],
+            rtol=1e-3,
+            atol=1e-4,
+        )
         if kind not in ("gemma2", "t5"):  # which cap the product, and add a bias to it
             scale, is_seen = 1 if kind == "whisper" else 8**-0.5, scores > -1e30
             assert_close((query @ key.mT * scale)[is_seen], scores[is_seen], rtol=1e-4, atol=1e-4)
@@ -105,7 +146,12 @@ def test_an_edit_gives_the_same_under_both_kernels(kind, at):
         with hk.patch(model, where, halve_a_head, at=at):
             output = model(**inputs)
         assert not torch.allclose(output.last_hidden_state, plain, rtol=0, atol=1e-6)
-        results.append([output.last_hidden_state, torch.autograd.grad(loss_of(output), [*model.parameters()][:1])])
+        results.append(
+            [
+                output.last_hidden_state,
+                torch.autograd.grad(loss_of(output), [*model.parameters()][:1]),
+            ]
+        )
     assert_close(*results, rtol=2e-3, atol=2e-3)
 
 
@@ -114,16 +160,28 @@ def test_an_edit_gives_the_same_under_both_kernels(kind, at):
 @pytest.mark.parametrize("edited", [None, *PARTS])
 def test_generate_with_a_cache_and_padding(kind, beams, edited):
     ids, results = IDS.flip(1), []
-    options = {"attention_mask": (ids > 0).long(), "num_beams": beams, "min_new_tokens": 3, "max_new_tokens": 3}
+    options = {
+        "attention_mask": (ids > 0).long(),
+        "num_beams": beams,
+        "min_new_tokens": 3,
+        "max_new_tokens": 3,
+    }
     for kernel in "eager", "sdpa":
         model, where = build(kind, kernel, "AutoModelForCausalLM"), MODELS[kind][1]
         edit = halve_a_head if edited else lambda part: part
-        with hk.patch(model, where, edit, at=edited or "attention.key"), hk.capture(model, where, at=PARTS) as acts:
+        with (
+            hk.patch(model, where, edit, at=edited or "attention.key"),
+            hk.capture(model, where, at=PARTS) as acts,
+        ):
             tokens = model.generate(ids, **options)
         assert edited or torch.equal(tokens, model.generate(ids, **options))
         steps = acts.calls([*acts][0])[1:]
-        assert [step["attention.probs"].shape for step in steps] == [(2 * beams, 4, 1, n) for n in (7, 8)]
-        results.append([tokens, [[step[at] for at in PARTS if at != "attention.scores"] for step in steps]])
+        assert [step["attention.probs"].shape for step in steps] == [
+            (2 * beams, 4, 1, n) for n in (7, 8)
+        ]
+        results.append(
+            [tokens, [[step[at] for at in PARTS if at != "attention.scores"] for step in steps]]
+        )
     assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
@@ -135,11 +193,16 @@ def test_checkpointing(kernel, reentrant):
         embedded = model.embed_tokens(IDS)
         with hk.patch(model, "**.self_attn", halve_a_head, at="attention.probs"):
             with hk.capture(model, "**.self_attn", at=PARTS, grads=True) as acts:
-                hidden = wrap(lambda x: model(inputs_embeds=x, use_cache=False).last_hidden_state, embedded)
+                hidden = wrap(
+                    lambda x: model(inputs_embeds=x, use_cache=False).last_hidden_state, embedded
+                )
                 hidden.sin().sum().backward()
         return acts, model.embed_tokens.weight.grad
 
-    (expected, gradient), (acts, ours) = run(lambda f, x: f(x)), run(partial(checkpoint, use_reentrant=reentrant))
+    (expected, gradient), (acts, ours) = (
+        run(lambda f, x: f(x)),
+        run(partial(checkpoint, use_reentrant=reentrant)),
+    )
     rows = hk.compare(acts, expected, rtol=1e-4, atol=1e-5)
     assert (len(rows), rows.first) == (24, None)
     assert_close(ours, gradient)
@@ -152,7 +215,9 @@ def test_autocast(kernel):
         plain = model(**TEXT).last_hidden_state
         with hk.capture(model, "**.self_attn", at=PARTS, grads=True) as acts:
             assert torch.equal(model(**TEXT).last_hidden_state, plain)
-    assert_close(acts["layers.0.self_attn"]["attention.probs"].float(), expected[0], rtol=0, atol=0.03)
+    assert_close(
+        acts["layers.0.self_attn"]["attention.probs"].float(), expected[0], rtol=0, atol=0.03
+    )
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -176,21 +241,33 @@ def test_a_lost_fast_path_is_told():
     encoder = nn.TransformerEncoder(layer, 1).eval()
     with torch.no_grad():
         plain = encoder(x)
-        with pytest.warns(hk.HookWarning, match="fused fast path"), hk.capture(encoder, "**.self_attn", at=PARTS):
+        with (
+            pytest.warns(hk.HookWarning, match="fused fast path"),
+            hk.capture(encoder, "**.self_attn", at=PARTS),
+        ):
             assert_close(encoder(x), plain)
-        with pytest.raises(hk.HookError, match="nested tensor.*set_fastpath_enabled"), hk.capture(encoder, "**.self_attn", at=PARTS):
+        with (
+            pytest.raises(hk.HookError, match="nested tensor.*set_fastpath_enabled"),
+            hk.capture(encoder, "**.self_attn", at=PARTS),
+        ):
             encoder(x, src_key_padding_mask=torch.tensor([[False] * 3, [False, False, True]]))
 
 
 def test_dropout_inside_the_kernel(make):
-    module, x = make(lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)), torch.randn(1, 2, 3, 4)
+    module, x = (
+        make(lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)),
+        torch.randn(1, 2, 3, 4),
+    )
     torch.manual_seed(0)
     plain = module(x)
     torch.manual_seed(0)
     with hk.capture(module, at="attention.probs") as acts:
         assert torch.equal(module(x), plain)
     assert_close(acts[""], (x @ x.mT / 2).softmax(-1))
-    with pytest.warns(hk.HookWarning, match="has dropout inside"), hk.capture(module, at="attention.probs", grads=True):
+    with (
+        pytest.warns(hk.HookWarning, match="has dropout inside"),
+        hk.capture(module, at="attention.probs", grads=True),
+    ):
         module(x)
 
 
@@ -220,7 +297,9 @@ def test_other_ways_to_write_it_out(make, forward, key_heads):
     probs = (q @ k.mT).softmax(-1)
     with hk.list_paths(module) as rows, hk.capture(module, "", at=PARTS) as acts:
         module(q, k, v)
-    assert_close([*acts[""].values()], [q, k.expand_as(q), v.expand_as(q), q @ k.mT, probs, probs @ v])
+    assert_close(
+        [*acts[""].values()], [q, k.expand_as(q), v.expand_as(q), q @ k.mT, probs, probs @ v]
+    )
     assert [row.path for row in rows if not row.module and "attention" in row.path] == PARTS
     with hk.patch(module, "", halve_a_head, at="attention.key"):
         assert_close(module(q, k, v), (q @ halve_a_head(k.expand_as(q).clone()).mT).softmax(-1) @ v)
@@ -241,7 +320,10 @@ def test_other_ways_to_write_it_out(make, forward, key_heads):
 )
 def test_what_is_not_certain_is_refused(make, forward, at, reason):
     module = make(forward)
-    with pytest.raises(hk.HookError, match=rf"{reason}.*ops\.matmul\.0"), hk.capture(module, at=f"attention.{at}"):
+    with (
+        pytest.raises(hk.HookError, match=rf"{reason}.*ops\.matmul\.0"),
+        hk.capture(module, at=f"attention.{at}"),
+    ):
         module(torch.randn(2, 2, 3, 3))
 
 
@@ -257,7 +339,9 @@ def test_a_pattern_of_none_points_to_the_path():
 def gpt2(request):
     transformers = pytest.importorskip("transformers")
     name = require_model("openai-community/gpt2")
-    return transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation=request.param)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, attn_implementation=request.param
+    )
 
 
 @pytest.mark.hub
@@ -266,14 +350,22 @@ def test_gpt2s_induction_heads(gpt2):
         gpt2(torch.tensor([[50256] + 2 * [1000 + 137 * i for i in range(20)]]), logits_to_keep=1)
     scores = torch.cat([probs.diagonal(-19, -2, -1)[..., 2:].mean(-1) for probs in acts.values()])
     best = scores.flatten().topk(5)
-    assert [divmod(at, 12) for at in best.indices.tolist()] == [(7, 10), (5, 5), (6, 9), (5, 1), (7, 2)]
+    assert [divmod(at, 12) for at in best.indices.tolist()] == [
+        (7, 10),
+        (5, 5),
+        (6, 9),
+        (5, 1),
+        (7, 2),
+    ]
     assert best.values.tolist() == pytest.approx([0.8989, 0.8722, 0.8661, 0.8205, 0.7871], abs=2e-4)
 
 
 @pytest.mark.hub
 def test_gpt2s_name_mover(gpt2):
     # "When Mary and John went to the store, John gave a drink to"
-    ids = torch.tensor([[2215, 5335, 290, 1757, 1816, 284, 262, 3650, 11, 1757, 2921, 257, 4144, 284]])
+    ids = torch.tensor(
+        [[2215, 5335, 290, 1757, 1816, 284, 262, 3650, 11, 1757, 2921, 257, 4144, 284]]
+    )
     layer = "transformer.h.9.attn"
 
     def logits():
@@ -290,4 +382,6 @@ def test_gpt2s_name_mover(gpt2):
         mary, john = logits()
         (mary - john).backward()
     assert [mary.item(), john.item()] == pytest.approx([-80.6043, -82.6107], abs=2e-3)
-    assert [each[layer][0, 9, -1, 1].item() for each in (acts, acts.grads)] == pytest.approx([0.36249, 0.59990], abs=2e-4)
+    assert [each[layer][0, 9, -1, 1].item() for each in (acts, acts.grads)] == pytest.approx(
+        [0.36249, 0.59990], abs=2e-4
+    )

@@ -69,13 +69,18 @@ def written_out(steps, inputs, edited):
         else:
             path = f"ops.{name}.{counts[name]}"
             counts[name] += 1
-            values.append(at(path, (out_of_place or run)(at(f"{path}.input.0", values[i]), values[j])))
+            values.append(
+                at(path, (out_of_place or run)(at(f"{path}.input.0", values[i]), values[j]))
+            )
     return torch.stack(values).sin().sum(), found
 
 
 def check(seed):
     draw = random.Random(seed)
-    steps = [(draw.choice(OPERATIONS[: 10 if n else 9]), *draw.sample(range(n + 2), 2)) for n in range(draw.randint(1, 7))]
+    steps = [
+        (draw.choice(OPERATIONS[: 10 if n else 9]), *draw.sample(range(n + 2), 2))
+        for n in range(draw.randint(1, 7))
+    ]
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.randn(2, 3, 3, dtype=torch.float64, generator=generator, device="cpu")
     inputs = [each.to(torch.get_default_device()).requires_grad_() for each in inputs]

@@ -62,7 +62,13 @@ def test_names(make, name, forward):
 
 def test_arguments_and_parts_of_a_result(make):
     module = make(lambda x: (x + 5).sort()[0].sum())
-    at = ["ops.add.0.input.other", "ops.add.0.input.0", "ops.add.0.input.alpha", "ops.sort.0.output.indices", "output"]
+    at = [
+        "ops.add.0.input.other",
+        "ops.add.0.input.0",
+        "ops.add.0.input.alpha",
+        "ops.sort.0.output.indices",
+        "output",
+    ]
     assert [*captured(module, at, torch.tensor([2.0, 1.0])).values()] == [5, [2, 1], 1, [1, 0], 13]
 
 
@@ -96,7 +102,11 @@ def test_only_the_forwards_own_operations_count(make):
             make.forward(module, lambda m, args, y: y * 1)
             make.backward(module, Log().backward)
         parent(leaf(1.0))
-    assert [row.path for row in rows if row.module == "children_.0"] == ["input.x", "ops.mul.0", "output"]
+    assert [row.path for row in rows if row.module == "children_.0"] == [
+        "input.x",
+        "ops.mul.0",
+        "output",
+    ]
     assert [*listed(acts[""]).values()] == [[30], [210], [2310]]
 
 
@@ -149,7 +159,10 @@ def test_an_edit_may_write_into_its_copy(make, forward, at, expected):
     module, x = make(forward), leaf(-1.0, 2.0)
     with hk.patch(module, "", lambda v: v.mul_(2) if torch.is_tensor(v) else 2 * v, at=at):
         y = module(x)
-    assert_close([y, *torch.autograd.grad(y.sum(), x)], [expected(x), *torch.autograd.grad(expected(x).sum(), x)])
+    assert_close(
+        [y, *torch.autograd.grad(y.sum(), x)],
+        [expected(x), *torch.autograd.grad(expected(x).sum(), x)],
+    )
 
 
 def test_an_edit_must_keep_the_shape(make):
@@ -177,7 +190,9 @@ def test_tools_nest_and_leave_nothing_behind(make, capture_first):
     model = nn.Sequential(make(), make())
     before, at = [state_of(module) for module in model.modules()], "ops.mul.0"
     capture = hk.capture(model, "*", at=at, keep=lambda t, place: (place, t.item()))
-    patches = [hk.patch(model, "*", edit, at=at, calls=[0]) for edit in (lambda y: y + 1, lambda y: 10 * y)]
+    patches = [
+        hk.patch(model, "*", edit, at=at, calls=[0]) for edit in (lambda y: y + 1, lambda y: 10 * y)
+    ]
     first, second, third = [capture, *patches] if capture_first else [*patches, capture]
     with hk.find_nans(model, ops=True), first as a, second, third as b:
         assert model(torch.ones(())) == 1210
@@ -192,7 +207,10 @@ def test_detach_stop_and_disk(make, tmp_path):
     acts["0"].sum().backward()
     with hk.capture(model, "0", at=["ops.mul.0", "input.x"], stop="forward", to=tmp_path / "acts"):
         assert model(x) is None
-    assert listed([x.grad, hk.load(tmp_path / "acts")["0"]]) == [[3, 3], {"ops.mul.0": [3, 6], "input.x": [1, 2]}]
+    assert listed([x.grad, hk.load(tmp_path / "acts")["0"]]) == [
+        [3, 3],
+        {"ops.mul.0": [3, 6], "input.x": [1, 2]},
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -263,7 +281,10 @@ def test_threads_and_local(make):
 @pytest.mark.parametrize(
     ("at", "message"),
     [
-        ("ops.add.2", r"nothing at 'ops\.add\.2'\. Its paths are input, ops\.sin\.0, ops\.add\.0 to 1, output"),
+        (
+            "ops.add.2",
+            r"nothing at 'ops\.add\.2'\. Its paths are input, ops\.sin\.0, ops\.add\.0 to 1, output",
+        ),
         ("ops.add.0.input.x", r"Its paths are ops\.add\.0\.input, .*ops\.add\.0\.input\.other"),
         ("attention.probs", r"cannot recognise it for certain.*ops\.sin\.0"),
         ("ops.add", "is not a path"),
@@ -319,14 +340,22 @@ def test_find_nans_names_the_operation(make):
     with pytest.raises(hk.NonFiniteError, match=r"test_operations\.py:\d+: .*x\.log\(\)") as caught:
         with hk.find_nans(model, ops=True):
             model(-torch.ones(2))
-    assert (caught.value.module, caught.value.path, caught.value.phase) == ("1", "ops.log.0", "forward")
+    assert (caught.value.module, caught.value.path, caught.value.phase) == (
+        "1",
+        "ops.log.0",
+        "forward",
+    )
 
 
 def test_find_nans_names_the_operation_in_backward(make):
     model = nn.Sequential(make(lambda x: (0 * x).sqrt().sin()))
     with pytest.raises(hk.NonFiniteError) as caught, hk.find_nans(model, ops=True):
         model(leaf()).sum().backward()
-    assert (caught.value.module, caught.value.path, caught.value.phase) == ("0", "ops.mul.0", "backward")
+    assert (caught.value.module, caught.value.path, caught.value.phase) == (
+        "0",
+        "ops.mul.0",
+        "backward",
+    )
 
 
 def test_find_nans_passes_over_new_memory(make):

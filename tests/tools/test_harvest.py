@@ -62,7 +62,15 @@ def run_and_kill(folder, ranks, steps):
     """Start writers, and kill each from outside once it says that it has taken so many steps."""
 
     def one(rank, steps):
-        command = [sys.executable, "-m", "tests.tools.harvester", folder, str(rank), str(ranks), store]
+        command = [
+            sys.executable,
+            "-m",
+            "tests.tools.harvester",
+            folder,
+            str(rank),
+            str(ranks),
+            store,
+        ]
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
             for count, _ in enumerate(process.stdout):
                 if count == steps:
@@ -86,7 +94,12 @@ def test_a_writer_that_is_killed_and_resumed_gives_what_one_run_does(folder, ran
             for step in range(harvester.STEPS):
                 model(harvester.batch(step, rank))
         acts = hk.load(folder, rank=rank if ranks > 1 else None)
-        assert_close({name: acts.calls(name) for name in acts}, {name: expected.calls(name) for name in expected}, rtol=0, atol=0)
+        assert_close(
+            {name: acts.calls(name) for name in acts},
+            {name: expected.calls(name) for name in expected},
+            rtol=0,
+            atol=0,
+        )
 
 
 @pytest.mark.parametrize("was_resumable", [False, True])
@@ -101,7 +114,9 @@ def test_resuming_drops_an_unfinished_call_of_the_model(make, folder, was_resuma
     with pytest.raises(error), hk.capture(model, "*", to=folder, resume=was_resumable):
         [model(torch.tensor(n)) for n in range(4)]
     failing = False
-    with hk.capture(model, "*", to=folder, resume=True, keep=lambda t, place: (place.call, t)[1]) as acts:
+    with hk.capture(
+        model, "*", to=folder, resume=True, keep=lambda t, place: (place.call, t)[1]
+    ) as acts:
         assert [len(acts.calls(name)) for name in "01"] == [2, 2]
         [model(torch.tensor(n)) for n in range(2, 4)]
     assert [listed(hk.load(folder).calls(name)) for name in "01"] == [[0, 3, 6, 9]] * 2
@@ -159,7 +174,9 @@ def test_data_loader_workers(folder, start):
     write(folder, *range(50))
     calls = hk.load(folder).calls("")
     assert len(pickle.dumps(calls)) < 400
-    loader = DataLoader(calls, batch_size=8, shuffle=True, num_workers=2, multiprocessing_context=start)
+    loader = DataLoader(
+        calls, batch_size=8, shuffle=True, num_workers=2, multiprocessing_context=start
+    )
     seen = [number for batch in loader for number in batch[:, 0].tolist()]
     assert sorted(seen) == [*range(50)] != seen
 
@@ -177,8 +194,19 @@ def test_the_calls_are_a_list(folder):
     with hk.capture(module, to=folder) as acts:
         [module(n) for n in (3, 1, 2)]
     calls = acts.calls("")
-    assert (calls, calls[-1], calls[1:], [0] + calls + [4], [*reversed(calls)]) == ([3, 1, 2], 2, [1, 2], [0, 3, 1, 2, 4], [2, 1, 3])  # noqa: RUF005
-    assert (isinstance(calls, list), 1 in calls, calls.index(2), json.dumps(calls)) == (True, True, 2, "[3, 1, 2]")
+    assert (calls, calls[-1], calls[1:], [0] + calls + [4], [*reversed(calls)]) == (
+        [3, 1, 2],
+        2,
+        [1, 2],
+        [0, 3, 1, 2, 4],
+        [2, 1, 3],
+    )
+    assert (isinstance(calls, list), 1 in calls, calls.index(2), json.dumps(calls)) == (
+        True,
+        True,
+        2,
+        "[3, 1, 2]",
+    )
     calls.sort()
     assert (calls.pop(), calls, acts.calls("")) == (3, [1, 2], [3, 1, 2])
     assert torch.stack(write(folder.with_name("more"), 1, 2).calls(""), dim=1)[0].tolist() == [1, 2]
@@ -302,5 +330,10 @@ def test_version_2_still_opens():
     """It was interrupted in its second call of the model, and resumed."""
     acts = hk.load(ROOT / "tests/fixtures/capture-v2")
     assert listed(acts.calls("")) == [[1, 2], [5, 6]]
-    assert listed(acts.calls("2")) == [{"output": [3, 6]}, {"output": [9, 18]}, {"output": [15, 18]}, {"output": [45, 54]}]
+    assert listed(acts.calls("2")) == [
+        {"output": [3, 6]},
+        {"output": [9, 18]},
+        {"output": [15, 18]},
+        {"output": [45, 54]},
+    ]
     assert listed(acts.grads.calls("")) == [[9, 9]] * 2

@@ -23,7 +23,9 @@ def figures_of(tensors):
 def assert_matches(reading, acts):
     sources = {"forward": acts, "backward": acts.grads}
     expected = [(name, "output", "forward") for name in acts]
-    assert [row[:3] for row in reading] == expected + [(n, p, "backward") for n, p, _ in expected[::-1]]
+    assert [row[:3] for row in reading] == expected + [
+        (n, p, "backward") for n, p, _ in expected[::-1]
+    ]
     for row in reading:
         assert row[3:] == figures_of(sources[row.phase].calls(row.module))
 
@@ -48,12 +50,22 @@ def test_the_figures_are_those_of_all_elements_together(mlp, run):
 
 @pytest.mark.parametrize(
     ("dtype", "mean", "spread"),
-    [(torch.float32, 1e4, 1e-2), (torch.bfloat16, 300, 4), (torch.float16, 6e4, 100), (torch.float32, 0, 1e30), (torch.float32, 0, 1e-30), (torch.float64, 1e6, 1e-1)],
+    [
+        (torch.float32, 1e4, 1e-2),
+        (torch.bfloat16, 300, 4),
+        (torch.float16, 6e4, 100),
+        (torch.float32, 0, 1e30),
+        (torch.float32, 0, 1e-30),
+        (torch.float64, 1e6, 1e-1),
+    ],
 )
 @pytest.mark.parametrize("bad", [[], [math.nan, math.inf, -math.inf]])
 def test_accuracy(dtype, mean, spread, bad):
     module = nn.Identity()
-    tensors = [torch.cat([mean + spread * torch.randn(5000), torch.tensor(bad)]).to(dtype) for _ in range(3)]
+    tensors = [
+        torch.cat([mean + spread * torch.randn(5000), torch.tensor(bad)]).to(dtype)
+        for _ in range(3)
+    ]
     with hk.monitor(module) as monitor:
         for tensor in tensors:
             module(tensor)
@@ -65,7 +77,10 @@ def test_leaves_that_have_no_figures(make):
     with hk.monitor(module) as monitor:
         module(torch.ones(2))
     reading = monitor.read()
-    assert [(row.path, row.mean, row.nonfinite) for row in reading] == [("output.nan", None, 2), ("output.empty", None, 0)]
+    assert [(row.path, row.mean, row.nonfinite) for row in reading] == [
+        ("output.nan", None, 2),
+        ("output.empty", None, 0),
+    ]
     assert reading.scalars()["(root)/output.nan/forward/nonfinite"] == 2
 
 
@@ -117,7 +132,10 @@ def test_paths_inside_a_forward(make, run):
     module, x = make(lambda x: (3 * x).sin() * 2), leaf()
     with hk.monitor(module, at="ops.mul.0", grads=True) as monitor:
         RUNS[run](module, x).sum().backward()
-    assert [row[3:] for row in monitor.read()] == [figures_of([3 * x.detach()]), figures_of([2 * (3 * x.detach()).cos()])]
+    assert [row[3:] for row in monitor.read()] == [
+        figures_of([3 * x.detach()]),
+        figures_of([2 * (3 * x.detach()).cos()]),
+    ]
 
 
 @pytest.mark.cpu

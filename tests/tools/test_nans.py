@@ -118,7 +118,11 @@ def test_a_model_that_never_ran():
     ],
 )
 def test_inside_an_object_that_is_no_container(make, wrap, path):
-    model = nn.Sequential(make(lambda x: wrap(-x * leaf())), make(lambda box: wrap(leaf(-1.0).log())), make(lambda box: box))
+    model = nn.Sequential(
+        make(lambda x: wrap(-x * leaf())),
+        make(lambda box: wrap(leaf(-1.0).log())),
+        make(lambda box: box),
+    )
     assert failure(model)[0] == ("1", path, "forward")
 
 

@@ -41,15 +41,29 @@ def test_any_name_that_was_selected(make):
     model = nn.Sequential(act, nn.Identity(), act)
     with hk.capture(model, "0", "2") as acts:
         model(1)
-    assert (list(acts), "2" in acts, acts.calls("2"), acts.calls("0")) == (["0"], True, [3, 9], [3, 9])
+    assert (list(acts), "2" in acts, acts.calls("2"), acts.calls("0")) == (
+        ["0"],
+        True,
+        [3, 9],
+        [3, 9],
+    )
 
 
 def test_what_is_said_of_a_module_without_a_value(make):
     model = nn.Sequential(make(lambda x: acts["0"]), make(), make())
-    with pytest.warns(hk.HookWarning, match="never ran: 1\\."), hk.capture(model, "0", "1", at="input") as acts:
-        with pytest.raises(KeyError, match="its call began, but is still running or did not return"):
+    with (
+        pytest.warns(hk.HookWarning, match="never ran: 1\\."),
+        hk.capture(model, "0", "1", at="input") as acts,
+    ):
+        with pytest.raises(
+            KeyError, match="its call began, but is still running or did not return"
+        ):
             model(1)
-    for name, message in ("0", "did not return"), ("1", "selected, but no call"), ("2", "not selected"):
+    for name, message in (
+        ("0", "did not return"),
+        ("1", "selected, but no call"),
+        ("2", "not selected"),
+    ):
         with pytest.raises(hk.SelectionError, match=message):
             acts[name]
 
@@ -75,17 +89,24 @@ def test_names_with_and_without_orig_mod():
 
 
 def test_slices():
-    model = nn.ModuleDict({"h": nn.ModuleList(nn.Tanh() for _ in range(4)), "s": nn.Sequential(nn.ReLU(), nn.ReLU())})
+    model = nn.ModuleDict(
+        {"h": nn.ModuleList(nn.Tanh() for _ in range(4)), "s": nn.Sequential(nn.ReLU(), nn.ReLU())}
+    )
     assert list(hk.select(model, model.h[2:4], model.s[1:])) == ["h.2", "h.3", "s.1"]
     assert list(hk.select(model, model.s)) == ["s"]
     with pytest.raises(hk.SelectionError, match="empty. Check the bounds"):
         hk.select(model, model.h[7:])
 
 
-@pytest.mark.parametrize("keys", [lambda a, b: {1: a, "1": b}, lambda a, b: {"a.b": a, "a": {"b": b}}])
+@pytest.mark.parametrize(
+    "keys", [lambda a, b: {1: a, "1": b}, lambda a, b: {"a.b": a, "a": {"b": b}}]
+)
 def test_keys_that_print_alike(make, keys):
     module = make(lambda x: {"odd": keys(2 * x, 3 * x), "fine": 4 * x})
-    with pytest.warns(hk.HookWarning, match="print alike") as caught, hk.capture(module, grads=True) as acts:
+    with (
+        pytest.warns(hk.HookWarning, match="print alike") as caught,
+        hk.capture(module, grads=True) as acts,
+    ):
         total(module(leaf(1.0))).backward()
     assert (len(caught), listed(acts.grads[""])) == (1, {"odd": keys(None, None), "fine": [1]})
 
@@ -101,7 +122,10 @@ def test_numbers_from_keep_have_rows(make, on_disk, tmp_path):
 
 def test_a_keep_that_fails_names_the_leaf(make):
     model = nn.Sequential(make(lambda x: (x, x.long())))
-    with pytest.raises(hk.HookError, match=r"'output\.1' of '0', a torch\.int64"), hk.capture(model, "0", keep=torch.norm):
+    with (
+        pytest.raises(hk.HookError, match=r"'output\.1' of '0', a torch\.int64"),
+        hk.capture(model, "0", keep=torch.norm),
+    ):
         model(torch.ones(2))
     with pytest.raises(ZeroDivisionError) as caught, hk.capture(model, "0", keep=lambda t: 1 / 0):
         model(torch.ones(2))
@@ -115,7 +139,10 @@ def test_a_function_that_requires_it_is_given_its_place(make):
         places.append(place)
         return tensor
 
-    with hk.capture(model, "0", keep=note, grads=True), hk.patch(model, "0", note, at="input.0", calls=1):
+    with (
+        hk.capture(model, "0", keep=note, grads=True),
+        hk.patch(model, "0", note, at="input.0", calls=1),
+    ):
         with hk.patch(model, "0", lambda y, scale=2: y * scale, at="output.y"):
             model(leaf())
             assert listed(output := model(leaf())) == {"y": [6, 12]}
@@ -128,10 +155,15 @@ def test_a_function_that_requires_it_is_given_its_place(make):
     ]
 
 
-@pytest.mark.parametrize("call", [lambda m: m(1, 2), lambda m: m(1, b=2), lambda m: m(b=2, a=1), lambda m: m(1)])
+@pytest.mark.parametrize(
+    "call", [lambda m: m(1, 2), lambda m: m(1, b=2), lambda m: m(b=2, a=1), lambda m: m(1)]
+)
 def test_arguments_by_number(make, call):
     module = make(lambda a, b=2, *, c=3: (a, b, c))
-    with hk.patch(module, "", lambda b: -b, at="input.1"), hk.capture(module, at=["input.0", "input.2"]) as acts:
+    with (
+        hk.patch(module, "", lambda b: -b, at="input.1"),
+        hk.capture(module, at=["input.0", "input.2"]) as acts,
+    ):
         assert call(module) == (1, -2, 3)
     assert acts[""] == {"input.0": 1, "input.2": 3}
 
@@ -142,7 +174,9 @@ class Pair(nn.Module):
 
 
 def wrapped_function(module):
-    return functools.wraps(Pair.forward)(lambda *args, **kwargs: Pair.forward(module, *args, **kwargs))
+    return functools.wraps(Pair.forward)(
+        lambda *args, **kwargs: Pair.forward(module, *args, **kwargs)
+    )
 
 
 def wrapped_partial(module):
@@ -184,7 +218,11 @@ def test_stop_forward(make):
         with hk.capture(model, at=at, stop="forward") as acts:
             assert [model(n) for n in (1, 2)] == [None, None]
             assert outer(3) is None
-    assert {name: acts.calls(name) for name in acts} == {"0.1": [9, 18, 27], "0": [1, 2, 3], "": [1, 2]}
+    assert {name: acts.calls(name) for name in acts} == {
+        "0.1": [9, 18, 27],
+        "0": [1, 2, 3],
+        "": [1, 2],
+    }
     assert (later, unfinished.calls("0")) == ([27], [None])
     assert [state_of(module) for module in model.modules()] == before
 
@@ -196,7 +234,9 @@ def saved_and_loaded(acts):
 
 
 def a_capture():
-    module = type("Net", (nn.Module,), {"forward": lambda self, x: [Out(3 * x), SimpleNamespace(x=x)]})()
+    module = type(
+        "Net", (nn.Module,), {"forward": lambda self, x: [Out(3 * x), SimpleNamespace(x=x)]}
+    )()
     with hk.capture(module, at=["input.x", "output"], grads=True) as acts:
         module(leaf(5.0))
         module(leaf())[0].y.sum().backward()
@@ -215,7 +255,10 @@ def test_a_pickled_capture(stored):
     acts = stored()
     assert listed(acts.calls("")[1]["output"][0]) == Out([3, 6])
     assert repr(acts.calls("")[0]["output"][1]) == "<SimpleNamespace, not captured>"
-    assert listed(acts.grads.calls("")[1]) == {"input.x": [3, 3], "output": [Out([1, 1], None), None]}
+    assert listed(acts.grads.calls("")[1]) == {
+        "input.x": [3, 3],
+        "output": [Out([1, 1], None), None],
+    }
     assert acts.summary() == a_capture().summary()
     with pytest.raises(hk.HookError, match="No gradient arrived for call 0"):
         acts.grads.calls("")[0]
@@ -246,7 +289,13 @@ def test_ctrl_c_at_any_line_of_entering_leaves_nothing(make, tool):
         nonlocal lines
         is_ours = frame.f_code.co_filename.startswith(str(ROOT / "hookkit"))
         # Python itself delivers no signal between the end of a `with` and its `__exit__`.
-        if event == "line" and is_ours and not linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip().startswith(("with ", "try:")):
+        if (
+            event == "line"
+            and is_ours
+            and not linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            .strip()
+            .startswith(("with ", "try:"))
+        ):
             lines -= 1
             if lines < 0:
                 raise KeyboardInterrupt

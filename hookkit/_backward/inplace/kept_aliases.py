@@ -74,7 +74,16 @@ class _WriteCheck:
 class _ShapeCheck(weakref.ref[Any]):
     """A weak reference to our view."""
 
-    __slots__ = ("_base", "_base_layout", "_layout", "_module", "_number", "_original", "_path", "_version")
+    __slots__ = (
+        "_base",
+        "_base_layout",
+        "_layout",
+        "_module",
+        "_number",
+        "_original",
+        "_path",
+        "_version",
+    )
 
     def begin(self, original: Tensor, alias: Tensor, base: Any, call: Call, path: str) -> None:
         self._original, self._base = weakref.ref(original), weakref.ref(base)
