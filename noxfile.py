@@ -74,7 +74,8 @@ def example(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Measure hookkit beside torch's own hooks. Name some after -- to run only those."""
     develop(session)
-    for name in session.posargs or ["calls", "captures", "growth", "disk"]:
+    every = ["calls", "models", "captures", "inside", "monitor", "growth", "disk"]
+    for name in session.posargs or every:
         session.run("python", "-m", f"benchmarks.{name}")
 
 

@@ -1,8 +1,10 @@
 """`capture` on GPT-2 models, with its set-up."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -64,6 +66,12 @@ def main() -> None:
     blocks = partial(with_capture, model, "transformer.h.*")
     times = fastest(blocks, partial(model, IDS), number=1, repeats=400)
     report("distilgpt2's blocks, against a plain forward", *times)
+
+    harvested, batch = copy.deepcopy(model), torch.arange(4 * 64).view(4, 64)
+    with TemporaryDirectory() as folder:
+        with hk.capture(harvested, "transformer.h.1", stop="forward", to=folder):
+            times = fastest(partial(harvested, batch), partial(model, batch), number=1, repeats=15)
+    report("harvesting block 1 of distilgpt2, against a plain forward", *times)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """`capture(to=...)`: peak memory at two sizes, and time against bare safetensors."""
 
-import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 
@@ -36,20 +36,36 @@ def bare(total: int, each: float) -> None:
 
 
 def peak_growth(total: int) -> float:
+    import resource
+
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     stream(total, each=4)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
+def reading(calls: int) -> None:
+    model = nn.Identity()
+    with TemporaryDirectory() as folder:
+        with hk.capture(model, to=folder):
+            for _ in range(calls):
+                model(torch.ones(256))
+        [first] = fastest(lambda: hk.load(folder).calls("")[calls // 2], number=1, repeats=3)
+        acts, picks = hk.load(folder), torch.randint(calls, (1000,)).tolist()
+        [later] = fastest(lambda: [acts.calls("")[at] for at in picks], number=1, repeats=3)
+    print(f"{calls:,} calls: {first:.2f} s to open and read one, then {later * 1e3:.0f} us a read")
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    for total in 512, 5120:
+    for total in (512, 5120) if find_spec("resource") else ():
         with ProcessPoolExecutor(1, get_context("spawn")) as new_process:
             growth = new_process.submit(peak_growth, total).result()
         print(f"peak memory added by writing {total} MiB: {growth:.0f} MiB")
     for each in 0.25, 4, 32:
         times = fastest(partial(stream, 512, each), partial(bare, 512, each), number=1, repeats=7)
         report(f"writing 512 MiB in tensors of {each} MiB", *times)
+    for calls in 1000, 100_000:
+        reading(calls)
 
 
 if __name__ == "__main__":

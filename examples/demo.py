@@ -54,6 +54,18 @@ def main() -> None:
         step()
     print(acts.summary())
 
+    print("\nValues inside a forward have paths too:")
+    with hk.list_paths(model, "") as rows:
+        model(x)
+    print(rows)
+
+    print("\nA monitor keeps running statistics, here of three steps with the ReLU skipped:")
+    skipped = hk.register_around_hook(model.body[1], lambda module, forward, input: input)
+    with skipped, hk.monitor(model, "body", grads=True) as monitor:
+        for _ in range(3):
+            step()
+        print(monitor.read())
+
     print("\nA patch plants a fault, and find_nans names it:")
     try:
         with hk.patch(model, "body.0", torch.log), hk.find_nans(model):

@@ -1,58 +1,72 @@
-"""Stream distilgpt2's activations to disk, then train a probe on each block from the files.
+"""Harvest one block of distilgpt2 to disk, then train a probe from the files.
 
-The probe says whether a sentence's subject is plural, for nouns that it was not trained on.
+Interrupt it and run it again: the harvest goes on where it stopped. The probe says whether a
+sentence's subject is plural, for nouns that it was not trained on.
 
 python examples/probe.py
 """
 
 from itertools import product
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Subset
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hookkit as hk
 
-NAME = "distilbert/distilgpt2"
+NAME, BLOCK, FOLDER = "distilbert/distilgpt2", "transformer.h.1", "runs/probe"
 NOUNS = ["dog", "doctor", "car", "student", "bird", "key", "teacher", "book", "farmer", "ship"]
-PLACES = ["near the house", "behind the trees", "in the city", "by the windows", "on the hill"]
+PLACES = ["near the house", "behind the old trees", "in town", "by the windows", "on the hill"]
+SENTENCES = [f"The {n}{s} {place}" for n, place, s in product(NOUNS, PLACES, ["", "s"])]
+BATCH = 5
 
 
-def accuracy_of_probe(features: Tensor, labels: Tensor) -> float:
-    """Trained on the first 70% of the sentences, and scored on the rest."""
-    split = len(labels) * 7 // 10
-    features = (features - features[:split].mean(0)) / features[:split].std(0)
-    probe = nn.Linear(features.shape[1], 2)
-    optimizer = torch.optim.Adam(probe.parameters(), lr=0.01, weight_decay=0.1)
-    for _ in range(200):
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(probe(features[:split]), labels[:split])
-        torch.autograd.backward(loss)
-        optimizer.step()
-    return float((probe(features[split:]).argmax(1) == labels[split:]).float().mean())
+def harvest(tokenizer: Any) -> None:
+    model: Any = AutoModelForCausalLM.from_pretrained(NAME)
+    batches = [SENTENCES[at : at + BATCH] for at in range(0, len(SENTENCES), BATCH)]
+    paths: Any = {"": ["input.input_ids", "input.attention_mask"], BLOCK: "output"}
+    capture = hk.capture(model, at=paths, stop="forward", to=FOLDER, resume=True)
+    with capture as acts, torch.no_grad():
+        done = len(acts.calls(BLOCK))
+        print(f"{done} of {len(batches)} batches are on disk")
+        for batch in tqdm(batches[done:], initial=done, total=len(batches)):
+            model(**tokenizer(batch, padding=True, return_tensors="pt"))
+
+
+class Harvest(Dataset[tuple[Tensor, int]]):
+    """Each sentence's mean activation, and whether its second token is a plural."""
+
+    def __init__(self, plurals: set[int]) -> None:
+        self.acts, self.plurals = hk.load(FOLDER), plurals
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        call, row = divmod(index, BATCH)
+        inputs, hidden = self.acts.calls("")[call], self.acts.calls(BLOCK)[call][row]
+        is_token = inputs["input.attention_mask"][row].bool()
+        is_plural = int(inputs["input.input_ids"][row, 1]) in self.plurals
+        return hidden[is_token][1:].mean(0), int(is_plural)  # the first position is an outlier
 
 
 def main() -> None:
     torch.manual_seed(0)
-    model: Any = AutoModelForCausalLM.from_pretrained(NAME)
     tokenizer: Any = AutoTokenizer.from_pretrained(NAME)
-    data = [(f"The {n}{s} {place}", len(s)) for n, place, s in product(NOUNS, PLACES, ["", "s"])]
-    labels = torch.tensor([plural for _, plural in data])
+    tokenizer.pad_token = tokenizer.eos_token
+    harvest(tokenizer)
 
-    with TemporaryDirectory() as folder:
-        last_token = hk.capture(model, "transformer.h.*", keep=lambda h: h[:, -1], to=folder)
-        with last_token, torch.no_grad():
-            for sentence, _ in tqdm(data):
-                model.transformer(**tokenizer(sentence, return_tensors="pt"))
-
-        acts = hk.load(folder)
-        for block in acts:
-            features = torch.cat(acts.calls(block))
-            accuracy = accuracy_of_probe(features, labels)
-            print(f"{block}: {len(features)} sentences, held-out accuracy {accuracy:.2f}")
+    data = Harvest({tokenizer.encode(f" {noun}s")[0] for noun in NOUNS})
+    split = len(SENTENCES) * 7 // 10
+    probe = nn.Sequential(nn.BatchNorm1d(768), nn.Linear(768, 2))
+    optimizer = torch.optim.Adam(probe.parameters(), lr=0.003, weight_decay=0.01)
+    for _ in range(20):
+        for features, labels in DataLoader(Subset(data, range(split)), 14, shuffle=True):
+            optimizer.zero_grad()
+            torch.autograd.backward(nn.functional.cross_entropy(probe(features), labels))
+            optimizer.step()
+    [(features, labels)] = DataLoader(Subset(data, range(split, len(SENTENCES))), len(SENTENCES))
+    print(f"held-out accuracy {(probe.eval()(features).argmax(1) == labels).float().mean():.2f}")
 
 
 if __name__ == "__main__":

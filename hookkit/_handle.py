@@ -50,10 +50,10 @@ class Handle(RemovableHandle):
             remove_hook(self._live_tables(), self.id)
             after_hooks_changed()
 
-    def paused(self) -> AbstractContextManager[None, None]:
+    def paused(self) -> AbstractContextManager[None]:
         """Within a `with` block, act as if the hook were removed. Then put it back in its place.
 
-        Pauses nest. A pause holds for every thread, and a hook that is removed in one stays removed.
+        Pauses nest. A pause holds for every thread, and a hook removed during one stays removed.
         """
         tables = self._live_tables()
         return _pausing.paused(tables.pre, self.id, partial(self._take_out, tables))
@@ -147,7 +147,7 @@ class TorchHandle(Handle):
             RemovableHandle.remove(self)
             after_hooks_changed()
 
-    def paused(self) -> AbstractContextManager[None, None]:
+    def paused(self) -> AbstractContextManager[None]:
         table = self.hooks_dict_ref()
         if table is None:
             return nullcontext()
@@ -190,7 +190,7 @@ class GroupHandle(Handle):
         for handle in reversed(self._handles):
             handle.remove()
 
-    def paused(self) -> AbstractContextManager[None, None]:
+    def paused(self) -> AbstractContextManager[None]:
         return _all_paused(self._handles)
 
     def __getstate__(self) -> tuple[Any, ...]:

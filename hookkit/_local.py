@@ -67,7 +67,7 @@ def current_scope() -> Scope | None:
     return None
 
 
-def local() -> AbstractContextManager[None, None]:
+def local() -> AbstractContextManager[None]:
     """Within a `with` block, new hooks and tools serve only the calls made from inside it.
 
     That follows `contextvars`: the thread or asyncio task, and `asyncio.to_thread`. It covers those

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -23,6 +23,7 @@ from hookkit._types import (
     AnyHook,
     AroundHook,
     BackwardHook,
+    GenericAroundHook,
     GradHook,
     Impossible,
     LongForwardHook,
@@ -31,6 +32,7 @@ from hookkit._types import (
     PreHook,
     R,
     ShortForwardHook,
+    TypedAsForward,
     TypedModule,
 )
 
@@ -52,13 +54,17 @@ class HookMixin(nn.Module):
         if not issubclass(getattr(cls, "cls_to_become", None) or cls, HookMixin):
             type.__setattr__(cls, "cls_to_become", None)
 
-    @inline_only
-    def __call__(self: TypedModule[Any, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run the pre-hooks, `forward` and the forward hooks."""
-        # Most calls stay in `make_call`, and come here only when torch must see them.
-        if is_dynamo_compiling():
-            guard_on_hooks(self)
-        return super().__call__(*args, **kwargs)  # type: ignore[misc, no-any-return]
+    if TYPE_CHECKING:
+        __call__: TypedAsForward
+    else:
+
+        @inline_only
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            """Run the pre-hooks, `forward` and the forward hooks."""
+            # Most calls stay in `make_call`, and come here only when torch must see them.
+            if is_dynamo_compiling():
+                guard_on_hooks(self)
+            return super().__call__(*args, **kwargs)
 
     def register_forward_pre_hook(  # type: ignore[override]
         self: TypedModule[M, ..., Any],
@@ -69,7 +75,7 @@ class HookMixin(nn.Module):
     ) -> Handle:
         """See [`register_forward_pre_hook`][hookkit.register_forward_pre_hook]."""
         return _register.register_forward_pre_hook(
-            self, hook, prepend=prepend, with_kwargs=with_kwargs
+            cast(M, self), hook, prepend=prepend, with_kwargs=with_kwargs
         )
 
     @overload  # type: ignore[override]
@@ -112,9 +118,15 @@ class HookMixin(nn.Module):
             self, hook, prepend=prepend, with_kwargs=with_kwargs, always_call=always_call
         )
 
+    @overload
     def register_around_hook(
         self: TypedModule[M, P, R], hook: AroundHook[M, P, R], *, prepend: bool = False
-    ) -> Handle:
+    ) -> Handle: ...
+    @overload
+    def register_around_hook(
+        self: TypedModule[M, ..., Any], hook: GenericAroundHook[M], *, prepend: bool = False
+    ) -> Handle: ...
+    def register_around_hook(self: Any, hook: AnyHook, *, prepend: bool = False) -> Handle:
         """See [`register_around_hook`][hookkit.register_around_hook]."""
         return _register.register_around_hook(self, hook, prepend=prepend)
 
@@ -136,7 +148,7 @@ class HookMixin(nn.Module):
         inputs: bool = False,
     ) -> Handle:
         """See [`register_grad_hook`][hookkit.register_grad_hook]."""
-        return _register.register_grad_hook(self, hook, prepend=prepend, inputs=inputs)
+        return _register.register_grad_hook(cast(M, self), hook, prepend=prepend, inputs=inputs)
 
     def _replicate_for_data_parallel(self) -> Self:
         replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]

@@ -34,7 +34,9 @@ from hookkit._types import (
     AroundHook,
     BackwardHook,
     ForwardHook,
+    GenericAroundHook,
     GradHook,
+    Impossible,
     LongForwardHook,
     M,
     P,
@@ -42,11 +44,12 @@ from hookkit._types import (
     R,
     ShortForwardHook,
     TypedModule,
+    Untyped,
 )
 
 
 def register_forward_pre_hook(
-    module: TypedModule[M, ..., Any],
+    module: M,
     hook: PreHook[M],
     *,
     prepend: bool = False,
@@ -93,9 +96,27 @@ def register_forward_hook(
     with_kwargs: bool | None = None,
     always_call: bool = False,
 ) -> Handle: ...
+@overload
 def register_forward_hook(
-    module: TypedModule[M, ..., R],
-    hook: ForwardHook[M, R],
+    module: M,
+    hook: ForwardHook[M, Impossible],  # in generic code, a hook that takes any output
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
+@overload
+def register_forward_hook(
+    module: Untyped,
+    hook: ForwardHook[Untyped, Any],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
+def register_forward_hook(
+    module: Any,
+    hook: AnyHook,
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,
@@ -125,9 +146,15 @@ def register_forward_hook(
     return _register(module, hook, add, LocalTableHook, Tables._fields.index("forward"))
 
 
+@overload
 def register_around_hook(
     module: TypedModule[M, P, R], hook: AroundHook[M, P, R], *, prepend: bool = False
-) -> Handle:
+) -> Handle: ...
+@overload
+def register_around_hook(
+    module: M, hook: GenericAroundHook[M], *, prepend: bool = False
+) -> Handle: ...
+def register_around_hook(module: Any, hook: AnyHook, *, prepend: bool = False) -> Handle:
     """Run `hook` in place of `module`'s `forward`: after all pre-hooks, before all forward hooks.
 
     Args:
@@ -146,9 +173,19 @@ def register_around_hook(
     return _register(module, hook, add, LocalHook)
 
 
+@overload
 def register_backward_hook(
     module: TypedModule[M, ..., R], hook: BackwardHook[M, R], *, prepend: bool = False
-) -> Handle:
+) -> Handle: ...
+@overload
+def register_backward_hook(
+    module: M, hook: BackwardHook[M, Impossible], *, prepend: bool = False
+) -> Handle: ...
+@overload
+def register_backward_hook(
+    module: Untyped, hook: BackwardHook[Untyped, Any], *, prepend: bool = False
+) -> Handle: ...
+def register_backward_hook(module: Any, hook: AnyHook, *, prepend: bool = False) -> Handle:
     """Run `hook` once for each call of `module` that a backward pass goes through.
 
     Args:
@@ -165,7 +202,7 @@ def register_backward_hook(
 
 
 def register_grad_hook(
-    module: TypedModule[M, ..., Any],
+    module: M,
     hook: GradHook[M],
     *,
     prepend: bool = False,

@@ -12,7 +12,20 @@ P = ParamSpec("P")
 Q = ParamSpec("Q", default=...)
 M = TypeVar("M", bound=nn.Module, default=Any)
 R = TypeVar("R", default=Any)
+Untyped = TypeVar(
+    "Untyped",
+    bound=nn.RNNBase
+    | nn.MaxPool1d
+    | nn.MaxPool2d
+    | nn.MaxPool3d
+    | nn.AdaptiveMaxPool1d
+    | nn.AdaptiveMaxPool2d
+    | nn.AdaptiveMaxPool3d,
+)
+"""torch's modules whose output type depends on an argument or an option, and so is not checked."""
 M_co = TypeVar("M_co", bound=nn.Module, covariant=True)
+F = TypeVar("F")
+F_co = TypeVar("F_co", covariant=True)
 R_co = TypeVar("R_co", covariant=True)
 M_contra = TypeVar("M_contra", bound=nn.Module, contravariant=True, default=Any)
 Out_co = TypeVar("Out_co", covariant=True, default=Any)
@@ -29,6 +42,17 @@ class TypedModule(Protocol[M_co, P, R_co]):
 
     # `eval` returns Self, which is how the class is found with no generics in the user's code.
     def eval(self) -> M_co: ...
+
+
+class HasForward(Protocol[F_co]):
+    @property
+    def forward(self) -> F_co: ...
+
+
+class TypedAsForward(Protocol):
+    """The type of `__call__`: that of `forward`, with its overloads and type variables."""
+
+    def __get__(self, module: HasForward[F], owner: object = None, /) -> F: ...
 
 
 class Impossible(Protocol):
@@ -80,3 +104,11 @@ class AroundHook(Protocol[M_contra, Q, Out_co]):
     def __call__(
         self, module: M_contra, forward: Callable[..., Any], /, *args: Q.args, **kwargs: Q.kwargs
     ) -> Out_co: ...
+
+
+class GenericAroundHook(Protocol[M_contra]):
+    """An around hook with a `ParamSpec` of its own, which fits any `forward`."""
+
+    def __call__(
+        self, module: M_contra, forward: Callable[P, F], /, *args: P.args, **kwargs: P.kwargs
+    ) -> F: ...

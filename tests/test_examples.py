@@ -1,15 +1,22 @@
 """The examples, against figures that plain torch hooks gave."""
 
 import re
+import runpy
 
 import pytest
+import torch
 
+import hookkit as hk
 from tests.helpers import ROOT, require_model, run_python
 
 
 @pytest.fixture
 def run(tmp_path):
     return lambda name: run_python(ROOT / "examples" / f"{name}.py", cwd=tmp_path)
+
+
+def names_in(example):
+    return runpy.run_path(str(ROOT / "examples" / f"{example}.py"))
 
 
 def decimals(text):
@@ -19,6 +26,8 @@ def decimals(text):
 def test_demo(run):
     printed = run("demo")
     assert "gradient norm of output.features" in printed
+    assert "ops.div.0" in printed
+    assert re.search(r"body +output +backward +3 ", printed)
     assert "NaN in 'output' of 'body.0'" in printed
 
 
@@ -65,8 +74,86 @@ def test_grad_cam(run, tmp_path):
 
 
 @pytest.mark.hub
-def test_probe(run):
+def test_probe_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
     require_model("distilbert/distilgpt2")
-    printed = run("probe")
-    assert printed.count("100 sentences") == 6
+    monkeypatch.chdir(tmp_path)
+    example = names_in("probe")
+    tokenizer = example["AutoTokenizer"].from_pretrained(example["NAME"])
+    tokenizer.pad_token = tokenizer.eos_token
+
+    def interrupted(batch, **options):
+        if batch[0] == example["SENTENCES"][35]:
+            raise KeyboardInterrupt
+        return tokenizer(batch, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        example["harvest"](interrupted)
+    example["main"]()
+    printed = capsys.readouterr().out
+    assert "7 of 20 batches are on disk" in printed
     assert max(decimals(printed)) >= 0.9  # chance is 0.5
+
+    acts, model = hk.load("runs/probe"), example["AutoModelForCausalLM"]
+    batch = tokenizer(example["SENTENCES"][35:40], padding=True, return_tensors="pt")
+    hidden = model.from_pretrained(example["NAME"])(**batch, output_hidden_states=True)
+    assert len(acts.calls("transformer.h.1")) == 20
+    torch.testing.assert_close(acts.calls("transformer.h.1")[7], hidden.hidden_states[2])
+
+
+@pytest.mark.hub
+def test_skip_block(run):
+    require_model("distilbert/distilgpt2")
+    whole, *skipped = decimals(run("skip_block"))
+    assert (whole, skipped[3]) == pytest.approx((-60.1490, -57.9037), abs=2e-3)
+
+
+def test_per_sample_gradients():
+    example = names_in("per_sample_gradients")
+    torch.manual_seed(0)
+    model, batch = example["Model"](), torch.randn(5, 4)
+    found = example["per_sample_gradients"](model, batch)
+    for at, sample in enumerate(batch):
+        weights = {"shared": model.shared.weight, "head": model.head.weight}
+        expected = torch.autograd.grad(model(sample[None]).square().sum(), [*weights.values()])
+        torch.testing.assert_close([found[name][at] for name in weights], expected)
+    assert found["shared"].abs().sum() > 0
+
+
+@pytest.mark.hub
+def test_induction_heads(run, tmp_path):
+    require_model("openai-community/gpt2")
+    printed = run("induction_heads")
+    *scores, whole, ablated = decimals(printed)
+    assert printed.startswith("layer 7, head 10")
+    assert scores == pytest.approx([0.8989, 0.8722, 0.8661, 0.8205, 0.7871], abs=2e-3)
+    assert (tmp_path / "induction_heads.png").exists()
+
+    example = names_in("induction_heads")
+    model, ids = example["AutoModelForCausalLM"].from_pretrained(example["NAME"]), example["IDS"]
+    labels = ids.masked_fill(torch.arange(41) < 22, -100)
+    assert whole == pytest.approx(model(ids, labels=labels).loss.item(), abs=2e-3)
+    model.transformer.h[7].attn.c_proj.weight.data[640:704] = 0  # the rows that read head 10
+    assert ablated == pytest.approx(model(ids, labels=labels).loss.item(), abs=2e-3)
+
+
+def test_monitor_training(run, tmp_path):
+    pytest.importorskip("tensorboard")
+    run("monitor_training")
+    example = names_in("monitor_training")
+    events = example["EventAccumulator"](str(tmp_path / example["LOGS"])).Reload()
+    points = events.Scalars("transformer.h.0/output/forward/rms")
+    assert [point.step for point in points] == [*range(5, 61, 5)]
+    assert (tmp_path / "monitor_training.png").exists()
+
+    # The same training in plain torch, with no interruption.
+    model, ids = example["new_model"](), torch.arange(32)[:, None] + torch.arange(16)
+    optimizer, squares = torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0), []
+    for _ in range(35):
+        optimizer.zero_grad()
+        output = model(ids, labels=ids, output_hidden_states=True)
+        squares.append(output.hidden_states[1].detach().square().mean())
+        output.loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    expected = torch.stack(squares).view(7, 5).mean(1).sqrt().tolist()
+    assert [point.value for point in points[:7]] == pytest.approx(expected, rel=1e-2)

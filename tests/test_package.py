@@ -19,19 +19,28 @@ from tests.helpers import ROOT, run_python
 
 SOURCES = sorted((ROOT / "hookkit").rglob("*.py"))
 LAYERS = [
-    *("__init__", "tools", "_parallel", "_module", "_listing", "_register", "_pipeline"),
-    *("_backward", "_adapters", "_handle", "_tables", "_signature", "_tree", "_text", "_torch"),
-    *("_types", "_errors"),
+    *("__init__", "tools", "_inside", "_parallel", "_module", "_listing", "_register", "_pipeline"),
+    *("_backward", "_adapters", "_handle", "_local", "_around", "_pausing", "_tables"),
+    *("_signature", "_tree", "_text", "_torch", "_types", "_errors"),
+]
+GRADIENT_LAYERS = [
+    *("__init__", "values", "watch", "attach", "inplace", "collect", "call", "leaves", "hooks"),
+    "nodes",
 ]
 
 
-def test_imports_point_down():
-    for path in SOURCES:
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+@pytest.mark.parametrize(
+    ("package", "layers"), [("hookkit", LAYERS), ("hookkit._backward", GRADIENT_LAYERS)]
+)
+def test_imports_point_down(package, layers):
+    folder, depth = ROOT / package.replace(".", "/"), package.count(".") + 1
+    for path in folder.rglob("*.py"):
+        layer = path.relative_to(folder).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("hookkit"):
-                for target in node.module.split(".")[1:2] or [name.name for name in node.names]:
-                    assert LAYERS.index(target) >= LAYERS.index(layer), f"{path} imports {target}"
+            if isinstance(node, ast.ImportFrom) and node.module.startswith(package):
+                targets = node.module.split(".")[depth:][:1] or [name.name for name in node.names]
+                for target in targets:
+                    assert layers.index(target) >= layers.index(layer), f"{path} imports {target}"
 
 
 def test_import_patches_nothing_and_loads_nothing_heavy():
@@ -79,7 +88,7 @@ def public_api():
 
 
 def test_public_names_and_signatures():
-    """Programs depend on each of these lines. Add to the file, but never change or drop one."""
+    """Programs depend on each of these lines. A signature may only gain optional keywords."""
     assert public_api() == (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines()
 
 

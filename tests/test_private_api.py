@@ -11,10 +11,11 @@ from torch import nn
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
-from hookkit import _torch
-from tests.helpers import ROOT, leaf
+from hookkit._backward import nodes
+from hookkit._torch import checkpoints, dynamo, engine, pytree, tables, tensors
+from tests.helpers import ROOT, leaf, run_python
 
-SOURCES = [path for path in (ROOT / "hookkit").rglob("*.py") if path.name != "_torch.py"]
+SOURCES = [path for path in (ROOT / "hookkit").rglob("*.py") if path.parent.name != "_torch"]
 
 
 def test_no_other_file_uses_any():
@@ -33,9 +34,9 @@ def test_no_other_file_uses_any():
 
 def test_hook_tables():
     state = vars(nn.Module())
-    assert {type(state[name]) for name in _torch.ALL_TABLES} == {OrderedDict}
+    assert {type(state[name]) for name in tables.ALL_TABLES} == {OrderedDict}
     call_tables = {name for name in state if re.match("_(forward|backward)_", name)}
-    assert call_tables == set(_torch.ALL_TABLES)
+    assert call_tables == set(tables.ALL_TABLES)
 
 
 def test_torch_reads_a_table_through_items_and_passes_the_last_kwargs_on():
@@ -53,7 +54,7 @@ def test_when_torch_must_dispatch():
 
     class Probe(nn.Module):
         def forward(self, x):
-            seen.append((_torch.needs_torch_dispatch(vars(self)), _torch.is_being_exported()))
+            seen.append((tables.needs_torch_dispatch(vars(self)), tables.is_being_exported()))
             return x + 1
 
     module, x = Probe(), torch.ones(1)
@@ -65,37 +66,37 @@ def test_when_torch_must_dispatch():
     torch.fx.symbolic_trace(module)
     torch.jit.trace(module, x, check_trace=False)
     assert seen == [(False, False), (True, False), (True, False), (True, True), (True, True)]
-    assert not _torch.is_compiled(module)
-    assert _torch.is_compiled(torch.compile(module))
+    assert not tables.is_compiled(module)
+    assert tables.is_compiled(torch.compile(module))
     module.compile()
-    assert _torch.is_compiled(module)
-    assert _torch.needs_torch_dispatch(vars(module))
+    assert tables.is_compiled(module)
+    assert tables.needs_torch_dispatch(vars(module))
 
 
 def test_module_structure():
     child = nn.ReLU()
     model = nn.Sequential(child, child)
     replica = model._replicate_for_data_parallel()
-    assert list(_torch.children_of(model)) == ["0", "1"]
-    assert [_torch.IS_REPLICA in vars(each) for each in (replica, model)] == [True, False]
+    assert list(tables.children_of(model)) == ["0", "1"]
+    assert [tables.IS_REPLICA in vars(each) for each in (replica, model)] == [True, False]
     assert replica._forward_hooks is model._forward_hooks
-    assert (_torch.has_forward(model), _torch.has_forward(nn.ModuleList())) == (True, False)
-    assert _torch.has_own_dispatch(type("Own", (nn.Module,), {"_call_impl": None}))
-    assert not _torch.has_own_dispatch(nn.ReLU)
+    assert (tables.has_forward(model), tables.has_forward(nn.ModuleList())) == (True, False)
+    assert tables.has_own_dispatch(type("Own", (nn.Module,), {"_call_impl": None}))
+    assert not tables.has_own_dispatch(nn.ReLU)
 
 
 def test_kwargs_of_current_call():
     module = nn.Identity()
-    module.register_forward_hook(lambda m, args, output: _torch.kwargs_of_current_call())
+    module.register_forward_hook(lambda m, args, output: tables.kwargs_of_current_call())
     assert module(input=1) == {"input": 1}
 
 
 @pytest.mark.parametrize(
     ("mark", "expected"),
     [
-        (_torch.inline_only, [False, True]),
-        (_torch.eager_unless_inlined, [False, False]),
-        (_torch.always_eager, [False, False]),
+        (dynamo.inline_only, [False, True]),
+        (dynamo.eager_unless_inlined, [False, False]),
+        (dynamo.always_eager, [False, False]),
     ],
 )
 def test_frames_that_dynamo_skips(mark, expected):
@@ -106,7 +107,7 @@ def test_frames_that_dynamo_skips(mark, expected):
 
 
 def test_a_function_that_dynamo_never_inlines():
-    @_torch.always_eager
+    @dynamo.always_eager
     def is_traced():
         return torch.compiler.is_dynamo_compiling()
 
@@ -122,12 +123,12 @@ def test_a_function_that_dynamo_never_inlines():
 @pytest.mark.parametrize(
     ("body", "breaks"),
     [
-        (lambda x: _torch.break_graph("reason"), True),
-        (lambda x: _torch.break_graph_if_written(x.clone(), "reason"), False),
-        (lambda x: _torch.break_graph_if_written(x.clone().mul_(2), "reason"), True),
-        (lambda x: _torch.break_graph_if_base_is_known((x * 2)[0], "reason"), True),
+        (lambda x: dynamo.break_graph("reason"), True),
+        (lambda x: dynamo.break_graph_if_written(x.clone(), "reason"), False),
+        (lambda x: dynamo.break_graph_if_written(x.clone().mul_(2), "reason"), True),
+        (lambda x: dynamo.break_graph_if_base_is_known((x * 2)[0], "reason"), True),
         (
-            lambda x: _torch.break_graph_if_base_is_known(
+            lambda x: dynamo.break_graph_if_base_is_known(
                 nn.functional.linear(x, x[0], x[0, 0]), "reason"
             ),
             False,
@@ -145,41 +146,37 @@ def test_graph_breaks(body, breaks):
         assert function(torch.ones(2, 2, 2)).sum() == 16
 
 
-@_torch.constant_under_dynamo
+@dynamo.constant_under_dynamo
 def _frame_name():
     return sys._getframe().f_code.co_name
 
 
 def test_views_and_versions():
     base = leaf() * 2
-    assert not _torch.is_held_by_others(base)
+    assert not tensors.is_held_by_others(base)
     view = base[0]
-    assert _torch.is_held_by_others(base)
-    assert _torch.base_of(view) is _torch.owner_of(view) is _torch.owner_of(base) is base
+    assert tensors.is_held_by_others(base)
+    assert tensors.base_of(view) is tensors.owner_of(view) is tensors.owner_of(base) is base
     view.mul_(2)
-    assert _torch.version_of(base) == 1
-    _torch.set_versions((view,), (5,))
-    assert _torch.version_of(base) == 5
+    assert tensors.version_of(base) == 1
+    tensors.set_versions((view,), (5,))
+    assert tensors.version_of(base) == 5
 
 
 def test_node_names():
-    from hookkit._backward import bypass, marks
-
     x = leaf()
     base, rebased = x * 2, x * 2
     view = base[:1]
-    marks.rebase(rebased)
-    assert (marks.alias(x).grad_fn.name(), rebased.grad_fn.name()) == (
-        marks.ALIAS_NODE,
-        marks.REBASE_NODE,
+    nodes.rebase(rebased)
+    assert (nodes.alias(x).grad_fn.name(), rebased.grad_fn.name()) == (
+        engine.ALIAS,
+        engine.TRANSPOSE_IN_PLACE,
     )
     view.mul_(2)
     assert (base.grad_fn.name(), view.grad_fn.name()) == (
-        bypass._WRITE_THROUGH_VIEW,
-        marks.RENEWED_VIEW,
+        engine.WRITE_THROUGH_VIEW,
+        engine.RENEWED_VIEW,
     )
-    for name in marks.KEEPS_NO_RESULT:
-        assert not [a for a in dir(getattr(torch._C._functions, name)) if "result" in a]
 
 
 def test_subclasses_and_modes():
@@ -187,52 +184,54 @@ def test_subclasses_and_modes():
         pass
 
     tagged = torch.ones(1).as_subclass(Tagged)
-    with _torch.without_torch_function():
+    with tensors.without_torch_function():
         assert type(tagged + 1) is torch.Tensor
-    assert not _torch.has_own_kernels(tagged)
-    assert _torch.has_own_kernels(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged))
-    _torch.set_forward_ad_enabled(False)
-    enabled = _torch.forward_ad_enabled()
-    _torch.set_forward_ad_enabled(True)
+    assert not tensors.has_own_kernels(tagged)
+    assert tensors.has_own_kernels(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged))
+    tensors.set_forward_ad_enabled(False)
+    enabled = tensors.forward_ad_enabled()
+    tensors.set_forward_ad_enabled(True)
     assert not enabled
 
 
 def test_func_layers():
     x, seen = torch.ones(3), []
-    torch.vmap(lambda t: seen.extend([_torch.in_func_transform(), _torch.layers_of(t)[1]]) or t)(x)
+    torch.vmap(lambda t: seen.extend([tensors.in_func_transform(), tensors.layers_of(t)[1]]) or t)(
+        x
+    )
     assert seen[0]
     assert seen[1] is x
-    assert not _torch.in_func_transform()
+    assert not tensors.in_func_transform()
 
 
 def test_a_tensor_hook_that_belongs_to_the_node():
     x = leaf(1.0)
     y = x * 1
-    _torch.add_tensor_hook(y, y.grad_fn, lambda grad: grad * 10)
-    assert not _torch.tensor_hooks_of(y)
+    tensors.add_tensor_hook(y, y.grad_fn, lambda grad: grad * 10)
+    assert not tensors.tensor_hooks_of(y)
     y.register_hook(lambda grad: grad + 1)
-    assert _torch.tensor_hooks_of(y)
+    assert tensors.tensor_hooks_of(y)
     y.backward()
     assert x.grad == 11
 
 
 def test_the_engine():
     x, events = leaf(1.0), []
-    number = _torch.next_node_number()
+    number = engine.next_node_number()
     early, unused, late = x * 1, x * 2, x * 3
     loss = early + late
-    assert (_torch.is_latest(loss.grad_fn), _torch.is_latest(late.grad_fn)) == (True, False)
+    assert (engine.is_latest(loss.grad_fn), engine.is_latest(late.grad_fn)) == (True, False)
 
     def inside(grad):
-        events.extend(["late", _torch.backward_pass_id() >= 0, _torch.backward_roots()])
-        events.append([_torch.will_run(each.grad_fn) for each in (early, unused)])
-        _torch.after_backward_pass(lambda: events.append("end"))
+        events.extend(["late", engine.backward_pass_id() >= 0, engine.backward_roots()])
+        events.append([engine.will_run(each.grad_fn) for each in (early, unused)])
+        engine.after_backward_pass(lambda: events.append("end"))
 
     late.register_hook(inside)
     early.register_hook(lambda grad: events.append("early"))
     loss.backward()
     assert events == ["late", True, [loss.grad_fn], [True, False], "early", "end"]
-    assert (_torch.node_number(early.grad_fn), _torch.backward_pass_id()) == (number, -1)
+    assert (engine.node_number(early.grad_fn), engine.backward_pass_id()) == (number, -1)
 
 
 @pytest.mark.parametrize(
@@ -242,12 +241,12 @@ def test_checkpoint_regions(reentrant, attribute):
     events = []
 
     def body(x):
-        if _torch.backward_pass_id() == -1:
-            [(region, name)] = set(_torch.enclosing_checkpoints(leaf))
+        if engine.backward_pass_id() == -1:
+            [(region, name)] = set(checkpoints.enclosing_checkpoints(leaf))
             recompute = getattr(region, name)
             setattr(region, name, lambda *args: events.append(name) or recompute(*args))
         else:
-            events.append(_torch.in_torch_recomputation())
+            events.append(checkpoints.in_torch_recomputation())
         return x.sin()
 
     checkpoint(body, leaf(1.0), use_reentrant=reentrant).backward()
@@ -258,7 +257,7 @@ def test_nested_checkpoint_regions():
     counts = []
 
     def body(x):
-        counts.append(len(set(_torch.enclosing_checkpoints(leaf))))
+        counts.append(len(set(checkpoints.enclosing_checkpoints(leaf))))
         return x
 
     checkpoint(lambda x: checkpoint(body, x, use_reentrant=False), leaf(), use_reentrant=False)
@@ -275,5 +274,23 @@ def test_pytree_registry():
         lambda children, _: Box(),
         flatten_with_keys_fn=lambda box: ([(_pytree.GetAttrKey("field"), 1)], None),
     )
-    assert _torch.PYTREE_CLASSES[Box].flatten_fn(Box()) == ([1], None)
-    assert _torch.pytree_keys(Box()) == ["field"]
+    assert pytree.PYTREE_CLASSES[Box].flatten_fn(Box()) == ([1], None)
+    assert pytree.pytree_keys(Box()) == ["field"]
+
+
+def test_a_missing_private_name_fails_only_the_feature_that_needs_it():
+    program = """
+import torch
+del torch._C._will_engine_execute_node
+import hookkit as hk
+layer, x = torch.nn.Bilinear(1, 1, 1), torch.ones(1, requires_grad=True)
+with hk.capture(layer) as acts:
+    layer(x, 2 * x)
+hk.register_backward_hook(layer, lambda module, grad_input, grad_output: None)
+try:
+    layer(x, 2 * x).backward()
+except hk.HookError as error:
+    print(len(acts), error)
+"""
+    expected = "1 hookkit needs torch._C._will_engine_execute_node for backward and grad hooks"
+    assert run_python("-c", program).startswith(expected)

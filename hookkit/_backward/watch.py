@@ -113,7 +113,7 @@ class Watch(HookGroup[GradientHook]):
             return None
 
         hooks = self._call_hooks or self._sort_hooks()
-        if hooks.varies and (hooks := hooks.for_call(module)) is None:  # type: ignore[assignment]
+        if hooks.varies and (hooks := hooks.for_call(module)) is None:
             return None
         owner = self._owner and self._owner()
         if owner is None or owner.kept is not module:

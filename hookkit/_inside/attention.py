@@ -14,7 +14,7 @@ So the first product is taken, and the call fails if that turns out to be wrong.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -175,7 +175,7 @@ class Attention:
     def _score(
         self, source: Source, named: dict[str, Any], keys: list[str], product: _Product, run: Any
     ) -> Tensor:
-        *batch, query, key = product.result
+        *batch, query, key = list(product.result)
         [inner] = set(product.operands[0]) - set(product.result)
         sizes = _sizes(product, named, keys)
         lead = self._leading_sizes([sizes[letter] for letter in batch])
@@ -192,7 +192,7 @@ class Attention:
         self._products.append(result.shape)
         return result
 
-    def _softmax(self, source: Source, named: dict[str, Any], run: Any) -> Tensor:
+    def _softmax(self, source: Source, named: dict[str, Any], run: Callable[[], Tensor]) -> Tensor:
         key = next(iter(named)) if "input" not in named else "input"
         scores = named[key]
         sources = self._sources_of(scores) - {_PROBS}
@@ -204,14 +204,12 @@ class Attention:
             and self._products[number].numel() == scores.numel()
         ]
         if not fits or dim not in (-1, scores.dim() - 1):  # such as a router's
-            result: Tensor = run()
-            return result
+            return run()
         lead = self._leading_sizes(scores.shape[:-2])
         if not self.begin() or lead is None:
             if lead is None:
                 self.refuse(f"its scores have shape {tuple(scores.shape)}, not (batch, heads, ...)")
-            result = run()
-            return result
+            return run()
         if sources == {0}:
             self._found |= self._unconfirmed
         self.refuse("its scores do not come from one product of 4-D queries and keys alone")
@@ -234,7 +232,7 @@ class Attention:
         assert size is not None
         at = int(_PROBS not in self._sources_of(named[keys[0]]))
         probs, values = named[keys[at]], keys[1 - at]
-        *batch, query, key = product.operands[at]
+        *batch, query, key = list(product.operands[at])
         inner = [
             letter for letter in product.operands[1 - at] if letter not in product.operands[at]
         ]
@@ -310,7 +308,7 @@ def _form(letters: str, wanted: Sequence[str], lead: Sequence[int]) -> Form:
     def show(tensor: Tensor) -> Tensor:
         tensor = tensor if order == sorted(order) else tensor.permute(order)
         if len(order) == 3:
-            return tensor.unflatten(0, tuple(lead))
+            return torch.unflatten(tensor, 0, tuple(lead))
         return tensor if tensor.shape[:2] == tuple(lead) else tensor.expand(*lead, -1, -1)
 
     def restore(tensor: Tensor) -> Tensor:

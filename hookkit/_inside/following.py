@@ -100,9 +100,10 @@ class _BeforeChild(_Hook):
     @always_eager
     def __call__(self, child: nn.Module, *_: object) -> None:
         call = _calls.open[-1] if _calls.open else None
-        if call is not None and call.away is None and call.module is not child:
-            if call.attention is None or not is_plain(child):
-                call.away = child, remove_mode(call)
+        if call is None or call.away is not None or call.module is child:
+            return
+        if call.attention is None or not is_plain(child):
+            call.away = child, remove_mode(call)
 
 
 class _AfterChild(_Hook):
@@ -112,7 +113,7 @@ class _AfterChild(_Hook):
     def __call__(self, child: nn.Module, *_: object) -> None:
         call = _calls.open[-1] if _calls.open else None
         if call is not None and call.away is not None and call.away[0] is child:
-            (_, below), call.away = call.away, None
+            below, call.away = call.away[1], None
             if below is not None:
                 insert_mode(call, below)
 

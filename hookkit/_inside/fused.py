@@ -172,8 +172,8 @@ class _Call:
                 call.warn_once(
                     request,
                     "has dropout inside its fused attention, whose mask cannot be had. To edit its "
-                    "scores or probabilities, or take their gradient, another mask is drawn, so the "
-                    "output is not what it would have been. Use eval mode, or eager attention.",
+                    "scores or probabilities, or take their gradient, another mask is drawn, so "
+                    "the output is not what it would have been. Use eval mode, or eager attention.",
                 )
 
 

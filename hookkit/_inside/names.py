@@ -68,9 +68,9 @@ def parameters_of(func: Any, count: int) -> ForwardParameters:
 def _overloads(func: Any) -> list[tuple[list[str], list[str], dict[str, Any]]]:
     name, raw = name_of(func), _raw_name(func)
     if name in ("getitem", "setitem"):
-        return [(["input", "index", "value"],) * 2 + ({},)]  # type: ignore[list-item]
+        return [_positional("input", "index", "value")]
     if raw.startswith("__") or name == "pow":
-        found = [(["input", "exponent" if name == "pow" else "other"],) * 2 + ({},)]
+        found = [_positional("input", "exponent" if name == "pow" else "other")]
     elif inspect.isfunction(func):
         given = inspect.signature(func).parameters.values()
         positional = [
@@ -79,11 +79,16 @@ def _overloads(func: Any) -> list[tuple[list[str], list[str], dict[str, Any]]]:
         defaults = {p.name: p.default for p in given if p.default is not p.empty}
         found = [(positional, positional, defaults)]
     else:
-        found = schemas_of(func) or [(["input"], ["input"], {})]  # type: ignore[assignment]
-    return [
-        (*(["input" if each == "self" else each for each in names] for names in lists), defaults)  # type: ignore[misc]
-        for *lists, defaults in found
-    ]
+        found = schemas_of(func) or [_positional("input")]
+    return [(_self_as_input(first), _self_as_input(all_), given) for first, all_, given in found]
+
+
+def _positional(*names: str) -> tuple[list[str], list[str], dict[str, Any]]:
+    return [*names], [*names], {}
+
+
+def _self_as_input(names: list[str]) -> list[str]:
+    return ["input" if each == "self" else each for each in names]
 
 
 def written_argument(func: Any, named: dict[str, Any]) -> str | None:

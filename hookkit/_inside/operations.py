@@ -107,8 +107,9 @@ class FollowedCall(TorchFunctionMode):
         parts = [] if self.attention is None else self.attention.parts_found()
         return PathError(
             f"This call of {module_label(self._requests[point][0].client.module_name)!r} has "
-            f"nothing at {point!r}{reason}. Its paths are {', '.join(['input', *ops, *parts, 'output'])}. "
-            "What its children compute is at their own paths, and hookkit.list_paths shows them all."
+            f"nothing at {point!r}{reason}. Its paths are "
+            f"{', '.join(['input', *ops, *parts, 'output'])}. What its children compute is at "
+            "their own paths, and hookkit.list_paths shows them all."
         )
 
     def subject(self, request: Request) -> str:

@@ -78,7 +78,9 @@ def origin_of(module: nn.Module, start: FrameType | None) -> Origin:
             last_called, in_forward = called, False  # one call has several such frames
         elif code is _RUN_FORWARD:
             in_forward = True
-        elif (code is _RUN_AROUND_HOOK and not in_forward) or (is_ours and code.co_filename not in _PASSING_ON):
+        elif (code is _RUN_AROUND_HOOK and not in_forward) or (
+            is_ours and code.co_filename not in _PASSING_ON
+        ):
             owner = Owner.OTHER
         elif is_checkpoint_frame(frame):
             in_checkpoint = True

@@ -32,7 +32,8 @@ class Source(NamedTuple):
     def _expression(self) -> str:
         if self.instruction is None:
             return f"{self.code.co_name}(...)"
-        file, spans = self.code.co_filename, getattr(self.code, "co_positions", tuple)()
+        file = self.code.co_filename
+        spans: Any = getattr(self.code, "co_positions", tuple)()
         span: Any = next(itertools.islice(spans, self.instruction // 2, None), [None])
         if None in span:  # Python 3.10 knows only the line
             return linecache.getline(file, self.line).strip()

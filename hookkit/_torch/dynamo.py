@@ -208,7 +208,7 @@ def define_effect(name: str, parameters: str, body: Callable[..., None]) -> None
     """Define `torch.ops.hookkit.<name>`, which compilers must call in order and never drop."""
     library = torch.library.Library("hookkit", "FRAGMENT")  # type: ignore[no-untyped-call]
     library.define(f"{name}({parameters}) -> ()")  # type: ignore[no-untyped-call]
-    library.impl(name, body, "CompositeExplicitAutograd")
+    library.impl(name, body, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"hookkit::{name}", lambda *_: None, lib=library)
     ordered = require("torch._library.effects.EffectType", _COMPILE).ORDERED
     require("torch.library._register_effectful_op", _COMPILE)(

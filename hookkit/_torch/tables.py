@@ -41,7 +41,7 @@ _GLOBAL_BACKWARD_PRE = module_globals._global_backward_pre_hooks
 _MODULE_CALL = Module._wrapped_call_impl
 _MODULE_GLOBALS = vars(module_globals)
 # The public function says the same at five times the cost.
-is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 
 
 def needs_torch_dispatch(state: dict[str, Any]) -> bool:

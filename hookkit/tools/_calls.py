@@ -91,7 +91,10 @@ def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
     return change
 
 
-_READERS = "__add__ __mul__ __rmul__ __contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ copy count index"
+_READERS = (
+    "__add__ __mul__ __rmul__ __contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ "
+    "copy count index"
+)
 _WRITERS = (
     "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort"
 )
@@ -99,4 +102,4 @@ for _names, _wrap in (_READERS, _on_a_copy), (_WRITERS, _after_filling):
     for _name in _names.split():
         setattr(CallList, _name, _wrap(getattr(list, _name)))
 
-register_container(CallList, lambda calls: ([*calls], None), lambda children, _: children)
+register_container(CallList, lambda calls: ([*calls], None), lambda children, _: children)  # type: ignore[arg-type, return-value]

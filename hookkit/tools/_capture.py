@@ -162,11 +162,11 @@ class _Capturing(Observer):
     def _follow_frozen_embeddings(self, name: str, module: nn.Module) -> None:
         """With integer inputs and frozen weights, the graph inside a call has to start here."""
         for path, child in module.named_modules(prefix=name):
-            if isinstance(child, nn.Embedding) and child is not module:
-                if child not in self._embeddings and not has_trainable_weights(child):
-                    self._embeddings[child] = path
-                    self.at_end.append(partial(self._embeddings.pop, child))
-                    self.follow_calls(_EMBEDDING + path, child, reads_inputs=False)
+            is_inside = isinstance(child, nn.Embedding) and child is not module
+            if is_inside and child not in self._embeddings and not has_trainable_weights(child):
+                self._embeddings[child] = path
+                self.at_end.append(partial(self._embeddings.pop, child))
+                self.follow_calls(_EMBEDDING + path, child, reads_inputs=False)
 
     # --- One call -----------------------------------------------------------------------------
 
@@ -283,7 +283,8 @@ class _Capturing(Observer):
         if mirror is None:
             return output
         mirror.write_back()
-        returned, own = [tensor for _, tensor in leaves_under("", output)], {}
+        returned = [tensor for _, tensor in leaves_under("", output)]
+        own: dict[int, Tensor] = {}
         for start in starts:
             own |= start.carry_back(returned)
         return replace_leaves(output, own) if own else output
@@ -324,8 +325,8 @@ class _Capturing(Observer):
         except Exception as error:
             failure = (
                 f"capture: keep={name_of(self._keep)} failed on {path!r} of "
-                f"{module_label(record.module)!r}, a {tensor.dtype} tensor. Choose tensors with at=, "
-                "or let keep pass such ones by."
+                f"{module_label(record.module)!r}, a {tensor.dtype} tensor. Choose tensors with "
+                "at=, or let keep pass such ones by."
             )
             if type(error) is RuntimeError:
                 raise HookError(f"{failure} It raised: {error}") from error

@@ -34,9 +34,10 @@ def tensors_in(value: Any, path: str, depth: int = _OBJECT_DEPTH) -> Iterator[tu
             yield at, part
         elif depth and type(part) not in SCALARS and contents_of(part) is None:
             # A cache holds every layer's values, and a module its weights.
-            if not (is_cache(part) or isinstance(part, nn.Module | type) or callable(part)):
-                for name, attribute in attributes_of(part):
-                    yield from tensors_in(attribute, join(at, name), depth - 1)
+            if is_cache(part) or isinstance(part, nn.Module | type) or callable(part):
+                continue
+            for name, attribute in attributes_of(part):
+                yield from tensors_in(attribute, join(at, name), depth - 1)
 
 
 class Extremes:

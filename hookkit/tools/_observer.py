@@ -164,8 +164,9 @@ class Observer(Block[Observed]):
         for leaf, tensor in found:
             if id(tensor) in alike:
                 warn(
-                    f"{self.tool}: two tensors of {module_label(call.module)!r} have keys that print "
-                    f"alike, as {leaf!r}, so their gradients are left out. Rename one of the keys."
+                    f"{self.tool}: two tensors of {module_label(call.module)!r} have keys that "
+                    f"print alike, as {leaf!r}, so their gradients are left out. Rename one of the "
+                    "keys."
                 )
                 alike.difference_update(owners.get(leaf, ()))
                 first.update(dict.fromkeys(owners.get(leaf, ()), ""))

@@ -113,8 +113,9 @@ class _Patch(Block[int]):
             number = self.repeatable(name, self._number_if_chosen)
         if number is None and self.thread.in_graph:
             raise HookError(
-                f"patch: a call of {module_label(name)!r} from outside the block is being run again "
-                "by compiled code that has the edit. Run its backward pass outside the block too."
+                f"patch: a call of {module_label(name)!r} from outside the block is being run "
+                "again by compiled code that has the edit. Run its backward pass outside the block "
+                "too."
             )
         return None if number == _SKIPPED else number
 
@@ -318,7 +319,7 @@ def _order_patches(module: nn.Module) -> None:
     """Prepending put the newest patch first, where the oldest belongs."""
     tables = tables_of(module)
     for table in tables.pre, tables.forward:
-        hooks = {key: users_hook(entry) for key, entry in [*table.items()]}
+        hooks: dict[int, object] = {key: users_hook(entry) for key, entry in [*table.items()]}
         ranks = {
             key: hook.block.rank
             for key, hook in hooks.items()

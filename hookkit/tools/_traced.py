@@ -137,7 +137,7 @@ def _define_operator() -> None:
 
 
 def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int]) -> None:
-    run = _runs.get(key.tolist())  # type: ignore[arg-type]
+    run = _runs.get(key.tolist())  # type: ignore[call-overload]
     channel = run and run.channel()
     if run is None or channel is None:  # the block has ended
         return

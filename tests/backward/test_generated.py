@@ -167,8 +167,7 @@ def test_hooks_agree_with_autograd():
         try:
             counts[check(generate(seed))] += 1
         except Exception as error:
-            pytest.fail(
-                f"Seed {seed}: {error!r}\nThe smallest like it is\n{pformat(shrunk(generate(seed)))}"
-            )
+            smallest = pformat(shrunk(generate(seed)))
+            pytest.fail(f"Seed {seed}: {error!r}\nThe smallest like it is\n{smallest}")
     print(pformat(counts))
     assert counts["hooks compared, with writes"] > EXAMPLES / 3

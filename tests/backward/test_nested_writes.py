@@ -138,7 +138,7 @@ def test_a_reshape_in_place_inside_forward(make, reshape, depth):
 def test_a_reshape_in_place_of_what_was_passed_through_is_told(make, which):
     module, h = make.like(nn.Identity), 3 * leaf()
     make.grad(module, nothing)
-    with pytest.warns(hk.HookWarning, match="of Identity .* reshaped in place") as caught:  # noqa: PT031
+    with pytest.warns(hk.HookWarning, match="of Identity .* reshaped in place") as caught:
         y = module(h)
         (h if which == "the original" else y).unsqueeze_(0)
         y = h if which == "the view, dropped" else y

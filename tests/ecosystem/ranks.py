@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
@@ -18,7 +18,7 @@ import hookkit as hk
 
 
 def build(mixin):
-    """A model with all four hooks, each of which changes the result."""
+    """A model with all five hooks, each of which changes the result."""
 
     def like(cls):
         return type(cls.__name__, (hk.HookMixin, cls), {}) if mixin else cls
@@ -28,6 +28,7 @@ def build(mixin):
     model = like(nn.Sequential)(linear(4, 8), like(nn.Tanh)(), linear(8, 4))
     for module in model.modules():
         hk.register_forward_pre_hook(module, lambda m, args, kwargs: args[0] * 0.9)
+        hk.register_around_hook(module, lambda m, forward, input: forward(input + 0.1))
         hk.register_forward_hook(module, lambda m, args, kwargs, output: output * 1.1)
         hk.register_backward_hook(module, lambda m, gi, go: hk.map_leaves(lambda g: g * 2, gi))
         hk.register_grad_hook(module, lambda m, path, grad: grad * 3)
@@ -51,6 +52,38 @@ def split(model, mesh):
     return parallelize_module(model, mesh, plan)
 
 
+def statistics(model, x, **options):
+    with hk.monitor(model, "0", "2", grads=True) as monitor:
+        model(x).square().sum().backward()
+        return monitor.read(**options).scalars()
+
+
+def check_monitor(mesh, x, half):
+    expected = statistics(build(mixin=False), x)
+    ddp = build(mixin=False)
+    wrapper = nn.parallel.DistributedDataParallel(ddp)
+    with hk.monitor(ddp, "0", "2", grads=True) as monitor:
+        wrapper(half).square().sum().backward()
+        with_ddp = monitor.read(all_ranks=True).scalars()
+    for joined in with_ddp, statistics(sharded(build(mixin=False), mesh), half, all_ranks=True):
+        assert joined.keys() == expected.keys()
+        keys = [key for key in expected if not key.endswith("calls")]
+        assert len(keys) >= 20
+        assert_close([joined[k] for k in keys], [expected[k] for k in keys], rtol=1e-4, atol=1e-4)
+
+
+def check_fsdp1(mixin, half, expected):
+    model = FullyShardedDataParallel(
+        build(mixin), use_orig_params=True, device_id=torch.device("cpu")
+    )
+    model(half).square().mean().backward()
+    shards = [None, None]
+    mine = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    distributed.all_gather_object(shards, torch.cat(mine))
+    whole = torch.cat([grad.flatten() for grad in expected])
+    assert_close(torch.cat(shards), whole, rtol=1e-4, atol=1e-4)
+
+
 def main(rank, folder):
     mesh, x = init_device_mesh("cpu", (2,)), torch.arange(16.0).view(4, 4) / 16
     for mixin in True, False:
@@ -59,6 +92,8 @@ def main(rank, folder):
         assert_close(gradients(ddp, half), expected, rtol=1e-4, atol=1e-4)
         assert_close(gradients(sharded(build(mixin), mesh), half), expected, rtol=1e-4, atol=1e-4)
         assert_close(gradients(split(build(mixin), mesh), x), expected, rtol=1e-4, atol=1e-4)
+        check_fsdp1(mixin, half, expected)
+    check_monitor(mesh, x, half)
 
     model, kinds = sharded(build(mixin=True), mesh), []
     for prepend in True, False:

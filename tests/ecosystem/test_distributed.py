@@ -1,4 +1,4 @@
-"""DDP, FSDP2, tensor parallel and captures, on two gloo processes."""
+"""DDP, FSDP, tensor parallel, captures and monitors, on two gloo processes."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -87,6 +87,38 @@ def test_quantization_keeps_long_hooks_whole():
 
 
 @quantization_notices
+def test_static_quantization_carries_hooks_over():
+    quantization = torch.ao.quantization
+
+    def converted(hook):
+        torch.manual_seed(0)
+        model = nn.Sequential(quantization.QuantStub(), nn.Linear(2, 2), quantization.DeQuantStub())
+        model.eval().qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+        if hook is not None:
+            hk.register_forward_hook(model[1], hook)
+        prepared = quantization.prepare(model)
+        prepared(torch.randn(8, 2))
+        return quantization.convert(prepared)
+
+    seen, x = [], torch.ones(1, 2)
+    model = converted(lambda module, args, kwargs, output: seen.append(output.is_quantized))
+    expected = converted(None)(x)
+    with hk.capture(model, "1") as acts:
+        assert torch.equal(model(x), expected)
+    assert torch.equal(acts["1"].dequantize(), expected)
+    assert seen == [False, True]
+
+
+@quantization_notices
+def test_quantization_passes_over_a_subclass_with_the_mixin():
+    class Linear(hk.HookMixin, nn.Linear): ...
+
+    model = nn.Sequential(Linear(2, 2), nn.Linear(2, 2))
+    kinds = [type(layer) for layer in torch.ao.quantization.quantize_dynamic(model)]
+    assert kinds == [Linear, torch.ao.nn.quantized.dynamic.Linear]
+
+
+@quantization_notices
 def test_fusing_keeps_forward_hooks_and_reports_gradient_hooks():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()).eval(), leaf()
     expected = 2 * model(x)

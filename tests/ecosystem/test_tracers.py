@@ -131,5 +131,5 @@ def test_torchscript_refuses_the_rest(module, register, hook):
 
 
 def test_torchscript_gives_its_own_advice_for_a_lazy_module(make):
-    with pytest.raises(RuntimeError, match="uninitialized parameters.*forward pass"):
+    with pytest.raises(RuntimeError, match=r"uninitialized parameters.*forward pass"):
         torch.jit.script(make.like(nn.LazyLinear, 2))

@@ -175,7 +175,7 @@ def test_generate_with_a_cache_and_padding(kind, beams, edited):
         ):
             tokens = model.generate(ids, **options)
         assert edited or torch.equal(tokens, model.generate(ids, **options))
-        steps = acts.calls([*acts][0])[1:]
+        steps = acts.calls(next(iter(acts)))[1:]
         assert [step["attention.probs"].shape for step in steps] == [
             (2 * beams, 4, 1, n) for n in (7, 8)
         ]
@@ -247,7 +247,7 @@ def test_a_lost_fast_path_is_told():
         ):
             assert_close(encoder(x), plain)
         with (
-            pytest.raises(hk.HookError, match="nested tensor.*set_fastpath_enabled"),
+            pytest.raises(hk.HookError, match=r"nested tensor.*set_fastpath_enabled"),
             hk.capture(encoder, "**.self_attn", at=PARTS),
         ):
             encoder(x, src_key_padding_mask=torch.tensor([[False] * 3, [False, False, True]]))

@@ -283,7 +283,7 @@ def test_threads_and_local(make):
     [
         (
             "ops.add.2",
-            r"nothing at 'ops\.add\.2'\. Its paths are input, ops\.sin\.0, ops\.add\.0 to 1, output",
+            r"at 'ops\.add\.2'\. Its paths are input, ops\.sin\.0, ops\.add\.0 to 1, output",
         ),
         ("ops.add.0.input.x", r"Its paths are ops\.add\.0\.input, .*ops\.add\.0\.input\.other"),
         ("attention.probs", r"cannot recognise it for certain.*ops\.sin\.0"),

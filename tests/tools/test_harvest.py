@@ -153,7 +153,7 @@ def test_resuming_with_other_paths_is_refused(folder, options):
 
 
 def test_version_1_is_not_resumed(folder):
-    with pytest.raises(hk.HookError, match="version 1.*still loads"):
+    with pytest.raises(hk.HookError, match=r"version 1.*still loads"):
         write(copy_of_version_1(folder), 1, resume=True)
 
 
@@ -194,7 +194,7 @@ def test_the_calls_are_a_list(folder):
     with hk.capture(module, to=folder) as acts:
         [module(n) for n in (3, 1, 2)]
     calls = acts.calls("")
-    assert (calls, calls[-1], calls[1:], [0] + calls + [4], [*reversed(calls)]) == (
+    assert (calls, calls[-1], calls[1:], [0] + calls + [4], [*reversed(calls)]) == (  # noqa: RUF005
         [3, 1, 2],
         2,
         [1, 2],
@@ -223,7 +223,7 @@ def test_a_folder_that_was_captured_again(folder, opened):
     shutil.rmtree(folder)
     write(folder, 100)
     with pytest.raises(hk.HookError, match="captured again"):
-        [*(pickle.loads(stored) if opened == "pickled" else old).calls([*old][0])]
+        [*(pickle.loads(stored) if opened == "pickled" else old).calls(next(iter(old)))]
 
 
 def swap(folder):

@@ -94,7 +94,7 @@ def test_slices():
     )
     assert list(hk.select(model, model.h[2:4], model.s[1:])) == ["h.2", "h.3", "s.1"]
     assert list(hk.select(model, model.s)) == ["s"]
-    with pytest.raises(hk.SelectionError, match="empty. Check the bounds"):
+    with pytest.raises(hk.SelectionError, match=r"empty\. Check the bounds"):
         hk.select(model, model.h[7:])
 
 
@@ -145,7 +145,8 @@ def test_a_function_that_requires_it_is_given_its_place(make):
     ):
         with hk.patch(model, "0", lambda y, scale=2: y * scale, at="output.y"):
             model(leaf())
-            assert listed(output := model(leaf())) == {"y": [6, 12]}
+            output = model(leaf())
+            assert listed(output) == {"y": [6, 12]}
             output["y"].sum().backward()
     assert places == [
         hk.Place("0", 0, "output.y", "forward"),

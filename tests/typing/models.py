@@ -1,10 +1,13 @@
 """The modules that the samples use."""
 
 from dataclasses import dataclass
+from typing import TypeVar, overload
 
 from torch import Tensor, nn
 
 import hookkit as hk
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -26,3 +29,17 @@ class Linear(hk.HookMixin, nn.Linear):
 class Plain(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, int]:
         return x, 1
+
+
+class Overloaded(hk.HookableModule):
+    @overload
+    def forward(self, x: Tensor) -> Tensor: ...
+    @overload
+    def forward(self, x: str) -> str: ...
+    def forward(self, x: Tensor | str) -> Tensor | str:
+        return x
+
+
+class Same(hk.HookableModule):
+    def forward(self, x: T) -> T:
+        return x

@@ -1,16 +1,21 @@
 """Programs that both checkers accept, with no generics, casts or ignores."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import assert_type
 
 import hookkit as hk
-from tests.typing.models import Linear, Net, Out, Plain
+from tests.typing.models import Linear, Net, Out, Overloaded, Plain, Same
 
+P = ParamSpec("P")
+R = TypeVar("R")
+M = TypeVar("M", bound=nn.Module)
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 x, net = torch.ones(3), Net()
@@ -111,3 +116,65 @@ assert_type(acts, hk.Capture)
 def register_any_form(hook: hk.ForwardHook[Net, Out]) -> None:
     net.register_forward_hook(hook)
     hk.register_forward_hook(net, hook)
+
+
+def own_parameters(
+    module: Net, forward: Callable[..., Out], x: Tensor, *, scale: float = 1.0
+) -> Out:
+    return forward(x, scale=scale)
+
+
+def any_parameters(
+    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return forward(*args, **kwargs)
+
+
+def generic(module: nn.Module, forward: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    return forward(*args, **kwargs)
+
+
+def for_linear(module: nn.Linear, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    return forward(input)
+
+
+net.register_around_hook(own_parameters)
+net.register_around_hook(any_parameters, prepend=True)
+net.register_around_hook(generic)
+Linear(3, 3).register_around_hook(for_linear)
+hk.register_around_hook(net, own_parameters)
+hk.register_around_hook(Plain(), generic)
+hk.register_around_hook(as_module, any_parameters)
+hk.register_around_hook(nn.Linear(3, 3), for_linear)
+around: hk.AroundHook[Net, ..., Out] = own_parameters
+
+
+def attach(module: M, hook: hk.GradHook[M]) -> hk.Handle:
+    return hk.register_grad_hook(module, hook)
+
+
+def attach_forward(module: M, hook: hk.ForwardHook[M], backward: hk.BackwardHook[M]) -> None:
+    hk.register_forward_hook(module, hook)
+    hk.register_backward_hook(module, backward)
+
+
+def packed(
+    module: nn.LSTM, args: Args, output: tuple[PackedSequence, tuple[Tensor, Tensor]]
+) -> None:
+    pass
+
+
+def pooled(module: nn.MaxPool2d, args: Args, output: Tensor) -> None:
+    pass
+
+
+for layer in hk.select(nn.Sequential(nn.Linear(3, 3)), nn.Linear).values():
+    hk.register_forward_hook(layer, partial(named_forward, "name"))
+hk.register_forward_hook(nn.LSTM(3, 3), packed)
+hk.register_forward_hook(nn.MaxPool2d(2), pooled)
+assert_type(Overloaded()(x), Tensor)
+assert_type(Overloaded()("text"), str)
+assert_type(Same()(Out(x)), Out)
+assert_type(hk.on_grad(Out(x), lambda path, grad: grad * len(path)), Out)
+with hk.local(), hk.group([hk.register_grad_hook(net, clip)]).paused():
+    assert_type(hk.monitor(net), hk.Monitor)

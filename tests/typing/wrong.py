@@ -1,12 +1,13 @@
 """Mistakes that both checkers reject. Each line that says `wrong` must be flagged, and no other."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import hookkit as hk
-from tests.typing.models import Linear, Net, Out, Plain
+from tests.typing.models import Linear, Net, Out, Overloaded, Plain
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -79,3 +80,26 @@ hk.register_forward_hook(Plain(), takes_tensor)  # wrong: a tuple output
 hk.register_forward_hook(x, takes_tensor)  # wrong: not a module
 hk.register_grad_hook(Plain(), grad_for_net)  # wrong: another module's hook
 alias: hk.ForwardHook[Net, Out] = takes_tensor  # wrong: against the alias
+
+Forward = Callable[..., Any]
+
+
+def other_name(module: Net, forward: Forward, y: Tensor, *, scale: float = 1.0) -> Any: ...
+def other_keyword(module: Net, forward: Forward, x: Tensor, *, size: float = 1.0) -> Any: ...
+def other_type(module: Net, forward: Forward, x: str, *, scale: float = 1.0) -> Any: ...
+def missing(module: Net, forward: Forward, x: Tensor) -> Any: ...
+def no_default(module: Net, forward: Forward, x: Tensor, *, scale: float) -> Any: ...
+def other_module(module: nn.Conv1d, forward: Forward, x: Tensor, *, scale: float = 1.0) -> Any: ...
+def other_result(module: Net, forward: Forward, x: Tensor, *, scale: float = 1.0) -> Tensor:
+    return x
+
+
+net.register_around_hook(other_name)  # wrong: a parameter's name
+net.register_around_hook(other_keyword)  # wrong: a keyword's name
+net.register_around_hook(other_type)  # wrong: a parameter's type
+net.register_around_hook(missing)  # wrong: a parameter is missing
+net.register_around_hook(no_default)  # wrong: a default is lost
+net.register_around_hook(other_module)  # wrong: another module's hook
+net.register_around_hook(other_result)  # wrong: returns another type
+hk.register_around_hook(net, other_module)  # wrong: the same through the function
+Overloaded()(3)  # wrong: no overload takes it

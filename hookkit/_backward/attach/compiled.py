@@ -133,7 +133,7 @@ _TOLD_APART = (
 
 def _functions(module: nn.Module, hooks: tuple[GradientHook, ...]) -> list[_Function]:
     """What each hook runs for this call, as a function of the path and the gradient."""
-    found = []
+    found: list[_Function] = []
     for hook in hooks:
         function: Any = hook.function
         if isinstance(function, PerCallHook):

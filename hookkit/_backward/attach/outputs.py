@@ -98,7 +98,7 @@ def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
 def _with_later_node(
     open_call: OpenCall, slot: int, tensor: Tensor, layers: Layers, is_new: bool
 ) -> Tensor:
-    """The tensor itself if it can have one, so that whoever kept it during the call sees no other."""
+    """The tensor itself if it can have one, so that whoever kept it in the call sees no other."""
     is_unused = bool(layers) and node_number(layers[0][1]) + 1 == next_node_number()
     if can_rebase(tensor) and (is_new or is_unused or not is_held_by_others(tensor)):
         rebase(tensor)

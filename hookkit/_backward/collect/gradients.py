@@ -174,7 +174,8 @@ class CallGradients:
                     self.call.inputs.paths[slot],
                     "a new gradient, but the old one had to move on before the call's other "
                     "gradients were known (after an in-place write, or across devices or threads). "
-                    "Edit it with register_grad_hook(inputs=True), on a module with no backward hook",
+                    "Edit it with register_grad_hook(inputs=True), on a module with no backward "
+                    "hook",
                 )
         self.shares[slot] = grad
 

@@ -14,6 +14,7 @@ And each device has its own queue, so nothing orders a release against weights o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor, device
@@ -52,7 +53,7 @@ def _state_of(weight: Tensor) -> tuple[int, int] | None:
     return None if grad is None else (id(grad), version_of(grad))
 
 
-def _complain_if_changed(call: Call, before: list[tuple[Tensor, object]]) -> None:
+def _complain_if_changed(call: Call, before: Sequence[tuple[Tensor, object]]) -> None:
     if any(_state_of(weight) != state for weight, state in before):
         call.owner.complain(
             "ran before its weights on another device had their gradients, since each device has "

@@ -48,11 +48,11 @@ def watch(original: Tensor, alias: Tensor, call: Call, path: str) -> None:
             check = _WriteCheck(original, call, path)
             for layer, node in nodes_of(alias):
                 chain_at(node, layer.output_nr, layer).append((now(), check))
-    elif (node := base.grad_fn) is not None and not in_func_transform():  # a leaf keeps its shape
+    elif base.grad_fn is not None and not in_func_transform():  # a leaf keeps its shape
         shapes = _ShapeCheck(alias, _on_freed)
         shapes.begin(original, alias, base, call, path)
         _live[id(shapes)] = shapes
-        chain_at(node, base.output_nr, base).append((now(), shapes.check))
+        chain_at(base.grad_fn, base.output_nr, base).append((now(), shapes.check))
 
 
 class _WriteCheck:
@@ -65,9 +65,9 @@ class _WriteCheck:
     def __call__(self, grad: Tensor) -> None:
         if version_of(self._witness) != self._version:
             warn(
-                f"{self._call.name_of(self._path)} stands for a tensor that has no views (a sparse or "
-                f"nested one), and one of the two was later written in place, which the other "
-                f"missed. {REMEDY}"
+                f"{self._call.name_of(self._path)} stands for a tensor that has no views (a "
+                "sparse or nested one), and one of the two was later written in place, which the "
+                f"other missed. {REMEDY}"
             )
 
 

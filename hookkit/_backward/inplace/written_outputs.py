@@ -9,7 +9,7 @@ The same is needed when the call itself wrote into an argument that is a view, a
 caller may go on with another name for that memory, as a hooked parent does: it hands its caller the
 tensor that it was given, and not the view that its child got.
 
-    parent(h)        # Sequential(ReLU(inplace=True))   CopySlices <- AsStrided   (the child's output)
+    parent(h)        # Sequential(ReLU(inplace=True))   CopySlices <- AsStrided (the child's output)
                                                         CopySlices <- the caller's uses of h
 """
 
@@ -51,7 +51,7 @@ from hookkit._torch.engine import (
 from hookkit._torch.tensors import base_of, has_own_kernels, version_of
 
 REROUTED = "hookkit.rerouted"
-"""On a write whose gradient `written_arguments` sends through views: a `Rerouting` for each call."""
+"""On a write whose gradient `written_arguments` sends through views: a `Rerouting` per call."""
 
 
 class Rerouting(NamedTuple):
@@ -72,7 +72,7 @@ class Leaving(Protocol):
 
 
 def node_of_value(view: Tensor, node: Node) -> Node | None:
-    """The node that gave a view its value. Its renewal, at the next use after a write, gives none."""
+    """The node that gave a view its value. Its renewal after a write gives none."""
     return base_of(view).grad_fn if node.name() == RENEWED_VIEW else node  # type: ignore[union-attr]
 
 
@@ -205,7 +205,7 @@ _LOSS = (
 
 
 class ViewDetour:
-    """The way around one view's node. Little is done here until a pass finds that it was written."""
+    """The way around one view's node. Little is done until a pass finds that it was written."""
 
     has_any_name = False
     """The call wrote into it as an argument, so uses under any name are uses of the output."""

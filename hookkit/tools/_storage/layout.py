@@ -15,7 +15,7 @@ FORMAT = "hookkit-capture"
 VERSION = 2
 MANIFEST = "manifest.json"
 EVENTS = "events"
-"""The JSON list that says what a shard's tensors are: a tensor of bytes, or in version 1 metadata."""
+"""The JSON list of what a shard's tensors are: a tensor of bytes, or in version 1 metadata."""
 LOCK = "writer.lock"
 
 _SHARD = re.compile(r"shard-([0-9]{6,})\.safetensors")

@@ -13,9 +13,11 @@ from pathlib import Path
 class FolderLock:
     """Raises `BlockingIOError` if another writer, in any process, has this file."""
 
+    _descriptor: int | None = None
+
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._descriptor: int | None = _take(file)
+        self._descriptor = _take(file)
         _held.add(self)
 
     def release(self) -> None:
@@ -29,7 +31,6 @@ class FolderLock:
             os.close(descriptor)
 
     __del__ = forget
-    _descriptor = None
 
 
 def _take(file: Path) -> int:

@@ -36,8 +36,8 @@ def load(folder: str | os.PathLike[str], *, rank: int | None = None) -> Capture:
     if not records.manifest["complete"]:
         warn(
             f"The capture in {path} is incomplete: its writer failed, was killed or is still "
-            f"running. It holds the {len(records.in_order)} calls of {records.shard_count} finished "
-            "shards. capture(..., resume=True) goes on with it."
+            f"running. It holds the {len(records.in_order)} calls of {records.shard_count} "
+            "finished shards. capture(..., resume=True) goes on with it."
         )
     return Capture(records)
 
@@ -121,9 +121,9 @@ class FolderRecords(Records):
         manifest, on_disk = self.manifest, layout.count_shards(self.shards.folder)
         self.shard_count = max(on_disk, manifest["shards"])
         # A writer that resumes may have begun since the manifest was read.
-        if manifest["complete"] and on_disk > manifest["shards"]:
-            if read_manifest(self.shards.folder) == manifest:
-                raise self._at_odds(f"counts {manifest['shards']} shards, but there are {on_disk}")
+        has_more = manifest["complete"] and on_disk > manifest["shards"]
+        if has_more and read_manifest(self.shards.folder) == manifest:
+            raise self._at_odds(f"counts {manifest['shards']} shards, but there are {on_disk}")
         for number in range(self.shard_count):
             try:
                 for event in self.shards.events(number):

@@ -72,7 +72,8 @@ class Destination:
         if has_others or not (has_own and self._resumes):
             remedy = "Pass resume=True to add to it" if has_own else "Other processes wrote it"
             raise WriteError(
-                f"{folder} already holds a capture. {remedy}. Otherwise delete it, or use another folder."
+                f"{folder} already holds a capture. {remedy}. Otherwise delete it, or use another "
+                "folder."
             )
         manifest = read_manifest(folder)
         if manifest["version"] < layout.VERSION:
@@ -271,7 +272,7 @@ class Writer(FolderRecords):
     # --- Files --------------------------------------------------------------------------------
 
     def close(self, error: BaseException | None, *, was_stopped: bool) -> None:
-        """`was_stopped`: `stop=True` ended the model's call, which so has given all that it will."""
+        """`was_stopped`: `stop=True` ended the model's call, so no more is to come of it."""
         try:
             with self._lock:
                 if not self._has_failed:

@@ -1,0 +1,40 @@
+"""Skip each of distilgpt2's blocks in turn with an around hook, and see what the answer loses.
+
+python examples/skip_block.py
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hookkit as hk
+
+NAME = "distilbert/distilgpt2"
+PROMPT = "The Eiffel Tower is in the city of"
+PARIS = 6342
+
+
+def skip(block: nn.Module, forward: Any, /, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return hidden
+
+
+def main() -> None:
+    model: Any = AutoModelForCausalLM.from_pretrained(NAME)
+    tokenizer: Any = AutoTokenizer.from_pretrained(NAME)
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+
+    @torch.no_grad()
+    def answer() -> str:
+        logits = model(ids, use_cache=False).logits[0, -1]
+        return f"logit of ' Paris' {logits[PARIS]:.4f}, best {tokenizer.decode(logits.argmax())!r}"
+
+    print(f"whole model:     {answer()}")
+    for number, block in enumerate(model.transformer.h):
+        with hk.register_around_hook(block, skip):
+            print(f"without block {number}: {answer()}")
+
+
+if __name__ == "__main__":
+    main()
