@@ -17,6 +17,11 @@ def leaf(*values):
     return torch.tensor(values or (1.0, 2.0), requires_grad=True)
 
 
+def settle():
+    """A device's thread lets go of a backward pass a moment after the caller has gone on."""
+    (2 * leaf()).sum().backward()
+
+
 def total(tree):
     return sum(tensor.sum() for _, tensor in hk.leaves(tree) if tensor.is_floating_point())
 

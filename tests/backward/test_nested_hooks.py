@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hookkit as hk
-from tests.helpers import Log, grad_times_ten, leaf, listed, tiny_gpt2
+from tests.helpers import Log, grad_times_ten, leaf, listed, settle, tiny_gpt2
 
 FIRST_STEPS = {
     "plain": lambda x: 3 * x,
@@ -120,6 +120,7 @@ def test_a_dropped_graph_is_freed_at_once(make, no_gc):
     sum(outer(leaf())).sum().backward()
     references = [weakref.ref(inner), weakref.ref(outer)]
     del type(outer).forward, inner, outer
+    settle()
     assert [reference() for reference in references] == [None, None]
 
 

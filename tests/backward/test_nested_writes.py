@@ -118,7 +118,16 @@ def test_a_write_in_a_checkpoint_with_a_gradient_penalty(make, passed_through):
 
     expected = run()
     make.backward(module, nothing)
+    for _ in range(1000):  # so that this thread numbers its nodes above those of a device's
+        leaf() + 1
     assert_close(run(), expected)
+
+
+def test_a_reshape_of_a_passed_argument_is_told_though_a_write_follows(make):
+    module, h = make.like(nn.Identity), leaf(1.0, 2.0) * 2
+    make.grad(module, Log().grad)
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        module(h).unsqueeze_(0).mul_(2).sum().backward()
 
 
 @pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0), torch.Tensor.t_])

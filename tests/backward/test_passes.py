@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 
 import hookkit as hk
-from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten, total
+from tests.helpers import Log, grad_times_ten, leaf, listed, settle, times_ten, total
 
 
 def watch_all_ways(make, module):
@@ -279,6 +279,7 @@ def test_a_dropped_graph_is_freed_at_once(make, no_gc, forward, backward):
     if backward:
         total(output).backward(retain_graph=True)
     del saved, h, output
+    settle()
     assert [reference() for reference in references] == [None] * 3
 
 
@@ -293,6 +294,7 @@ def test_memory_is_flat_over_many_steps(make, no_gc, create_graph):
         for _ in range(steps):
             loss = net(torch.ones(2, 2, 3)).square().sum()
             torch.autograd.grad(loss, [*net.parameters()], create_graph=create_graph)
+        settle()
         return len(gc.get_objects())
 
     warm = objects_after(10)

@@ -87,6 +87,7 @@ def test_quantization_keeps_long_hooks_whole():
 
 
 @quantization_notices
+@pytest.mark.filterwarnings("ignore:Please use quant_min")
 def test_static_quantization_carries_hooks_over():
     quantization = torch.ao.quantization
 

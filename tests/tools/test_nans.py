@@ -127,7 +127,7 @@ def test_inside_an_object_that_is_no_container(make, wrap, path):
 
 
 def test_an_error_that_a_nan_causes_further_on(make):
-    model = nn.Sequential(make(torch.log), make(lambda x: torch.distributions.Normal(x, 1)))
+    model = nn.Sequential(make(torch.log), make(lambda x: torch.distributions.Normal(x, 1, True)))
     with pytest.raises(hk.NonFiniteError, match="of '0'") as caught, hk.find_nans(model):
         model(-torch.ones(1))
     assert isinstance(caught.value.__context__, ValueError)

@@ -17,13 +17,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from torch import Tensor, device
+from torch import Tensor, device, is_grad_enabled
 
 from hookkit._backward.call import Call
-from hookkit._backward.collect.passes import Pass
-from hookkit._torch.engine import ALIAS, node_number, set_node_number
+from hookkit._backward.collect.passes import Pass, current_pass
+from hookkit._backward.nodes import walk
+from hookkit._torch.engine import (
+    ALIAS,
+    WRITE_THROUGH_VIEW,
+    metadata_of,
+    node_number,
+    set_node_number,
+)
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import version_of
+
+_WRAPPED = "hookkit.wrapped"
+
+
+def postpone_wrapped_nodes(grad: Tensor) -> None:
+    """Given a gradient that has passed a write through one of our views, if it has a graph.
+
+    A second-order pass runs that write's node twice: inside the `CopySlices` that wraps it, and on
+    its own. The latter frees its saved tensors, and so has to be the later.
+    """
+    if not is_grad_enabled() or grad.grad_fn is None or not (running := current_pass()).has_workers:
+        return
+    if _WRAPPED not in running.notes:
+        nodes = running.graph.nodes
+        writes = [node_number(node) for node in nodes if node.name() == WRITE_THROUGH_VIEW]
+        # A write's node is made just before its wrapper, but for the renewal of its operands.
+        numbers = {number - gap for number in writes for gap in range(1, 5)}
+        running.notes[_WRAPPED] = numbers, set(nodes)
+    numbers, seen = running.notes[_WRAPPED]
+    for node in walk([grad.grad_fn] if numbers else (), lambda node: node not in seen):
+        seen.add(node)
+        if node_number(node) in numbers:
+            metadata_of(node)[_WRAPPED] = True
+            set_node_number(node, 0)
 
 
 def postpone_releases(running: Pass) -> None:
@@ -32,6 +63,7 @@ def postpone_releases(running: Pass) -> None:
         running.notes[postpone_releases] = None
         nodes = running.graph.nodes
         views = sorted((node for node in nodes if node.name() == ALIAS), key=node_number)
+        views[:0] = [node for node in nodes if _WRAPPED in metadata_of(node)]
         for node in nodes:
             if node_number(node) < len(views):
                 set_node_number(node, node_number(node) + len(views))

@@ -15,16 +15,19 @@ from sys import getrefcount
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from hookkit._backward.call import Call, now, public_path
 from hookkit._backward.collect.chain import chain_at
+from hookkit._backward.collect.totals import LATER
+from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.counter import witness_of
 from hookkit._backward.inplace.region import Layout
-from hookkit._backward.nodes import nodes_of
+from hookkit._backward.nodes import first_inputs, nodes_of
 from hookkit._errors import describe, warn
 from hookkit._torch.checkpoints import allow_second_unpack
-from hookkit._torch.engine import node_number
+from hookkit._torch.engine import metadata_of, node_number
 from hookkit._torch.tensors import base_of, in_func_transform, is_held_by_others, version_of
 
 REMEDY = "Make that write out of place, or clone the output before it."
@@ -52,7 +55,7 @@ def watch(original: Tensor, alias: Tensor, call: Call, path: str) -> None:
         shapes = _ShapeCheck(alias, _on_freed)
         shapes.begin(original, alias, base, call, path)
         _live[id(shapes)] = shapes
-        chain_at(base.grad_fn, base.output_nr, base).append((now(), shapes.check))
+        chain_at(base.grad_fn, base.output_nr, base).append((now(), shapes.on_gradient))
 
 
 class _WriteCheck:
@@ -94,7 +97,11 @@ class _ShapeCheck(weakref.ref[Any]):
         self._module = weakref.ref(call.owner())
         self._path: str | None = path
 
-    def check(self, _: object = None) -> None:
+    def on_gradient(self, grad: Tensor) -> None:
+        postpone_wrapped_nodes(grad)
+        self.check()
+
+    def check(self) -> None:
         base = self._base()
         if base is None or version_of(base) == self._version or self._path is None:
             return
@@ -103,10 +110,12 @@ class _ShapeCheck(weakref.ref[Any]):
         layouts = [Layout.of(tensor) for tensor in (self(), self._original()) if tensor is not None]
         if len(layouts) == 2:
             is_apart = layouts[0] != layouts[1]
-        else:  # reshaping a view leaves no node on its base, unlike a write to its data
-            has_no_node = base.grad_fn is not None and node_number(base.grad_fn) == self._number
-            is_apart = has_no_node or any(layout != self._layout for layout in layouts)
-            is_apart = is_apart or Layout.of(base) != self._base_layout
+        else:
+            is_apart = (
+                any(layout != self._layout for layout in layouts)
+                or Layout.of(base) != self._base_layout
+                or self._has_write_without_node(base)
+            )
         if is_apart:
             path, self._path = public_path(self._module(), self._path), None
             warn(
@@ -114,6 +123,17 @@ class _ShapeCheck(weakref.ref[Any]):
                 "and one of the two may have been reshaped in place (as by unsqueeze_ or t_), "
                 "which the other missed. Make that change out of place."
             )
+
+    def _has_write_without_node(self, base: Tensor) -> bool:
+        """Reshaping a view counts as a write, but unlike one leaves no node on the base."""
+        unexplained = version_of(base) - self._version
+        for node in first_inputs(base.grad_fn):
+            if node_number(node) == self._number:
+                return True
+            unexplained -= LATER not in metadata_of(node)
+            if not unexplained or isinstance(node, BackwardCFunction):  # which may write often
+                break
+        return False
 
 
 _live: dict[int, _ShapeCheck] = {}  # a weak reference calls back only while it exists itself

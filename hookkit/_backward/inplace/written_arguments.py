@@ -32,6 +32,7 @@ from hookkit._backward.collect.gradients import (
 )
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER
+from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
@@ -191,6 +192,7 @@ def _divert(
     grad, (slot, _collect, release) = grads[position], own
     if grad is None:
         return None
+    postpone_wrapped_nodes(grad)
     running = current_pass()
     gradients, part = gradients_of(call, running), region.take(grad)
     if not (gradients.outputs or gradients.shares or gradients.released):
