@@ -261,8 +261,7 @@ class InstanceForward:
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         if self.takes_module:
-            forward = type(module).forward
-            return forward(module, *args, **kwargs) if kwargs else forward(module, *args)
+            return type(module).forward(module, *args, **kwargs)
         return (type(module).forward if self.is_static else self.class_forward())(*args, **kwargs)
 
     @dynamo.inline_only
@@ -273,18 +272,20 @@ class InstanceForward:
         if not hooks:
             return self.run_forward(module, args, kwargs)
         hook, is_traced = hooks[0], is_dynamo_compiling()
-        gave_result = raised = False
+        gave_result: bool | None = False  # `None` while `forward` runs, and once it has raised
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            nonlocal gave_result, raised
+            nonlocal gave_result
             if is_traced:  # which allows no such side effect inside a checkpoint
                 return self.run(module, hooks[1:], args, kwargs)
-            raised = True
-            if len(hooks) == 1:
-                result = self.run_forward(module, args, kwargs)
-            else:
+            gave_result = None
+            if len(hooks) > 1 or self.inner is not None or not self.takes_module:
                 result = self.run(module, hooks[1:], args, kwargs)
-            gave_result, raised = result is not None, False
+            elif kwargs:
+                result = type(module).forward(module, *args, **kwargs)
+            else:  # an empty `**kwargs` costs as much as a call
+                result = type(module).forward(module, *args)
+            gave_result = result is not None
             return result
 
         try:
@@ -295,7 +296,7 @@ class InstanceForward:
                 else function(module, forward, *args)
             )
         except Exception as error:
-            if not (raised or is_traced or hasattr(hook.function, "may_return_none")):
+            if not (gave_result is None or is_traced or hasattr(hook.function, "may_return_none")):
                 note_hook(error, hook.function, module)
             raise
         if output is None and gave_result and hook.warns_of_none:

@@ -49,8 +49,10 @@ _PASSING_ON = {
         for name in ("following", "operations", "attention")
     ),
 }
-_RUN_FORWARD = _around.InstanceForward.run_forward.__code__
 _RUN_AROUND_HOOK = _around.InstanceForward.run.__code__
+_RUN_FORWARD = _around.InstanceForward.run_forward.__code__
+[_GIVEN_FORWARD] = [each for each in _RUN_AROUND_HOOK.co_consts if isinstance(each, CodeType)]
+"""The `forward` that an around hook is given."""
 _DISPATCH = "__torch_function__", "handle_torch_function"
 
 
@@ -76,7 +78,7 @@ def origin_of(module: nn.Module, start: FrameType | None) -> Origin:
             if (called := frame.f_locals.get("self")) is not last_called and below is not None:
                 owner = _owner_through(module, called, below.f_code, owner)
             last_called, in_forward = called, False  # one call has several such frames
-        elif code is _RUN_FORWARD:
+        elif code is _RUN_FORWARD or code is _GIVEN_FORWARD:
             in_forward = True
         elif (code is _RUN_AROUND_HOOK and not in_forward) or (
             is_ours and code.co_filename not in _PASSING_ON

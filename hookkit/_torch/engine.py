@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import Context
+from functools import cache
 from operator import attrgetter, methodcaller
 from typing import Any, Final
 
@@ -45,6 +46,17 @@ def set_node_number(node: Node, number: int) -> None:
 def is_latest(node: Node) -> bool:
     """Whether this thread has made no node since this one."""
     return node_number(node) + 1 == next_node_number()
+
+
+_OPERANDS = {"self", "other", "input", "weight", "bias", "mat1", "mat2", "indices"}
+
+
+@cache
+def saves_no_result(cls: type) -> bool:
+    """Whether this is one of torch's generated node classes, and saves only its operands."""
+    is_generated = getattr(require("torch._C._functions", _GRADIENTS), cls.__name__, None) is cls
+    saved = {name.removeprefix("_raw_saved_") for name in vars(cls) if "_raw_saved_" in name}
+    return is_generated and cls.__name__[:-1].endswith("Backward") and saved <= _OPERANDS
 
 
 def leaf_of(node: Node | None) -> Tensor | None:

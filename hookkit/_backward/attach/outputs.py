@@ -24,7 +24,13 @@ from hookkit._backward.collect.gradients import before_output_node, run_grad_hoo
 from hookkit._backward.collect.totals import LATER, listen_to_total
 from hookkit._backward.inplace import kept_aliases, written_outputs
 from hookkit._backward.nodes import Layers, alias, can_rebase, needs_gradient, nodes_of, rebase
-from hookkit._torch.engine import RENEWED_VIEW, metadata_of, next_node_number, node_number
+from hookkit._torch.engine import (
+    RENEWED_VIEW,
+    metadata_of,
+    next_node_number,
+    node_number,
+    saves_no_result,
+)
 from hookkit._torch.tensors import base_of, is_held_by_others, tensor_hooks_of, version_of
 
 if TYPE_CHECKING:
@@ -85,10 +91,12 @@ def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
     """
     for layer, node in layers:
         # A view is renewed just after the node that uses it, so being last proves nothing there.
-        is_last = node_number(node) == open_call.end - 1 and node.name() != RENEWED_VIEW
-        if not (is_last or node_number(node) >= open_call.end) or tensor_hooks_of(layer):
+        after = node_number(node) + 1 - open_call.end
+        if after < 0 or (after == 0 and node.name() == RENEWED_VIEW) or tensor_hooks_of(layer):
             return False
-        if base_of(layer) is None and LATER not in metadata_of(node):
+        if not (
+            base_of(layer) is not None or saves_no_result(type(node)) or LATER in metadata_of(node)
+        ):
             return False
         if has_chain(node, layer.output_nr):  # the grad hooks of calls inside, which come later
             return False

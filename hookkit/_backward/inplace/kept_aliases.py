@@ -84,8 +84,8 @@ class _ShapeCheck(weakref.ref[Any]):
         "_module",
         "_number",
         "_original",
-        "_path",
         "_version",
+        "path",
     )
 
     def begin(self, original: Tensor, alias: Tensor, base: Any, call: Call, path: str) -> None:
@@ -95,7 +95,7 @@ class _ShapeCheck(weakref.ref[Any]):
         self._number = node_number(base.grad_fn)
         # Not the call: it holds its module, which may hold the view, and `_live` holds this.
         self._module = weakref.ref(call.owner())
-        self._path: str | None = path
+        self.path: str | None = path
 
     def on_gradient(self, grad: Tensor) -> None:
         postpone_wrapped_nodes(grad)
@@ -103,7 +103,7 @@ class _ShapeCheck(weakref.ref[Any]):
 
     def check(self) -> None:
         base = self._base()
-        if base is None or version_of(base) == self._version or self._path is None:
+        if base is None or version_of(base) == self._version or self.path is None:
             return
         if self._module() is None:  # nobody is left to be misled
             return
@@ -117,7 +117,7 @@ class _ShapeCheck(weakref.ref[Any]):
                 or self._has_write_without_node(base)
             )
         if is_apart:
-            path, self._path = public_path(self._module(), self._path), None
+            path, self.path = public_path(self._module(), self.path), None
             warn(
                 f"{path!r} of {describe(self._module())} is a view that stands for another tensor, "
                 "and one of the two may have been reshaped in place (as by unsqueeze_ or t_), "
@@ -142,3 +142,4 @@ _live: dict[int, _ShapeCheck] = {}  # a weak reference calls back only while it 
 def _on_freed(shapes: _ShapeCheck) -> None:
     del _live[id(shapes)]
     shapes.check()
+    shapes.path = None  # with the view gone, nothing more can come apart
