@@ -271,12 +271,12 @@ class InstanceForward:
         """Call the first of `hooks`, with a `forward` that runs the others."""
         if not hooks:
             return self.run_forward(module, args, kwargs)
-        hook, is_traced = hooks[0], is_dynamo_compiling()
+        hook = hooks[0]
         gave_result: bool | None = False  # `None` while `forward` runs, and once it has raised
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             nonlocal gave_result
-            if is_traced:  # which allows no such side effect inside a checkpoint
+            if is_dynamo_compiling():  # which allows no such side effect inside a checkpoint
                 return self.run(module, hooks[1:], args, kwargs)
             gave_result = None
             if len(hooks) > 1 or self.inner is not None or not self.takes_module:
@@ -296,7 +296,8 @@ class InstanceForward:
                 else function(module, forward, *args)
             )
         except Exception as error:
-            if not (gave_result is None or is_traced or hasattr(hook.function, "may_return_none")):
+            is_own = gave_result is not None and not hasattr(hook.function, "may_return_none")
+            if is_own and not is_dynamo_compiling():
                 note_hook(error, hook.function, module)
             raise
         if output is None and gave_result and hook.warns_of_none:

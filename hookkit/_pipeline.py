@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._adapters import ForwardAdapter, PreAdapter, checked_pair, users_hook
+from hookkit._around import InstanceForward
 from hookkit._errors import describe, note_hook, warn
 from hookkit._tables import AROUND_ID, FIRST_ID, Table, tables_of
 from hookkit._torch.tables import (
@@ -58,8 +59,10 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
             if around is None:
                 output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
             else:
-                chain = around.for_every_call or around.for_call(self)
-                output = around.forward_of(self).run(self, chain, args, kwargs)
+                own = getattr(state.get("forward"), "__self__", None)
+                if type(own) is not InstanceForward or own.module() is not self:
+                    own = around.forward_of(self)
+                output = own.run(self, around.for_every_call or around.for_call(self), args, kwargs)
             if not forward_hooks:
                 return output
 

@@ -179,6 +179,13 @@ def test_node_names():
     )
 
 
+def test_which_nodes_save_no_result():
+    x = leaf()
+    outputs = x * x, x.sum(), x.tanh(), x.softmax(0), checkpoint(torch.neg, x, use_reentrant=True)
+    found = [engine.saves_no_result(type(output.grad_fn)) for output in outputs]
+    assert found == [True, True, False, False, False]
+
+
 def test_subclasses_and_modes():
     class Tagged(torch.Tensor):
         pass

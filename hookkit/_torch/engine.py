@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import cache
 from operator import attrgetter, methodcaller
@@ -46,6 +46,15 @@ def set_node_number(node: Node, number: int) -> None:
 def is_latest(node: Node) -> bool:
     """Whether this thread has made no node since this one."""
     return node_number(node) + 1 == next_node_number()
+
+
+def wrapped_numbers(nodes: Iterable[Node]) -> set[int]:
+    """The numbers that a node may have which one of these hides, as a write through a view does.
+
+    It is made just before its wrapper, but for the renewal of its operands.
+    """
+    wrappers = [node_number(node) for node in nodes if node.name() == WRITE_THROUGH_VIEW]
+    return {number - gap for number in wrappers for gap in range(1, 5)}
 
 
 _OPERANDS = {"self", "other", "input", "weight", "bias", "mat1", "mat2", "indices"}

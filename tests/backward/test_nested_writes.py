@@ -123,11 +123,32 @@ def test_a_write_in_a_checkpoint_with_a_gradient_penalty(make, passed_through):
     assert_close(run(), expected)
 
 
+def test_a_custom_write_into_a_passed_argument_is_not_taken_for_a_reshape(make):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.mul_(2))
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    module, x, log = make.like(nn.Identity), leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    h = x * 3
+    Double.apply(module(h)).sum().backward()  # a warning would be an error
+    assert x.grad.tolist() == [6, 6]
+
+
 def test_a_reshape_of_a_passed_argument_is_told_though_a_write_follows(make):
     module, h = make.like(nn.Identity), leaf(1.0, 2.0) * 2
     make.grad(module, Log().grad)
     with pytest.warns(hk.HookWarning, match="reshaped in place"):
-        module(h).unsqueeze_(0).mul_(2).sum().backward()
+        y = module(h).unsqueeze_(0)
+        loss = h.mul_(2).sum() + y.sum()
+        del y
+        loss.backward()
 
 
 @pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0), torch.Tensor.t_])

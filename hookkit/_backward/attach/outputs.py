@@ -94,9 +94,8 @@ def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
         after = node_number(node) + 1 - open_call.end
         if after < 0 or (after == 0 and node.name() == RENEWED_VIEW) or tensor_hooks_of(layer):
             return False
-        if not (
-            base_of(layer) is not None or saves_no_result(type(node)) or LATER in metadata_of(node)
-        ):
+        keeps_none = base_of(layer) is not None or saves_no_result(type(node))
+        if not keeps_none and LATER not in metadata_of(node):
             return False
         if has_chain(node, layer.output_nr):  # the grad hooks of calls inside, which come later
             return False

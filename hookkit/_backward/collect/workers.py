@@ -24,10 +24,10 @@ from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.nodes import walk
 from hookkit._torch.engine import (
     ALIAS,
-    WRITE_THROUGH_VIEW,
     metadata_of,
     node_number,
     set_node_number,
+    wrapped_numbers,
 )
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import version_of
@@ -45,10 +45,7 @@ def postpone_wrapped_nodes(grad: Tensor) -> None:
         return
     if _WRAPPED not in running.notes:
         nodes = running.graph.nodes
-        writes = [node_number(node) for node in nodes if node.name() == WRITE_THROUGH_VIEW]
-        # A write's node is made just before its wrapper, but for the renewal of its operands.
-        numbers = {number - gap for number in writes for gap in range(1, 5)}
-        running.notes[_WRAPPED] = numbers, set(nodes)
+        running.notes[_WRAPPED] = wrapped_numbers(nodes), set(nodes)
     numbers, seen = running.notes[_WRAPPED]
     for node in walk([grad.grad_fn] if numbers else (), lambda node: node not in seen):
         seen.add(node)
