@@ -28,6 +28,8 @@ validation:
   omitted_files: warn
 nav:
   - Tour: index.md
-  - Guide: [hooks.md, gradients.md, structured-values.md, typing.md, tools.md, storage.md]
+  - Recipes: recipes.md
+  - Hooks: [hooks.md, gradients.md, structured-values.md, typing.md]
+  - Tools: [tools.md, inside.md, monitor.md, storage.md]
   - Choosing: [from-torch.md, comparison.md, compatibility.md, benchmarks.md]
   - Reference: [faq.md, api.md, architecture.md]

@@ -118,6 +118,13 @@ def test_quantization_passes_over_a_subclass_with_the_mixin():
     kinds = [type(layer) for layer in torch.ao.quantization.quantize_dynamic(model)]
     assert kinds == [Linear, torch.ao.nn.quantized.dynamic.Linear]
 
+    x = torch.ones(1, 2)
+    model[0].register_forward_hook(double)
+    model[0].__class__ = nn.Linear  # as the manual says
+    quantized = torch.ao.quantization.quantize_dynamic(model)[0]
+    assert type(quantized) is torch.ao.nn.quantized.dynamic.Linear
+    assert torch.equal(quantized(x), 2 * quantized.forward(x))
+
 
 @quantization_notices
 def test_fusing_keeps_forward_hooks_and_reports_gradient_hooks():
