@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import hookkit as hk
+from benchmarks import inside
 from benchmarks.captures import IDS, small_gpt2, with_capture
 from benchmarks.timing import Job, fastest, report
 
@@ -26,6 +27,25 @@ def with_nnsight() -> Job:
         return list(cache.keys())
 
     return job
+
+
+def inner_operations() -> None:
+    """Each block's first residual sum, by nnsight's `.source` and by `ops.add.0`."""
+    wrapped, model = import_module("nnsight").NNsight(small_gpt2()), small_gpt2()
+    sources = [block.source for block in wrapped.transformer.h]
+
+    def job() -> list[Any]:
+        saved = []
+        with wrapped.trace(IDS):
+            for source in sources:
+                saved.append(source.self_ln_2_0.input.save())
+        return saved
+
+    assert len(job()) == len(sources)
+    ours = partial(inside.with_capture, model, IDS, "transformer.h.*", "ops.add.0")
+    *times, plain = fastest(job, ours, partial(model, IDS), number=1, repeats=600)
+    for name, time in zip(("nnsight", "hookkit"), times, strict=True):
+        report(f"one operation per block with {name}, against a plain forward", time, plain)
 
 
 def with_transformer_lens() -> Job:
@@ -46,6 +66,8 @@ def main(peer: str) -> None:
     theirs, ours, plain = fastest(*jobs, number=1, repeats=300)
     report(f"{peer} {version(peer)}, against a plain forward", theirs, plain)
     report("hookkit in the same process, against a plain forward", ours, plain)
+    if peer == "nnsight":
+        inner_operations()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ appearance.
 python examples/induction_heads.py
 """
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -37,7 +38,7 @@ def plot(scores: Tensor, pattern: Tensor, title: str, tokens: list[str]) -> None
     right.set_xticks(range(len(tokens)), tokens, rotation=90, fontsize=7, parse_math=False)
     right.set_yticks(range(len(tokens)), tokens, fontsize=7, parse_math=False)
     figure.colorbar(image, ax=right, label="attention", shrink=0.8)
-    figure.savefig("induction_heads.png", dpi=100)
+    figure.savefig("induction_heads.png", dpi=100, bbox_inches="tight")
 
 
 @torch.no_grad()
@@ -57,10 +58,14 @@ def main() -> None:
     for layer, head in best:
         print(f"layer {layer}, head {head}: {scores[layer, head]:.4f}")
 
+    print(f"loss on the repeat: {whole:.4f}")
+    with ExitStack() as patches:  # the heads stand in for each other, so one alone is not missed
+        for count, (layer, head) in enumerate(best, 1):
+            attention, edit = f"transformer.h.{layer}.attn", partial(without, head)
+            patches.enter_context(hk.patch(model, attention, edit, at="attention.heads"))
+            print(f"without the best {count}: {loss_on_the_repeat():.4f}")
+
     layer, head = best[0]
-    attention = f"transformer.h.{layer}.attn"
-    with hk.patch(model, attention, partial(without, head), at="attention.heads"):
-        print(f"loss on the repeat: {whole:.4f}, and without the best {loss_on_the_repeat():.4f}")
     tokens = ["<start>", *(tokenizer.decode(token) for token in IDS[0, 1:])]
     plot(scores, patterns[layer, head], f"Layer {layer}, head {head}", tokens)
 

@@ -9,7 +9,9 @@ import re
 import runpy
 
 import pytest
+import torch
 
+import hookkit as hk
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +25,8 @@ def blocks(page, *languages):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_blocks(page, tmp_path, monkeypatch, capsys):
+    if page.name == "monitor.md":
+        pytest.importorskip("lightning")
     monkeypatch.chdir(tmp_path)
     scope, printed = {}, ""
     for number, (language, body) in enumerate(blocks(page, "python", "text")):
@@ -35,6 +39,31 @@ def test_python_blocks(page, tmp_path, monkeypatch, capsys):
             scope = runpy.run_path(f"block{number}.py", scope)
             printed = capsys.readouterr().out
     assert printed == ""
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*LeafSpec")
+def test_the_lightning_callback_logs():
+    lightning = pytest.importorskip("lightning")
+    scope = {"hk": hk, "nn": torch.nn}
+    exec(blocks(ROOT / "docs/monitor.md", "python")[1][1], scope)
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return 3 * self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    callbacks, model = [scope["LogStatistics"]()], Model()
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **options)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(10, 1)))
+    assert trainer.callback_metrics["layer/output/backward/mean"] == 3
+    assert not hk.list_hooks(model)
 
 
 def test_shell_commands_name_what_exists():

@@ -123,7 +123,7 @@ def test_per_sample_gradients():
 def test_induction_heads(run, tmp_path):
     require_model("openai-community/gpt2")
     printed = run("induction_heads")
-    *scores, whole, ablated = decimals(printed)
+    scores, (whole, ablated, *_) = decimals(printed)[:5], decimals(printed)[5:]
     assert printed.startswith("layer 7, head 10")
     assert scores == pytest.approx([0.8989, 0.8722, 0.8661, 0.8205, 0.7871], abs=2e-3)
     assert (tmp_path / "induction_heads.png").exists()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, distributed, nn
@@ -119,6 +120,12 @@ class Monitor(GroupHandle):
             [ReadingRow(*key, *total.figures()) for key, total in zip(keys, totals, strict=True)]
         )
 
+    def paused(self) -> AbstractContextManager[None]:
+        """Within a `with` block, count no calls."""
+        if self._block is not None:
+            self._block.was_paused = True
+        return super().paused()
+
     def remove(self) -> None:
         """Stop for good. What has been gathered can still be read."""
         if self._block is not None:
@@ -135,10 +142,14 @@ class Monitor(GroupHandle):
 
 class _Monitoring(Observer):
     tool = "monitor"
+    was_paused = False
 
     def __init__(self, modules: Modules, plans: dict[str, Plan], *, grads: bool) -> None:
         super().__init__(modules, plans, grads=grads)
         self._repeats = grads and any(plan.inside for plan in plans.values())
+
+    def complaint(self) -> str | None:
+        return None if self.was_paused else super().complaint()  # they may have run in the pause
 
     def begin(self, name: str) -> Observed | None:
         if self._repeats:  # a recomputation must save the same tensors, even after a pause begins

@@ -156,3 +156,10 @@ def test_memory_is_flat_over_10_000_steps(no_gc):
 def test_all_ranks_needs_a_process_group(mlp):
     with pytest.raises(hk.UsageError, match="needs a process group"):
         hk.monitor(mlp).read(all_ranks=True)
+
+
+def test_a_module_that_ran_only_in_a_pause_is_not_said_to_have_never_run():
+    layer = nn.Identity()
+    with hk.monitor(layer) as monitor, monitor.paused():  # a warning would be an error
+        layer(torch.ones(1))
+    assert len(monitor.read()) == 0
