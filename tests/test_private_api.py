@@ -1,6 +1,7 @@
 """Each use of torch's private API, pinned so that a change in torch fails here by name."""
 
 import ast
+import gc
 import re
 import sys
 from collections import OrderedDict
@@ -184,6 +185,21 @@ def test_which_nodes_save_no_result():
     outputs = x * x, x.sum(), x.tanh(), x.softmax(0), checkpoint(torch.neg, x, use_reentrant=True)
     found = [engine.saves_no_result(type(output.grad_fn)) for output in outputs]
     assert found == [True, True, False, False, False]
+
+
+def test_a_custom_write_is_noticed_while_its_graph_lives():
+    class Write(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x
+
+    gc.collect()
+    assert not engine.has_live_custom_write()
+    written = Write.apply(leaf() * 2)
+    assert engine.has_live_custom_write()
+    del written
+    assert not engine.has_live_custom_write()
 
 
 def test_subclasses_and_modes():

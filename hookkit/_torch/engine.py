@@ -12,6 +12,7 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from hookkit._torch import frames, function, require
@@ -55,6 +56,24 @@ def wrapped_numbers(nodes: Iterable[Node]) -> set[int]:
     """
     wrappers = [node_number(node) for node in nodes if node.name() == WRITE_THROUGH_VIEW]
     return {number - gap for number in wrappers for gap in range(1, 5)}
+
+
+class _Unused(Function):
+    pass
+
+
+def has_live_custom_write(cls: type = Function) -> bool:
+    """Whether any graph holds the node of a `Function` that calls `mark_dirty`."""
+    for each in type.__subclasses__(cls):
+        methods: list[Any] = [getattr(each, name, None) for name in ("forward", "setup_context")]
+        if any("mark_dirty" in m.__code__.co_names for m in methods if hasattr(m, "__code__")):
+            # Each node holds a reference to its class.
+            own, unused = (sys.getrefcount(vars(c)["_backward_cls"]) for c in (each, _Unused))
+            if own > unused:
+                return True
+        if has_live_custom_write(each):
+            return True
+    return False
 
 
 _OPERANDS = {"self", "other", "input", "weight", "bias", "mat1", "mat2", "indices"}

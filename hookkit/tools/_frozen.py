@@ -13,7 +13,7 @@ The model goes on with an alias of `y` that requires a gradient. That changes no
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -148,6 +148,14 @@ class StartedGraphs:
                     "none. Pass use_reentrant=False, with which they always get them."
                 ] = None
 
+    def _check_state(self, model: nn.Module) -> None:
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if (node := node_of(tensor)) is not None and _has_only_our_sources(node):
+                self._problems[
+                    f"{self._where()}. The model wrote from that graph into {name!r}, which now "
+                    "requires a gradient. Call detach_() on it, and write it under no_grad."
+                ] = None
+
     def _where(self) -> str:
         places = [*self._places]
         more = f" and {len(places) - 3} more places" if len(places) > 3 else ""
@@ -156,6 +164,8 @@ class StartedGraphs:
     def end(self, error: BaseException | None) -> None:
         for key in [*self._starts]:
             self.settle(key)
+        if self._places and (model := self._model()) is not None:
+            self._check_state(model)
         if self._places and isinstance(error, RuntimeError) and not isinstance(error, HookError):
             add_note(error, f"{self._where()}, and torch checks more with a graph. {_REMEDY}")
         problems, self._problems = self._problems, {}
@@ -175,8 +185,16 @@ def _check_checkpoints(graphs: weakref.ref[StartedGraphs], _: object) -> None:
 
 def _reaches_trainable(node: Node | None) -> bool:
     """Whether a gradient at this node can reach a leaf other than one of our sources."""
+    return any(not hasattr(leaf, _SOURCE) for leaf in _leaves_below(node))
+
+
+def _has_only_our_sources(node: Node) -> bool:
+    return next(_leaves_below(node), None) is not None and not _reaches_trainable(node)
+
+
+def _leaves_below(node: Node | None) -> Iterator[Tensor]:
     leaves = map(leaf_of, walk([] if node is None else [node], lambda _: True))
-    return any(leaf is not None and not hasattr(leaf, _SOURCE) for leaf in leaves)
+    return (leaf for leaf in leaves if leaf is not None)
 
 
 def _may_train(function: Any) -> bool:

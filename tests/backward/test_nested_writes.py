@@ -123,6 +123,24 @@ def test_a_write_in_a_checkpoint_with_a_gradient_penalty(make, passed_through):
     assert_close(run(), expected)
 
 
+def test_a_write_does_not_pass_the_backward_of_a_custom_view_of_its_memory(make):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    module, x = make(lambda view, base: base.mul_(2)), leaf(1.0, 2.0)
+    make.backward(module, nothing)
+    h = 3 * x
+    with pytest.warns(hk.HookWarning, match="shares memory with another argument"):
+        module(Reverse.apply(h), h).sum().backward()
+    assert x.grad.tolist() == [6, 6]
+
+
 def test_a_custom_write_into_a_passed_argument_is_not_taken_for_a_reshape(make):
     class Double(torch.autograd.Function):
         @staticmethod

@@ -100,3 +100,12 @@ def test_attribution_on_a_frozen_model_with_in_place_layers_is_quiet(make):
     with hk.capture(model.requires_grad_(False), "**", at=["input", "output"], grads=True) as acts:
         model(x).sum().backward()
     assert_close(acts.grads["1"]["output"], expected)
+
+
+def test_a_buffer_that_joins_the_started_graph_is_told(make):
+    total = torch.zeros(2)
+    module = make(lambda x: 2 * total.add_(x))
+    module.register_buffer("total", total)
+    with pytest.warns(hk.HookWarning, match="into 'total', which now requires a gradient"):
+        with hk.capture(module, grads=True):
+            module(torch.ones(2)).sum().backward()

@@ -15,7 +15,7 @@ from sys import getrefcount
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.function import BackwardCFunction
 
 from hookkit._backward.call import Call, now, public_path
 from hookkit._backward.collect.chain import chain_at
@@ -27,7 +27,12 @@ from hookkit._backward.inplace.region import Layout
 from hookkit._backward.nodes import first_inputs, nodes_of
 from hookkit._errors import describe, warn
 from hookkit._torch.checkpoints import allow_second_unpack
-from hookkit._torch.engine import WRITE_THROUGH_VIEW, metadata_of, node_number
+from hookkit._torch.engine import (
+    WRITE_THROUGH_VIEW,
+    has_live_custom_write,
+    metadata_of,
+    node_number,
+)
 from hookkit._torch.tensors import base_of, in_func_transform, is_held_by_others, version_of
 
 REMEDY = "Make that write out of place, or clone the output before it."
@@ -129,25 +134,13 @@ class _ShapeCheck(weakref.ref[Any]):
         unexplained, through_view = version_of(base) - self._version, False
         for node in first_inputs(base.grad_fn):
             if node_number(node) == self._number:
-                return not (through_view and _any_function_writes(Function))
+                # A custom write counts as several, and through a view it cannot be recognised.
+                return not (through_view and has_live_custom_write())
             unexplained -= LATER not in metadata_of(node)
             through_view |= node.name() == WRITE_THROUGH_VIEW
             if not unexplained or isinstance(node, BackwardCFunction):
                 break
         return False
-
-
-def _any_function_writes(cls: type) -> bool:
-    """Such a `Function` counts as several writes, and one through a view cannot be recognised."""
-    for each in type.__subclasses__(cls):
-        methods: list[Any] = [getattr(each, name, None) for name in ("forward", "setup_context")]
-        codes = [method.__code__ for method in methods if hasattr(method, "__code__")]
-        is_users = not each.__module__.startswith("torch.")
-        if is_users and any("mark_dirty" in code.co_names for code in codes):
-            return True
-        if _any_function_writes(each):
-            return True
-    return False
 
 
 _live: dict[int, _ShapeCheck] = {}  # a weak reference calls back only while it exists itself

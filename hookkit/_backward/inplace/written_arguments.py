@@ -18,9 +18,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from hookkit._backward.call import Call
@@ -74,6 +76,8 @@ def follow(
     for argument, region in zip(written, regions, strict=True):
         argument.collect.register_prehook(partial(before_collect, call, argument.slot))
         argument.release.register_prehook(partial(_before_release, call, argument.slot))
+        if _is_custom_view(argument):
+            continue  # it was another name that was written, and no gradient of that passes here
         if region and region.is_separable():
             _reroute(call, argument, nodes, region, ends, start)
         elif region:
@@ -86,6 +90,12 @@ def follow(
             _tie_to_release(argument, [*outputs.values()], start)
     renewed = {slot for slot, tensor in outputs.items() if id(tensor) in own}
     return {slot: own.get(id(tensor), tensor) for slot, tensor in outputs.items()}, renewed
+
+
+def _is_custom_view(argument: Argument) -> bool:
+    """Whether a custom `Function`, whose backward may do anything, lies between it and its base."""
+    views = takewhile(lambda node: node is not argument.base_node, first_inputs(argument.release))
+    return argument.base is not None and any(isinstance(n, BackwardCFunction) for n in views)
 
 
 def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
