@@ -23,7 +23,7 @@ LOGS, BLOCKS, STEPS = "runs/monitor_training", 3, 60
 
 class LogStatistics(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.writer: Any = SummaryWriter(LOGS, purge_step=state.global_step + 1)  # type: ignore[no-untyped-call]
+        self.writer: Any = SummaryWriter(LOGS, purge_step=state.global_step + 1)
         self.monitor = hk.monitor(kwargs["model"], "transformer.h.*", grads=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

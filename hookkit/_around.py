@@ -175,6 +175,7 @@ class InstanceForward:
         self.cls = type(module)
         declared = _declared_forward(self.cls)
         self.takes_module = inspect.isfunction(declared)
+        self.is_plain_method = self.takes_module and inner is None
         self.is_static = isinstance(declared, staticmethod)
         group.modules = [each for each in group.modules if each() not in (None, module)]
         group.modules.append(self.module)
@@ -207,7 +208,7 @@ class InstanceForward:
 
     def _with_same_signature(self) -> AnyHook:
         """`generate` and `Trainer` read the signature, to learn which arguments a model takes."""
-        if self.inner is None and self.takes_module:
+        if self.is_plain_method:
             return self.cls.forward
 
         def stand_in(_: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -279,7 +280,7 @@ class InstanceForward:
             if is_dynamo_compiling():  # which allows no such side effect inside a checkpoint
                 return self.run(module, hooks[1:], args, kwargs)
             gave_result = None
-            if len(hooks) > 1 or self.inner is not None or not self.takes_module:
+            if len(hooks) > 1 or not self.is_plain_method:
                 result = self.run(module, hooks[1:], args, kwargs)
             elif kwargs:
                 result = type(module).forward(module, *args, **kwargs)
@@ -290,11 +291,12 @@ class InstanceForward:
 
         try:
             function = hook.function
-            output = (
-                function(module, forward, *args, **kwargs)
-                if kwargs
-                else function(module, forward, *args)
-            )
+            if kwargs:
+                output = function(module, forward, *args, **kwargs)
+            elif len(args) == 1:  # which Python can call without building a new tuple
+                output = function(module, forward, args[0])
+            else:
+                output = function(module, forward, *args)
         except Exception as error:
             is_own = gave_result is not None and not hasattr(hook.function, "may_return_none")
             if is_own and not is_dynamo_compiling():

@@ -64,7 +64,8 @@ class _Unused(Function):
 
 def has_live_custom_write(cls: type = Function) -> bool:
     """Whether any graph holds the node of a `Function` that calls `mark_dirty`."""
-    for each in type.__subclasses__(cls):
+    subclasses: list[type] = cls.__subclasses__()
+    for each in subclasses:
         methods: list[Any] = [getattr(each, name, None) for name in ("forward", "setup_context")]
         if any("mark_dirty" in m.__code__.co_names for m in methods if hasattr(m, "__code__")):
             # Each node holds a reference to its class.

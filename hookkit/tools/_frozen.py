@@ -15,6 +15,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
+from sys import getrefcount
 from typing import Any
 
 import torch
@@ -87,8 +88,8 @@ class Start:
             return False
         if node_of(self.alias) is not self.node:
             return _reaches_trainable(node_of(self.alias))
-        if self.is_argument:
-            return False
+        if self.is_argument:  # which matters only if `forward` stored it, or a view of it
+            return getrefcount(self.alias) > 2 and _reaches_trainable(self.node)
         return has_trainable_weights(model) if owner is None else _reaches_trainable(node_of(owner))
 
 

@@ -109,3 +109,19 @@ def test_a_buffer_that_joins_the_started_graph_is_told(make):
     with pytest.warns(hk.HookWarning, match="into 'total', which now requires a gradient"):
         with hk.capture(module, grads=True):
             module(torch.ones(2)).sum().backward()
+
+
+def test_a_write_that_misses_a_stored_argument_is_told(make):
+    weight, stored = leaf(1.0, 2.0), []
+    module = make(lambda x: stored.append(x.add_(weight)) or x)
+    with pytest.warns(hk.HookWarning, match="started a graph.*written in place"):
+        with hk.capture(module, grads=True):
+            (module(torch.ones(2)).mul_(2) + stored[0]).sum().backward()
+
+
+def test_writes_into_a_frozen_argument_that_nobody_stores_are_quiet(make):
+    weight = leaf(1.0, 2.0)
+    module = make(lambda x: x.add_(weight))
+    with hk.capture(module, grads=True):
+        module(torch.ones(2)).mul_(2).sum().backward()
+    assert weight.grad.tolist() == [2, 2]
