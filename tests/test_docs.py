@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hookkit as hk
-from tests.helpers import ROOT
+from tests.helpers import ROOT, require_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,8 +23,14 @@ def blocks(page, *languages):
     return [(language, body) for language, body in found if language in languages]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.hub] * (page.name == "README.md"))
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "python")])
 def test_python_blocks(page, tmp_path, monkeypatch, capsys):
+    if page.name == "README.md":
+        require_model("openai-community/gpt2")
     if page.name == "monitor.md":
         pytest.importorskip("lightning")
     monkeypatch.chdir(tmp_path)
