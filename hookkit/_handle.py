@@ -183,7 +183,7 @@ class GroupHandle(Handle):
     """Removes and pauses several hooks together."""
 
     def __init__(self, handles: Iterable[Handle] = ()) -> None:
-        self.id = new_id()
+        self.id: int = new_id()
         self._handles = list(handles)
 
     def remove(self) -> None:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import takewhile
 from sys import getrefcount
 from typing import Any
 
@@ -23,12 +24,20 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from hookkit._backward.collect.passes import current_pass
+from hookkit._backward.collect.totals import LATER
 from hookkit._backward.inplace.region import Layout
-from hookkit._backward.nodes import node_of, unlinked_alias, unseen_write, walk, with_class_of
+from hookkit._backward.nodes import (
+    first_inputs,
+    node_of,
+    unlinked_alias,
+    unseen_write,
+    walk,
+    with_class_of,
+)
 from hookkit._errors import HookError, add_note, warn
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import recomputed_by
-from hookkit._torch.engine import leaf_of
+from hookkit._torch.engine import leaf_of, metadata_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
 
@@ -87,7 +96,12 @@ class Start:
         if not self.is_written():
             return False
         if node_of(self.alias) is not self.node:
-            return _reaches_trainable(node_of(self.alias))
+            if _reaches_trainable(node_of(self.alias)):
+                return True
+            nodes = takewhile(lambda n: n is not self.node, first_inputs(node_of(self.alias)))
+            writes = sum(LATER not in metadata_of(node) for node in nodes)
+            if writes >= version_of(self.alias) - self.version:
+                return False  # the original had none of its own
         if self.is_argument:  # which matters only if `forward` stored it, or a view of it
             return getrefcount(self.alias) > 2 and _reaches_trainable(self.node)
         return has_trainable_weights(model) if owner is None else _reaches_trainable(node_of(owner))

@@ -86,8 +86,8 @@ class Reading(Rows[ReadingRow]):
 class Monitor(GroupHandle):
     """What [`monitor`][hookkit.monitor] gives: a [`Handle`][hookkit.Handle] that can be read."""
 
-    def __init__(self, block: _Monitoring | None = None) -> None:
-        self._block = block
+    def __init__(self, block: Any = None) -> None:
+        self._block: _Monitoring | None = block
         self._store = _Statistics()
         super().__init__()
         if block is not None:

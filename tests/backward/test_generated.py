@@ -159,6 +159,12 @@ def shrunk(program):
     return program
 
 
+@pytest.mark.filterwarnings("ignore:.*reshaped in place")
+@pytest.mark.parametrize("seed", [688, 1717, 200531, 402972, 409256])
+def test_rare_programs_that_long_runs_have_found(seed):
+    assert check(generate(seed)) != "not valid without hooks"
+
+
 # Some warnings come when a view is freed, which for an earlier program may be at any time.
 @pytest.mark.filterwarnings("ignore:.*reshaped in place")
 def test_hooks_agree_with_autograd():

@@ -36,6 +36,8 @@ from hookkit._torch.engine import (
 from hookkit._torch.tensors import base_of, in_func_transform, is_held_by_others, version_of
 
 REMEDY = "Make that write out of place, or clone the output before it."
+CARRIED_BACK = "hookkit.carried_back"
+"""In the metadata of a node that we made to repeat a reshape, and that stands for no write."""
 
 
 def is_kept(argument: Argument) -> bool:
@@ -136,7 +138,7 @@ class _ShapeCheck(weakref.ref[Any]):
             if node_number(node) == self._number:
                 # A custom write counts as several, and through a view it cannot be recognised.
                 return not (through_view and has_live_custom_write())
-            unexplained -= LATER not in metadata_of(node)
+            unexplained -= metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK))
             through_view |= node.name() == WRITE_THROUGH_VIEW
             if not unexplained or isinstance(node, BackwardCFunction):
                 break

@@ -36,6 +36,7 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.inplace.kept_aliases import CARRIED_BACK
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
 from hookkit._backward.nodes import (
@@ -50,7 +51,7 @@ from hookkit._backward.nodes import (
 from hookkit._errors import warn
 from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.engine import ALIAS, is_latest, leaf_of, metadata_of, node_number, will_run
-from hookkit._torch.tensors import base_of, layers_of, set_versions
+from hookkit._torch.tensors import base_of, layers_of, owner_of, set_versions
 
 
 def follow(
@@ -112,6 +113,8 @@ def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
     if is_returned:  # copies no data, but leads its later uses through the reshape in the call
         with unseen_write(argument.original):
             argument.original.copy_(argument.inner)
+        for _, node in nodes_of(owner_of(argument.original)):
+            metadata_of(node)[CARRIED_BACK] = True
     return True
 
 
