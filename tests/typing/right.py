@@ -153,7 +153,9 @@ def attach(module: M, hook: hk.GradHook[M]) -> hk.Handle:
     return hk.register_grad_hook(module, hook)
 
 
-def attach_forward(module: M, hook: hk.ForwardHook[M], backward: hk.BackwardHook[M]) -> None:
+def attach_forward(
+    module: M, hook: hk.ForwardHook[M, Any], backward: hk.BackwardHook[M, Any]
+) -> None:
     hk.register_forward_hook(module, hook)
     hk.register_backward_hook(module, backward)
 
