@@ -50,6 +50,8 @@ class PreAdapter(_Adapter):
     """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
 
     has_warned_of_shape = False
+    is_ours = False
+    """Whether the hook is hookkit's own, whose result needs no check."""
 
     def __init__(self, hook: AnyHook, *, merges: bool) -> None:
         self.hook = hook
@@ -65,7 +67,9 @@ class PreAdapter(_Adapter):
         except Exception as error:
             note_hook(error, self.hook, module)
             raise
-        return None if result is None else self.interpret(module, args, kwargs, result)
+        if result is None or self.is_ours:
+            return result
+        return self.interpret(module, args, kwargs, result)
 
     def _call_in_short_form(self, module: nn.Module, args: Args) -> Args:
         kwargs = kwargs_of_current_call()
@@ -81,8 +85,6 @@ class PreAdapter(_Adapter):
     ) -> tuple[Args, Kwargs]:
         """The arguments that the hook's `result` stands for."""
         if not self.merges:
-            if type(result) is tuple and len(result) == 2 and isinstance(result[1], dict):
-                return result  # as at every watched call, so it is worth a shortcut
             return checked_pair(self.hook, module, result)
         if not isinstance(result, tuple):
             if type(result) is dict and not (len(args) == 1 and isinstance(args[0], Mapping)):

@@ -229,6 +229,8 @@ class _Reader:
 
     def items(self) -> list[tuple[int, Any]]:
         table: Any = self._table()
+        if len(items := [*dict.items(table)]) < 2:  # in no particular order, but fast
+            return items
         items = [*OrderedDict.items(table)]
         if WATCH_ID in table and items and items[-1][0] != WATCH_ID:
             items.sort(key=lambda item: item[0] == WATCH_ID)
@@ -239,7 +241,7 @@ class _Reader:
 
     def values(self) -> list[Any]:
         table: Any = self._table()
-        values = [*dict.values(table)]  # in no particular order, but fast
+        values = [*dict.values(table)]
         return values if len(values) < 2 else [value for _, value in self.items()]
 
 

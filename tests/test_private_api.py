@@ -230,7 +230,7 @@ def test_func_layers():
 def test_a_tensor_hook_that_belongs_to_the_node():
     x = leaf(1.0)
     y = x * 1
-    tensors.add_tensor_hook(y, y.grad_fn, lambda grad: grad * 10)
+    tensors.add_tensor_hooks(y, y.grad_fn, {0: lambda grad: grad * 10})
     assert not tensors.tensor_hooks_of(y)
     y.register_hook(lambda grad: grad + 1)
     assert tensors.tensor_hooks_of(y)

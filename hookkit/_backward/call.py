@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from hookkit._backward.hooks import CallHooks
-from hookkit._backward.leaves import LeafIndex
+from hookkit._backward.leaves import ONE_TENSOR, LeafIndex
 from hookkit._errors import describe, warn
 from hookkit._signature import forward_parameters
 
@@ -57,9 +57,11 @@ class Call:
     """
 
     inputs: LeafIndex
-    outputs: LeafIndex
+    outputs = ONE_TENSOR
     passed_through: Mapping[int, Sequence[Detour]] = {}
     """For each argument of which the output holds views, the ways around those views."""
+    is_one_to_one = False
+    """Whether gradients can only come in at one output, and leave by one unwritten argument."""
     has_second_order_graph = False
     has_nodes_from_worker = False
     """Whether that graph was made on a thread of the engine, which numbers nodes by itself."""

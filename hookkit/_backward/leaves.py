@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
+from operator import is_
 from typing import Any
 
 from torch import Tensor
 
-from hookkit._tree.containers import NEVER_CONTAINERS
-from hookkit._tree.walk import Leaves, Outline, leaves_under, outline_of
+from hookkit._tree.containers import NEVER_CONTAINERS, SCALARS, is_plain_dict
+from hookkit._tree.walk import Branch, Leaves, Outline, fill, leaves_under, outline_of
 from hookkit._types import Args, Kwargs
 
 
 class LeafIndex:
     """The leaves by number. A tensor's *slot* is the number of the first leaf that holds it."""
 
-    __slots__ = ("distinct", "only_tuples", "outlines", "paths", "slots")
+    __slots__ = ("distinct", "flat", "only_tuples", "outlines", "paths", "slots")
 
     def __init__(self, outlines: tuple[Outline, ...], leaves: Leaves) -> None:
         first: dict[int, int] = {}
@@ -23,8 +25,16 @@ class LeafIndex:
         self.paths = [path for path, _ in leaves]
         self.slots = [first.setdefault(id(tensor), at) for at, (_, tensor) in enumerate(leaves)]
         self.distinct = [*first.values()]
+        self.flat: list[Any] | None = None
+        """If the first value is a tuple with no container in it: each item's slot, or `None`."""
         self.only_tuples = False
         """Whether the only containers are plain tuples, which nobody can change."""
+
+    def filled(self, by_slot: dict[int, Tensor], which: int = 0) -> Any:
+        """One of the values, with these tensors at its leaves and `None` everywhere else."""
+        if which == 0 and self.flat is not None:
+            return tuple(map(by_slot.get, self.flat))
+        return fill(self.outlines[which], [*map(by_slot.get, self.slots)])
 
 
 Indexed = tuple[LeafIndex, list[Tensor]]
@@ -58,9 +68,22 @@ def index_arguments(args: Args, kwargs: Kwargs) -> Indexed:
     )
 
 
+def index_if_simple(args: Args, kwargs: Kwargs) -> LeafIndex | None:
+    """The index, if the first argument is a plain tensor and all others are scalars."""
+    if not args or type(args[0]) is not Tensor:
+        return None
+    if len(args) == 1 and not kwargs:
+        return _ONE_ARGUMENT
+    for value in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
+        if type(value) not in SCALARS:
+            return None
+    key = (len(args), *kwargs) if kwargs else len(args)
+    return _known.get(key) or _index_anew(key, {"args": args, "kwargs": dict(kwargs)})[0]
+
+
 def index_output(output: Any, *, with_outlines: bool) -> Indexed:
     tensors: list[Tensor] = []
-    layout = _layout((output,), tensors, {})
+    layout = _layout((output,), tensors, {}) or _record_layout(output, tensors := [])
     if layout is None:
         return index_of({"output": output}, with_outlines=with_outlines)
     index = _known.get(key := ("output", layout))
@@ -72,6 +95,9 @@ def _index_anew(key: object, values: dict[str, object]) -> Indexed:
     if key is not None:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
+        first = index.outlines[0]
+        if type(first) is Branch and first.build is tuple and Branch not in map(type, first.parts):
+            index.flat = [index.slots[part] if type(part) is int else None for part in first.parts]
         index.only_tuples, _known[key] = True, index
     return index, tensors
 
@@ -99,5 +125,19 @@ def _layout(
     return tuple(layout)
 
 
+def _record_layout(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """The same for a dict with no other state than its items, such as a `ModelOutput`."""
+    if not is_plain_dict(value):
+        return None
+    attributes = getattr(value, "__dict__", {})
+    if not all(map(is_, attributes.values(), map(partial(dict.get, value), attributes))):
+        return None
+    layout = {str} >= {*map(type, dict.keys(value))} and _layout(
+        [v for _, v in value.items()], tensors, {}
+    )
+    return (type(value), (*dict(value.items()),), (*attributes,), layout) if layout else None
+
+
 ONE_TENSOR = index_of({"output": Tensor()})[0]
 """The index of an output that is a bare tensor."""
+_ONE_ARGUMENT = index_arguments((Tensor(),), {})[0]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Call, owner_for
-from hookkit._backward.hooks import CallHooks, GradientHook
+from hookkit._backward.call import Call, Owner, owner_for
+from hookkit._backward.hooks import CallHooks, GradientHook, Kind
 from hookkit._backward.leaves import index_of
 from hookkit._errors import name_of
 from hookkit._signature import ON_GRAD, is_long_form
@@ -39,10 +39,9 @@ class _Subject:
         return self.hook(path, grad)
 
 
-def _open(name: str, hook: ValueHook, *kinds: Any) -> OpenCall:
+def _hooked(name: str, hook: ValueHook, kind: Kind) -> tuple[Owner, CallHooks]:
     subject = _Subject(name, hook)
-    hooks = CallHooks([GradientHook(subject, kind) for kind in kinds])
-    return OpenCall(Call(owner_for(subject, set()), hooks))
+    return owner_for(subject, set()), CallHooks([GradientHook(subject, kind)])
 
 
 @eager_unless_inlined
@@ -73,7 +72,9 @@ def watch_value(value: T, hook: ValueHook, name: str, *, made_since: int | None 
     """`on_grad`. Tensors with a node numbered from `made_since` up are hooked as they are."""
     if not is_grad_enabled():
         return value
-    call = _open(name, hook, "output")
+    call = OpenCall()
+    call.enter(*_hooked(name, hook, "output"), (), {})
+    call.call = Call(call.owner, call.hooks)
     if is_being_exported():
         call.call.owner.complain("are not part of a traced or exported program.")
         return value
@@ -91,7 +92,7 @@ def watch_arguments(run: Callable[[Kwargs], T], named: Kwargs, hook: ValueHook, 
     """`run(named)`. The hook sees that call's share of the gradient of each `kwargs.NAME`."""
     if not is_grad_enabled():
         return run(named)
-    call, views = _open(name, hook, "input"), dict(named)
-    call.enter((), views)
+    call, views = OpenCall(), dict(named)
+    call.enter(*_hooked(name, hook, "input"), (), views)
     result: T = call.leave(run(views))
     return result

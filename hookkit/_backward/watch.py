@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._adapters import ForwardAdapter, PreAdapter
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Call, Owner, owner_for
+from hookkit._backward.call import Owner, owner_for
 from hookkit._backward.hooks import CallHooks, GradientHook
 from hookkit._backward.nodes import node_of
 from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
@@ -78,6 +78,7 @@ class Watch(HookGroup[GradientHook]):
             or group_in(tables.forward, WATCH_ID) is not self
         ):
             entries = PreAdapter(self.enter, merges=False), ForwardAdapter(self.leave)
+            entries[0].is_ours = True
             tables.add(
                 WATCH_ID, *entries, pre_kwargs=True, forward_kwargs=True, forward_always=True
             )
@@ -120,9 +121,9 @@ class Watch(HookGroup[GradientHook]):
             owner = owner_for(module, self._complaints)
             self._owner = weakref.ref(owner)
         new_kwargs = _KwargsWithCall(kwargs)
-        new_kwargs.call = call = OpenCall(Call(owner, hooks))
+        new_kwargs.call = call = OpenCall()
         new_kwargs.watch = self
-        return call.enter(args, new_kwargs), new_kwargs
+        return call.enter(owner, hooks, args, new_kwargs), new_kwargs
 
     @eager_unless_inlined
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:

@@ -22,6 +22,8 @@ _GRADIENTS = "backward and grad hooks"
 # The names of the nodes that autograd makes for views and writes, and that hookkit adds.
 ALIAS: Final = "AliasBackward0"
 """Of `tensor[...]`."""
+RESHAPE: Final = "ViewBackward0"
+"""Of `tensor.view(shape)`, and of a `reshape` that copies nothing."""
 TRANSPOSE_IN_PLACE: Final = "TransposeBackward1"
 """Of `tensor.transpose_(0, 0)`."""
 RENEWED_VIEW: Final = "AsStridedBackward0"
@@ -78,6 +80,8 @@ def has_live_custom_write(cls: type = Function) -> bool:
 
 
 _OPERANDS = {"self", "other", "input", "weight", "bias", "mat1", "mat2", "indices"}
+_STATISTICS = {"result1", "result2", "running_mean", "running_var"}
+"""What normalizations save beside their operands. No gradient enters there."""
 
 
 @cache
@@ -85,7 +89,8 @@ def saves_no_result(cls: type) -> bool:
     """Whether this is one of torch's generated node classes, and saves only its operands."""
     is_generated = getattr(require("torch._C._functions", _GRADIENTS), cls.__name__, None) is cls
     saved = {name.removeprefix("_raw_saved_") for name in vars(cls) if "_raw_saved_" in name}
-    return is_generated and cls.__name__[:-1].endswith("Backward") and saved <= _OPERANDS
+    is_plain = is_generated and cls.__name__[:-1].endswith("Backward")
+    return is_plain and saved <= _OPERANDS | _STATISTICS
 
 
 def leaf_of(node: Node | None) -> Tensor | None:

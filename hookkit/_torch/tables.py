@@ -13,6 +13,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 from torch.autograd import profiler
+from torch.compiler import is_exporting
 from torch.nn import Module
 from torch.nn.modules import module as module_globals
 
@@ -65,7 +66,7 @@ def needs_torch_dispatch(state: dict[str, Any]) -> bool:
 
 def is_being_exported() -> bool:
     """Whether fx, `torch.export` or `jit.trace` is recording a program that outlives its hooks."""
-    return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or torch.compiler.is_exporting()
+    return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or is_exporting()
 
 
 def has_own_dispatch(cls: type[nn.Module]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -32,10 +32,12 @@ set_versions: Callable[[Sequence[Tensor], Sequence[int]], None] = function(
 """Hides an in-place operation that changed no data from the checks on saved tensors."""
 
 
+holders_of: Callable[[Tensor], int] = methodcaller("_use_count")
+"""Counts the tensor's Python object, each view of it, and each node that has saved it."""
+
+
 def is_held_by_others(tensor: Tensor) -> bool:
-    """Whether a view of this tensor exists, or a node has saved this very object."""
-    count: int = tensor._use_count()  # type: ignore[attr-defined]
-    return count > 1
+    return holders_of(tensor) > 1
 
 
 without_torch_function: Callable[[], Any] = function(
@@ -97,9 +99,9 @@ def is_fake(tensor: Tensor) -> bool:
 tensor_hooks_of: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
 
 
-def add_tensor_hook(tensor: Tensor, node: Node, hook: Callable[[Tensor], Tensor | None]) -> None:
-    """`tensor.register_hook`, leaving the tensor as it was: the hook belongs to `node` alone."""
+def add_tensor_hooks(tensor: Tensor, node: Node, hooks: dict[int, Any]) -> None:
+    """`tensor.register_hook`, leaving the tensor as it was. `node` reads `hooks` in each pass."""
     users_hooks = tensor._backward_hooks
-    tensor._backward_hooks = {0: hook}
+    tensor._backward_hooks = hooks
     node._register_hook_dict(tensor)
     tensor._backward_hooks = users_hooks

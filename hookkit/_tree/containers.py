@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from array import array
-from collections import UserString, deque
+from collections import OrderedDict, UserString, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -117,6 +117,16 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
         node = PYTREE_CLASSES[cls]
         return partial(_unflatten, node.unflatten_fn, node.flatten_fn(value)[1])
     return partial(_construct, cls, keys if isinstance(value, Mapping) else None)
+
+
+def is_plain_dict(value: object) -> bool:
+    """Whether this is a dict whose children are its items, and which has no slots."""
+    cls: Any = type(value)
+    if not isinstance(value, dict) or cls in _registered or isinstance(value, _OPAQUE):
+        return False
+    return cls.items in (dict.items, OrderedDict.items) and not (
+        state.slots_of(cls) or is_cache(value)
+    )
 
 
 def is_cache(value: object) -> bool:

@@ -40,7 +40,7 @@ def items_of(value: object) -> Pairs:
     return list(base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value)))
 
 
-def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in cls.__mro__
@@ -62,7 +62,7 @@ def attributes_of(value: object) -> Pairs:
     """The attributes in `value`'s `__dict__` and slots."""
     found = _instance_dict(value)
     pairs = [] if found is value else list(found.items())
-    for name, slot in _slots(type(value)).items():
+    for name, slot in slots_of(type(value)).items():
         with suppress(AttributeError):
             pairs.append((name, slot.__get__(value)))
     return pairs
@@ -78,7 +78,7 @@ def overwrite(value: object, items: Pairs, attributes: Pairs) -> None:
                 base.__setitem__(value, key, item)
             else:
                 base.append(value, item)
-    slots, found = _slots(type(value)), _instance_dict(value)
+    slots, found = slots_of(type(value)), _instance_dict(value)
     if found is not value:
         found.clear()
     for name, attribute in attributes:

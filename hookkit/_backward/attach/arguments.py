@@ -16,10 +16,11 @@ from torch import Tensor
 
 from hookkit._backward.call import Call
 from hookkit._backward.collect.gradients import ArgumentNodes, before_collect, before_release
+from hookkit._backward.collect.simple import at_only_release
 from hookkit._backward.inplace import kept_aliases
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.nodes import alias, needs_gradient, nodes_of
-from hookkit._torch.tensors import in_func_transform, version_of
+from hookkit._torch.tensors import add_tensor_hooks, in_func_transform, version_of
 
 
 def open_all(slots: Sequence[int], tensors: Sequence[Tensor]) -> list[Argument]:
@@ -44,16 +45,21 @@ def connect(
     This waits until `forward` has returned, since it may run a backward pass of its own.
     """
     nodes, written = [], []
-    is_alone = arguments[0].slot == arguments[-1].slot
+    is_alone = not arguments or arguments[0].slot == arguments[-1].slot
     for argument in arguments:
         slot = argument.slot
         nodes.append((slot, argument.collect, argument.release))
+        is_written = version_of(argument.view) != argument.version
         if kept_aliases.is_kept(argument):
-            kept_aliases.watch(argument.original, argument.inner, call, call.inputs.paths[slot])
-        if version_of(argument.view) != argument.version:
+            path = call.inputs.paths[slot]
+            region = kept_aliases.watch(argument.original, argument.inner, call, path)
+            argument.region = None if is_written else region
+        if is_written:
             written.append(argument)  # `written_arguments` hooks these
-            continue
-        if not is_alone:
+        elif is_alone:
+            hooks = {0: partial(at_only_release, call, slot)}
+            add_tensor_hooks(argument.outer_view, argument.release, hooks)
+        else:
             argument.collect.register_prehook(partial(before_collect, call, slot))
-        argument.release.register_prehook(partial(before_release, call, slot, is_alone))
+            argument.release.register_prehook(partial(before_release, call, slot, False))
     return nodes, written

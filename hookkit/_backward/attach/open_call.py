@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.attach import arguments, outputs
-from hookkit._backward.call import Call
+from hookkit._backward.attach import arguments, outputs, simple
+from hookkit._backward.call import Call, Owner
 from hookkit._backward.collect.gradients import ArgumentNodes
+from hookkit._backward.hooks import CallHooks
 from hookkit._backward.inplace import written_arguments
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.leaves import ONE_TENSOR, index_arguments, index_output
+from hookkit._backward.leaves import index_arguments, index_if_simple, index_output
 from hookkit._backward.nodes import node_of
 from hookkit._torch.engine import next_node_number
 from hookkit._torch.tensors import base_of, without_torch_function
@@ -27,6 +28,12 @@ from hookkit._types import Args, Kwargs
 class OpenCall:
     """The forward tensors of a call under way. Nothing in the graph holds it."""
 
+    owner: Owner
+    hooks: CallHooks
+    call: Call
+    """Grad hooks on a simple output need none, so for them it is made only in `leave`."""
+    is_simple = True
+    """Whether the argument list is."""
     start: int
     """The number of the first node that `forward` makes."""
     end: int
@@ -39,17 +46,23 @@ class OpenCall:
     """For each view in the output so far, its base and its `ViewDetour`."""
     write_back: Callable[[], object] | None = None
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-
-    def enter(self, args: Args, kwargs: Kwargs) -> Args:
+    def enter(self, owner: Owner, hooks: CallHooks, args: Args, kwargs: Kwargs) -> Args:
         """Give the positional arguments for `forward`, and change `kwargs` to the others."""
-        if self.call.hooks.on_inputs:
-            with without_torch_function():
-                args = self._with_views(args, kwargs)
+        self.owner, self.hooks = owner, hooks
+        if not hooks.on_inputs:
+            self.older = older = []
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if isinstance(value, Tensor):
+                    older.append(node_of(value))
         else:
-            values = (*args, *kwargs.values()) if kwargs else args
-            self.older = [node_of(value) for value in values if isinstance(value, Tensor)]
+            self.call = call = Call(owner, hooks)
+            if (index := index_if_simple(args, kwargs)) and (only := simple.open_argument(args[0])):
+                call.inputs, self.arguments = index, (only,)
+                args = only.inner, *args[1:]
+            else:
+                self.is_simple = False
+                with without_torch_function():
+                    args = self._with_views(args, kwargs)
         self.start = next_node_number()
         return args
 
@@ -76,20 +89,24 @@ class OpenCall:
     def leave(self, output: Any) -> Any:
         """Attach every hook of the call, and give the output for the caller."""
         self.end = next_node_number()
-        if type(output) is Tensor and not self.arguments:  # there is no subclass to keep out
-            return self._attach_to_tensor(output)
-        with without_torch_function():
-            if self.write_back is not None:
-                self.write_back()
-            if self.arguments:
+        if not self.is_simple:
+            with without_torch_function():
+                if self.write_back is not None:
+                    self.write_back()
                 self.nodes, self.written = arguments.connect(self.call, self.arguments)
-            if type(output) is Tensor and not self.written:
-                return self._attach_to_tensor(output)
+        elif self.arguments:
+            self.nodes, self.written = arguments.connect(self.call, self.arguments)
+        is_bare = type(output) is Tensor and not self.written
+        if is_bare and len(self.nodes) == 1:
+            self.call.is_one_to_one = True
+        if is_bare and simple.attach(self, output, "output"):
+            return output
+        if not self.hooks.on_inputs:
+            self.call = Call(self.owner, self.hooks)
+        if is_bare:
+            return outputs.attach(self, 0, output)
+        with without_torch_function():
             return self._attach_to_structure(output)
-
-    def _attach_to_tensor(self, output: Tensor) -> Tensor:
-        self.call.outputs = ONE_TENSOR
-        return outputs.attach(self, 0, output)
 
     def _attach_to_structure(self, output: Any) -> Any:
         hooks = self.call.hooks
@@ -100,6 +117,10 @@ class OpenCall:
 
     def attach_to_leaves(self, output: Any, tensors: list[Tensor]) -> Any:
         """`tensors` are the leaves of `output`, as `call.outputs` numbers them."""
+        is_lone = len(tensors) == 1 and type(tensors[0]) is Tensor and not self.written
+        self.call.is_one_to_one = is_lone and len(self.nodes) == 1
+        if is_lone and simple.attach(self, tensors[0], self.call.outputs.paths[0]):
+            return output
         given = {slot: tensors[slot] for slot in self.call.outputs.distinct}
         returned, renewed = given, set[int]()
         if self.written:
@@ -128,7 +149,9 @@ class OpenCall:
 
 
 def _replaced(values: Sequence[Any], views: dict[int, Tensor]) -> Args:
-    """`replace_leaves` where the only containers are tuples, at a fifth of the cost."""
-    return tuple(
-        [replace_leaves(v, views) if type(v) is tuple else views.get(id(v), v) for v in values]
-    )
+    """`replace_leaves`, for values whose only containers are tuples. Most hold no view."""
+    new: list[Any] = [*map(views.get, map(id, values), values)]
+    for at, value in enumerate(values):
+        if type(value) is tuple and (tuple in map(type, value) or views.keys() & map(id, value)):
+            new[at] = replace_leaves(value, views)
+    return tuple(new)

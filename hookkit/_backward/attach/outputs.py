@@ -14,13 +14,14 @@ none of its business. The caller gets a view in its place.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit._backward.collect.chain import has_chain
-from hookkit._backward.collect.gradients import before_output_node, run_grad_hooks
+from hookkit._backward.collect.running import run_grad_hooks
+from hookkit._backward.collect.simple import before_output_node
 from hookkit._backward.collect.totals import LATER, listen_to_total
 from hookkit._backward.inplace import kept_aliases, written_outputs
 from hookkit._backward.nodes import Layers, alias, can_rebase, needs_gradient, nodes_of, rebase
@@ -43,13 +44,15 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
     `is_new` is for an argument that `forward` wrote into, whatever its node says.
     """
     call = open_call.call
-    hooks, layers = call.hooks, nodes_of(tensor)
+    hooks, layers, region = call.hooks, nodes_of(tensor), None
     if not (is_new or _was_made_by(open_call, layers)):
         if not needs_gradient(tensor):
             return tensor
         if hooks.on_output or hooks.has_backward:
+            for argument in open_call.arguments:
+                region = argument.region if argument.inner is tensor else region
             original, tensor = tensor, alias(tensor)
-            kept_aliases.watch(original, tensor, call, call.outputs.paths[slot])
+            region = kept_aliases.watch(original, tensor, call, call.outputs.paths[slot], region)
             layers = nodes_of(tensor)
     elif hooks.has_backward and not _has_only_outside_uses(open_call, layers):
         tensor = _with_later_node(open_call, slot, tensor, layers, is_new)
@@ -58,16 +61,16 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
     for layer, node in layers:
         run_hooks = detour = None
         if hooks.on_output:
-            run_hooks = partial(run_grad_hooks, call, hooks.on_output, call.outputs.paths[slot])
+            path = call.outputs.paths[slot]
+            run_hooks = partial(run_grad_hooks, call.owner, hooks.on_output, path)
         if base_of(layer) is not None:  # a later write would lead its gradient around `node`
-            detour = written_outputs.prepare(open_call, slot, tensor, layer, node, run_hooks)
+            detour = written_outputs.prepare(open_call, slot, layer, node, region, run_hooks)
         if run_hooks is not None:
-            listener = run_hooks if detour is None else partial(detour.unless_taken, run_hooks)
-            listen_to_total(layer, node, listener)
+            listen_to_total(layer, node, run_hooks if detour is None else detour.at_view)
         if hooks.has_backward:
             # Unlike a tensor hook, this is skipped by a pass that stops at the output.
-            nodes, output = open_call.nodes, layer.output_nr
-            node.register_prehook(partial(before_output_node, call, slot, nodes, detour, output))
+            place = open_call.nodes, layer.output_nr, None, detour
+            node.register_prehook(partial(before_output_node, call, slot, *place))
     return tensor
 
 
@@ -84,22 +87,36 @@ def _was_made_by(open_call: OpenCall, layers: Layers) -> bool:
 
 
 def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
-    """Whether nothing but the caller's uses can ever reach these nodes.
-
-    That takes the call's last node, and one that keeps no result: a second-order gradient enters
-    at a saved result, and is from inside. A view's node keeps none, and nor does one of ours.
-    """
+    """Whether nothing but the caller's uses can ever reach these nodes."""
     for layer, node in layers:
         # A view is renewed just after the node that uses it, so being last proves nothing there.
         after = node_number(node) + 1 - open_call.end
-        if after < 0 or (after == 0 and node.name() == RENEWED_VIEW) or tensor_hooks_of(layer):
+        if after < 0 or (after == 0 and node.name() == RENEWED_VIEW):
             return False
-        keeps_none = base_of(layer) is not None or saves_no_result(type(node))
-        if not keeps_none and LATER not in metadata_of(node):
-            return False
-        if has_chain(node, layer.output_nr):  # the grad hooks of calls inside, which come later
+        if not keeps_inside_uses_out(layer, node):
             return False
     return True
+
+
+def keeps_inside_uses_out(tensor: Tensor, node: Node) -> bool:
+    """For a node that nothing in the call has used: whether its gradient is all from outside.
+
+    Hooks from inside the call may edit it, and a second-order pass enters at a saved result.
+    A view's node saves none, and nor does one of ours.
+    """
+    if not (
+        saves_no_result(type(node)) or base_of(tensor) is not None or LATER in metadata_of(node)
+    ):
+        return False
+    return not (tensor_hooks_of(tensor) or has_chain(node, tensor.output_nr))
+
+
+def add_later_node(tensor: Tensor, *, is_unused: bool) -> Node:
+    """`is_unused` says that no operation can have used the tensor's present node."""
+    rebase(tensor)
+    node: Any = tensor.grad_fn
+    metadata_of(node)[LATER] = not is_unused
+    return node  # type: ignore[no-any-return]
 
 
 def _with_later_node(
@@ -108,8 +125,7 @@ def _with_later_node(
     """The tensor itself if it can have one, so that whoever kept it in the call sees no other."""
     is_unused = bool(layers) and node_number(layers[0][1]) + 1 == next_node_number()
     if can_rebase(tensor) and (is_new or is_unused or not is_held_by_others(tensor)):
-        rebase(tensor)
-        metadata_of(tensor.grad_fn)[LATER] = not is_unused  # type: ignore[arg-type]
+        add_later_node(tensor, is_unused=is_unused)
         return tensor
     written_outputs.note_second_name(open_call, layers)
     view = alias(tensor)

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookkit._backward.call import now
 from hookkit._torch.dynamo import always_eager
-from hookkit._torch.tensors import add_tensor_hook
+from hookkit._torch.tensors import add_tensor_hooks, version_of
 
 Listener = Callable[[Tensor], Tensor | None]
 Timed = tuple[int, Listener]
@@ -32,26 +33,53 @@ class HookChain(list[Timed]):
     for_this_pass: Callable[[], Sequence[Timed]] | None = None
     """Gives further listeners, whose place each pass decides."""
 
+    after_write: list[Timed]
+    """Further listeners, which are needed only once `witness` has left `version`."""
+    witness: Tensor | None = None
+    version: int
+
     @always_eager  # compiled autograd traces hooks
     def __call__(self, grad: Tensor | None) -> Tensor | None:
+        listeners: list[Timed] = self
+        if self.witness is not None and version_of(self.witness) != self.version:
+            listeners = [*listeners, *self.after_write]
         if grad is None:  # a node that ran without being given a gradient
             return None
-        listeners = self if self.for_this_pass is None else [*self, *self.for_this_pass()]
-        if len(listeners) > 1:
-            listeners = sorted(listeners, key=_moment, reverse=True)
-        for _, listener in listeners:
+        if self.for_this_pass is not None:
+            listeners = [*listeners, *self.for_this_pass()]
+        if not listeners:
+            return None
+        for _, listener in sorted(listeners, key=_moment, reverse=True):
             if (edited := listener(grad)) is not None:
                 grad = edited
         return grad
 
 
+# A node's metadata holds, under each output's number, the dict of tensor hooks that torch reads for
+# us. That has one item: a listener under its moment, until a second one makes it a chain.
+
+
+def listen(tensor: Tensor, node: Any, listener: Listener) -> None:
+    """`listener` may become a tensor hook itself, so it must take `None` and be `always_eager`."""
+    metadata, output = node.metadata, tensor.output_nr
+    if (key := ("hookkit.chain", output)) in metadata:
+        chain_at(node, output).append((now(), listener))
+    else:
+        metadata[key] = hooks = {now(): listener}
+        add_tensor_hooks(tensor, node, hooks)
+
+
 def chain_at(node: Any, output: int, tensor: Tensor | None = None) -> HookChain:
     """The listeners to one output of a node. `tensor` is that output, if it is at hand."""
     metadata = node.metadata
-    chain: HookChain | None = metadata.get(key := ("hookkit.chain", output))
-    if chain is None:
-        chain = metadata[key] = HookChain()
-        add_tensor_hook(_stand_in(output) if tensor is None else tensor, node, chain)
+    hooks = metadata.get(key := ("hookkit.chain", output))
+    if hooks is None:
+        metadata[key] = hooks = {0: (chain := HookChain())}
+        add_tensor_hooks(_stand_in(output) if tensor is None else tensor, node, hooks)
+        return chain
+    [(moment, chain)] = hooks.items()
+    if type(chain) is not HookChain:
+        hooks[moment] = chain = HookChain([(moment, chain)])
     return chain
 
 

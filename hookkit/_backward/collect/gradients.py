@@ -1,28 +1,28 @@
-"""Gathering the gradients of one call in one pass, and running its hooks."""
+"""Gathering the gradients of one call in one pass, until its hooks can run."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from functools import partial
+from operator import methodcaller
 from threading import get_ident
-from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call, public_path
-from hookkit._backward.collect import edits, workers
+from hookkit._backward.call import Call
+from hookkit._backward.collect import workers
 from hookkit._backward.collect.passes import Pass, current_pass
-from hookkit._backward.hooks import GradientHook
+from hookkit._backward.collect.running import apply_changes, run_backward_hooks, run_on_share
 from hookkit._backward.nodes import Grads
-from hookkit._errors import note_hook, warn
+from hookkit._errors import warn
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import will_run
-from hookkit._tree.walk import fill
-from hookkit._types import AnyHook
 
 ArgumentNodes = tuple[int, Node, Node]
 """An argument's slot, and the two nodes that its gradient passes: `collect`, then `release`."""
+
+_is_taken = methodcaller("is_taken")
 
 
 class CallGradients:
@@ -89,13 +89,12 @@ class CallGradients:
         call = self.call
         if not call.hooks.has_backward:
             if slot in self.shares:
-                self._run_grad_hooks(call.hooks.on_inputs, slot)
+                hooks = call.hooks.on_inputs
+                changes = run_on_share(call, hooks, slot, self.shares[slot])
+                apply_changes(call, hooks[0].function, changes, self.shares, self.released)
         elif not self.done and not self.awaited and (not call.passed_through or self.is_complete()):
             running.unfinished.pop(call.moment, None)
-            if running.unfinished:
-                self._finish_calls_inside(running)
-            if running.has_workers and call.hooks.wants_advice and slot in self.shares:
-                workers.check_weights_elsewhere(running, call, self.shares[slot].device)
+            before_hooks(call, running, self.shares.get(slot))
             self()
         if isinstance(self.released, set):
             self.released.add(slot)
@@ -105,79 +104,37 @@ class CallGradients:
 
     def is_found_elsewhere(self, slot: int) -> bool:
         """Whether a write leads this argument's share around its nodes, to its base."""
-        return any(detour.is_taken() for detour in self.call.passed_through.get(slot, ()))
+        return any(map(_is_taken, self.call.passed_through.get(slot, ())))
 
     def is_complete(self) -> bool:
-        missing = (slot for slot in self.call.passed_through if slot not in self.shares)
+        missing = self.call.passed_through.keys() - self.shares.keys()
         return not self.awaited and not any(map(self.is_found_elsewhere, missing))
 
-    def _finish_calls_inside(self, running: Pass) -> None:
-        """Later calls whose arguments get no gradient have no release, but must come first."""
-        unfinished, own = running.unfinished, self.call
-        if max(unfinished, default=0) < own.moment:
-            return
-        for moment in sorted([m for m in [*unfinished] if m > own.moment], reverse=True):
-            other = unfinished.get(moment)
-            if isinstance(other, CallGradients) and other._waits_for_nothing(own.thread):
-                unfinished.pop(moment, _nothing)()
-
-    def _waits_for_nothing(self, thread: int) -> bool:
+    def waits_for_nothing(self, thread: int) -> bool:
         has_release = any(will_run(release) for _, _, release in self.nodes)
         return self.call.thread == thread and self.is_complete() and not has_release
 
     def __call__(self) -> None:
-        """Run the backward hooks, and the grad hooks on the arguments among them."""
+        """Run the backward hooks."""
         self.done = True
         if self.outputs or self.shares:
-            for hook in self.call.hooks.on_inputs:
-                if hook.kind == "input":
-                    for slot in sorted(self.shares):
-                        self._run_grad_hooks((hook,), slot)
-                elif (function := hook.function) is not None:
-                    self._run_backward_hook(function, hook.kind == "long")
+            run_backward_hooks(
+                self.call, self.shares, self.outputs, self.released, self.is_second_order
+            )
         self.outputs.clear()
 
-    def _run_grad_hooks(self, hooks: Sequence[GradientHook], slot: int) -> None:
-        call = self.call
-        path = public_path(call.owner(), call.inputs.paths[slot])
-        edited = run_grad_hooks(call, hooks, path, self.shares[slot])
-        if edited is not None:
-            self._replace(hooks[0].function, slot, edited)
 
-    def _run_backward_hook(self, function: AnyHook, long: bool) -> None:
-        call = self.call
-        module, inputs, outputs = call.owner(), call.inputs, call.outputs
-        grads = [*map(self.shares.get, inputs.slots)]
-        args, kwargs = inputs.outlines
-        grad_output = fill(outputs.outlines[0], [*map(self.outputs.get, outputs.slots)])
-        try:
-            if long:
-                result = function(module, fill(args, grads), fill(kwargs, grads), grad_output)
-            elif self.is_second_order and not self.outputs:
-                return  # as in torch, whose hooks count on having a `grad_output`
-            else:
-                as_tuple = grad_output if isinstance(grad_output, tuple) else (grad_output,)
-                result = function(module, fill(args, grads), as_tuple)
-        except Exception as error:
-            note_hook(error, function, module)
-            raise
-        if result is not None:
-            with edits.blamed_on(function, call):
-                changes = edits.changes_by_slot(result, inputs, grads, long=long)
-            for slot, grad in changes.items():
-                self._replace(function, slot, grad)
-
-    def _replace(self, function: AnyHook | None, slot: int, grad: Tensor) -> None:
-        if slot in self.released:
-            with edits.blamed_on(function, self.call):
-                raise edits.BadEditError(
-                    self.call.inputs.paths[slot],
-                    "a new gradient, but the old one had to move on before the call's other "
-                    "gradients were known (after an in-place write, or across devices or threads). "
-                    "Edit it with register_grad_hook(inputs=True), on a module with no backward "
-                    "hook",
-                )
-        self.shares[slot] = grad
+def before_hooks(call: Call, running: Pass, share: Tensor | None) -> None:
+    """At the release where a call's backward hooks are about to run."""
+    unfinished = running.unfinished
+    if unfinished and max(unfinished, default=0) > call.moment:
+        # Later calls whose arguments get no gradient have no release, but must come first.
+        for moment in sorted([m for m in [*unfinished] if m > call.moment], reverse=True):
+            other = unfinished.get(moment)
+            if isinstance(other, CallGradients) and other.waits_for_nothing(call.thread):
+                unfinished.pop(moment, _nothing)()
+    if running.has_workers and share is not None and call.hooks.wants_advice:
+        workers.check_weights_elsewhere(running, call, share.device)
 
 
 def gradients_of(call: Call, running: Pass) -> CallGradients:
@@ -191,27 +148,9 @@ def gradients_of(call: Call, running: Pass) -> CallGradients:
         if call.has_nodes_from_worker:
             workers.postpone_releases(running)
         if is_grad_enabled():
-            call.has_second_order_graph = True
+            call.has_second_order_graph, call.is_one_to_one = True, False
             call.has_nodes_from_worker |= running.has_workers and get_ident() != call.thread
     return gradients
-
-
-def run_grad_hooks(
-    call: Call, hooks: Sequence[GradientHook], path: str, given: Tensor
-) -> Tensor | None:
-    """Pass one gradient through some grad hooks. `None` if they leave it as it is."""
-    grad = given
-    for hook in hooks:
-        if (function := hook.function) is not None:
-            try:
-                result = function(call.owner(), path, grad)
-            except Exception as error:
-                note_hook(error, function, call.owner())
-                raise
-            if result is not None:
-                with edits.blamed_on(function, call):
-                    grad = edits.checked_gradient(path, grad, result)
-    return None if grad is given else grad
 
 
 # --- The hooks that `attach` puts on a call's nodes, which compiled autograd must not trace ---
@@ -219,15 +158,6 @@ def run_grad_hooks(
 
 def on_output(call: Call, slot: int, nodes: Sequence[ArgumentNodes], grad: Tensor | None) -> None:
     if grad is not None:
-        gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
-
-
-@always_eager
-def before_output_node(
-    call: Call, slot: int, nodes: Sequence[ArgumentNodes], detour: Any, output: int, grads: Grads
-) -> None:
-    grad = grads[output]
-    if grad is not None and (detour is None or not detour.is_taken()):
         gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit._backward.nodes import TAG, walk
@@ -53,11 +54,12 @@ class Pass:
     ends or fails, and no later pass can find stale gradients.
     """
 
-    def __init__(self) -> None:
-        self.has_workers = has_worker_threads()
-        self.notes: dict[object, Any] = {}
-        self.unfinished: dict[int, Callable[[], None]] = {}
-        """What remains to be done at the end, latest first. A call's key is its moment."""
+    has_workers: bool
+    notes: dict[object, Any]
+    waiting: dict[object, Tensor]
+    """By simple call, the gradient of its output, until its release."""
+    unfinished: dict[int, Callable[[], None]]
+    """What remains to be done at the end, latest first. A call's key is its moment."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -65,7 +67,7 @@ class Pass:
         return Graph()
 
     @always_eager
-    def __call__(self) -> None:
+    def finish(self) -> None:
         while self.unfinished:
             for moment in sorted(self.unfinished, reverse=True):
                 if (finish := self.unfinished.pop(moment, None)) is not None:
@@ -79,7 +81,7 @@ class Pass:
 class _CompiledPass(Pass):
     """Compiled autograd drops its callbacks, so being freed is the only sign of the end."""
 
-    __del__ = Pass.__call__
+    __del__ = Pass.finish
 
 
 _running: dict[int, weakref.ref[Pass]] = {}
@@ -88,15 +90,17 @@ _MOST_KEPT = 8
 
 @always_eager  # compiled autograd traces hooks
 def current_pass() -> Pass:
-    reference = _running.get(backward_pass_id()) or _begin()
+    if (reference := _running.get(pass_id := backward_pass_id())) is None:
+        if len(_running) > _MOST_KEPT:
+            _forget_ended()
+        new = _CompiledPass() if in_compiled_autograd() else Pass()
+        new.notes, new.waiting, new.unfinished, new.has_workers = {}, {}, {}, has_worker_threads()
+        after_backward_pass(new.finish)
+        reference = _running.setdefault(pass_id, weakref.ref(new))  # devices may race
     return reference()  # type: ignore[return-value]
 
 
-def _begin() -> weakref.ref[Pass]:
-    if len(_running) > _MOST_KEPT:
-        for key, reference in [*_running.items()]:
-            if reference() is None:
-                _running.pop(key, None)
-    new = _CompiledPass() if in_compiled_autograd() else Pass()
-    after_backward_pass(new)
-    return _running.setdefault(backward_pass_id(), weakref.ref(new))  # devices may race
+def _forget_ended() -> None:
+    for key, reference in [*_running.items()]:
+        if reference() is None:
+            _running.pop(key, None)

@@ -19,7 +19,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import Node
 
 from hookkit._backward.call import now
-from hookkit._backward.collect.chain import Listener, Timed, chain_at
+from hookkit._backward.collect.chain import Listener, Timed, chain_at, listen
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.nodes import tag_of
 from hookkit._torch.engine import metadata_of, will_run
@@ -101,7 +101,7 @@ def listen_to_total(tensor: Tensor, node: Any, listener: Listener) -> None:
         totals, level = _level_of(node, tensor.output_nr)
         totals.listeners.append((level, (now(), listener)))
     else:
-        chain_at(node, tensor.output_nr, tensor).append((now(), listener))
+        listen(tensor, node, listener)
 
 
 def has_total(node: Node, output: int) -> bool:

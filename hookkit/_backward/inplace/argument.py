@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from hookkit._backward.inplace.region import Region
 from hookkit._torch.tensors import base_of, version_of
 
 
@@ -19,7 +20,7 @@ class Argument:
 
     __slots__ = (
         *("slot", "original", "outer", "inner", "outer_view", "view", "collect", "release"),
-        *("version", "base", "base_node", "base_output"),
+        *("version", "base", "base_node", "base_output", "region"),
     )
 
     def __init__(
@@ -35,6 +36,8 @@ class Argument:
         owner = view if base is None else base
         self.base_node: Node | None = owner.grad_fn
         self.base_output: int = owner.output_nr
+        self.region: Region | None = None
+        """That of `inner`, if it has been read and `forward` wrote nothing."""
 
     def was_written(self) -> bool:
         return version_of(self.view) != self.version

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hookkit._torch.tensors import in_func_transform, unwrapped
+from hookkit._backward.collect.chain import HookChain, chain_at
+from hookkit._torch.tensors import in_func_transform, unwrapped, version_of
 
 _empty: dict[torch.device, Tensor] = {}
 
@@ -24,3 +25,13 @@ def witness_of(tensor: Tensor) -> Tensor:
             _empty[device] = witness.new_empty(0)
         witness.data = _empty[device]
     return witness
+
+
+def chain_with_witness(base: Tensor) -> HookChain:
+    """The listeners at the node of `base`, ready for those that wait for a write."""
+    chain = chain_at(base.grad_fn, base.output_nr, base)
+    if chain.witness is None:
+        witness = witness_of(base)
+        chain.after_write, chain.version = [], version_of(witness)
+        chain.witness = witness
+    return chain

@@ -22,8 +22,8 @@ from hookkit._backward.collect.chain import chain_at
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.counter import witness_of
-from hookkit._backward.inplace.region import Layout
+from hookkit._backward.inplace.counter import chain_with_witness, witness_of
+from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import first_inputs, nodes_of
 from hookkit._errors import describe, warn
 from hookkit._torch.checkpoints import allow_second_unpack
@@ -49,8 +49,13 @@ def is_kept(argument: Argument) -> bool:
     return others > 1 and (others > 2 or not is_held_by_others(argument.inner))
 
 
-def watch(original: Tensor, alias: Tensor, call: Call, path: str) -> None:
-    """`alias` stands for `original`, at `path` of a call, and outlives that call."""
+def watch(
+    original: Tensor, alias: Tensor, call: Call, path: str, region: Region | None = None
+) -> Region | None:
+    """`alias` stands for `original`, at `path` of a call, and outlives that call.
+
+    Its `region` is slow to read, so it is handed on from one who needs it to the next.
+    """
     allow_second_unpack()
     base = base_of(alias)
     if base is None:
@@ -59,10 +64,12 @@ def watch(original: Tensor, alias: Tensor, call: Call, path: str) -> None:
             for layer, node in nodes_of(alias):
                 chain_at(node, layer.output_nr, layer).append((now(), check))
     elif base.grad_fn is not None and not in_func_transform():  # a leaf keeps its shape
-        shapes = _ShapeCheck(alias, _on_freed)
-        shapes.begin(original, alias, base, call, path)
+        region, shapes = region or Region.of(alias, base), _ShapeCheck(alias, _on_freed)
+        shapes.begin(original, base, region, call, path)
         _live[id(shapes)] = shapes
-        chain_at(base.grad_fn, base.output_nr, base).append((now(), shapes.on_gradient))
+        chain_with_witness(base).after_write.append((now(), shapes.on_gradient))
+        return region
+    return None
 
 
 class _WriteCheck:
@@ -84,21 +91,11 @@ class _WriteCheck:
 class _ShapeCheck(weakref.ref[Any]):
     """A weak reference to our view."""
 
-    __slots__ = (
-        "_base",
-        "_base_layout",
-        "_layout",
-        "_module",
-        "_number",
-        "_original",
-        "_version",
-        "path",
-    )
+    __slots__ = ("_base", "_module", "_number", "_original", "_region", "_version", "path")
 
-    def begin(self, original: Tensor, alias: Tensor, base: Any, call: Call, path: str) -> None:
+    def begin(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
         self._original, self._base = weakref.ref(original), weakref.ref(base)
-        self._layout, self._version = Layout.of(alias), version_of(alias)
-        self._base_layout = self._layout if base is original else Layout.of(base)
+        self._region, self._version = region, version_of(base)
         self._number = node_number(base.grad_fn)
         # Not the call: it holds its module, which may hold the view, and `_live` holds this.
         self._module = weakref.ref(call.owner())
@@ -119,8 +116,8 @@ class _ShapeCheck(weakref.ref[Any]):
             is_apart = layouts[0] != layouts[1]
         else:
             is_apart = (
-                any(layout != self._layout for layout in layouts)
-                or Layout.of(base) != self._base_layout
+                any(layout != self._region.view for layout in layouts)
+                or Layout.of(base) != self._region.base
                 or self._has_write_without_node(base)
             )
         if is_apart:

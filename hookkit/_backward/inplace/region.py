@@ -44,6 +44,10 @@ class Region(NamedTuple):
     view: Layout
     base: Layout
 
+    @staticmethod
+    def of(view: Tensor, base: Tensor) -> Region:
+        return tuple.__new__(Region, (Layout.of(view), Layout.of(base)))
+
     def is_separable(self) -> bool:
         """Whether each element of the view is exactly one element of the base."""
         return self.view.kind == self.base.kind and not self.view.repeats_elements()

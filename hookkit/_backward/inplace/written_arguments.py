@@ -68,9 +68,7 @@ def follow(
     allow_second_unpack()
     tops = [*{argument.slot: argument for argument in reversed(written)}.values()]
     _warn_of_shared_memory(call, tops)
-    regions = [
-        a.base is not None and Region(Layout.of(a.outer_view), Layout.of(a.base)) for a in written
-    ]
+    regions = [a.base is not None and Region.of(a.outer_view, a.base) for a in written]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
     returned = {id(tensor) for tensor in outputs.values()}
     reshaped = [each for each in tops if _carry_back(each, is_returned=id(each.inner) in returned)]

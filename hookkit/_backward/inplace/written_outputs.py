@@ -27,16 +27,17 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit._backward.call import Call, now
-from hookkit._backward.collect.chain import Listener, chain_at
+from hookkit._backward.collect.chain import Listener, Timed
 from hookkit._backward.collect.gradients import ArgumentNodes, gradients_of, on_output
 from hookkit._backward.collect.passes import Edge, Graph, current_pass
 from hookkit._backward.collect.totals import LATER, has_total, listen_to_total
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.counter import witness_of
+from hookkit._backward.inplace.counter import chain_with_witness, witness_of
 from hookkit._backward.inplace.kept_aliases import REMEDY
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import Layers, can_view, first_inputs, tag_of
 from hookkit._errors import HookError, describe, warn
+from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import (
     ALIAS,
     COMPILED_GRAPH,
@@ -79,38 +80,41 @@ def node_of_value(view: Tensor, node: Node) -> Node | None:
 def prepare(
     leaving: Leaving,
     slot: int,
-    tensor: Tensor,
     view: Tensor,
     node: Node,
+    region: Region | None,
     run_hooks: Listener | None,
 ) -> ViewDetour | None:
-    """Listen at the base of `view`, a layer of `tensor`. `run_hooks` runs the call's grad hooks."""
-    call, base = leaving.call, base_of(view)
-    if (
-        base is None
-        or not can_view(view)
-        or not (run_hooks or leaving.nodes or call.hooks.has_backward)
-    ):
-        return None
+    """Listen at the base of `view`. `run_hooks` runs the call's grad hooks."""
+    call = leaving.call
+    base: Any = base_of(view)
+    if region is None:
+        if not (can_view(view) and (run_hooks or leaving.nodes or call.hooks.has_backward)):
+            return None
+        region = Region.of(view, base)
     base_node = base.grad_fn
     if base_node is None:  # a hook on a leaf would outlive the graph
-        return LeafViewDetour(leaving, slot, tensor, view, node, base, [*first_inputs(node)][-1])
-    detour = ViewDetour(leaving, slot, tensor, view, node, base, base_node)
-    leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
+        ends = node, [*first_inputs(node)][-1]
+        return LeafViewDetour(leaving, slot, view, region, witness_of(view), *ends, run_hooks)
+    chain = chain_with_witness(base)
+    detour = ViewDetour(leaving, slot, view, region, chain.witness, node, base_node, run_hooks)
+    if len(call.outputs.distinct) > 1:
+        leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
+    listeners = chain.after_write
     if detour.first_version and _is_written_argument(leaving, node, base_node):
-        detour.has_any_name = True
-    chain = chain_at(base_node, base.output_nr, base)
-    is_new = node_number(base_node) >= leaving.start
-    if call.hooks.has_backward:
-        # An older base lies below the arguments' nodes, so its hook must not hold them.
-        arrive = partial(on_output, call, slot, leaving.nodes if is_new else ())
-        chain.append((now(), partial(detour.at_base, arrive)))
+        detour.has_any_name, listeners = True, chain
+    if leaving.nodes or call.hooks.has_backward:
+        is_new = node_number(base_node) >= leaving.start
+        if call.hooks.has_backward:
+            # An older base lies below the arguments' nodes, so its hook must not hold them.
+            arrive = partial(on_output, call, slot, leaving.nodes if is_new else ())
+            listeners.append((now(), partial(detour.at_base, arrive)))
+        if not is_new:
+            _follow_argument(leaving, view, node, detour, listeners)
     if run_hooks is not None and detour.has_any_name:
         listen_to_total(base, base_node, partial(detour.at_base, run_hooks))
     elif run_hooks is not None:
-        chain.append((now(), partial(detour.at_base, run_hooks)))
-    if leaving.arguments and not is_new:
-        _follow_argument(leaving, node, base, detour)
+        listeners.append((now(), partial(detour.at_base, run_hooks)))
     return detour
 
 
@@ -139,19 +143,23 @@ def note_second_name(leaving: Leaving, layers: Layers) -> None:
             detour.base_has_alias |= base is layer
 
 
-def _follow_argument(leaving: Leaving, node: Node, base: Tensor, detour: ViewDetour) -> None:
+def _follow_argument(
+    leaving: Leaving, view: Tensor, node: Node, detour: ViewDetour, at_base: list[Timed]
+) -> None:
     """A write into a returned view of an argument leads around the argument's nodes as well."""
-    first_old = next((n for n in first_inputs(node) if node_number(n) < leaving.start), None)
-    argument = next((each for each in leaving.arguments if each.collect is first_old), None)
-    if argument is not None and argument.base is base and not argument.was_written():
-        call, slot = leaving.call, argument.slot
-        call.passed_through = {
-            **call.passed_through,
-            slot: [*call.passed_through.get(slot, ()), detour],
-        }
-        region = Region(Layout.of(argument.view), detour.region.base)
-        listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
-        chain_at(base.grad_fn, base.output_nr, base).append((call.moment, listener))
+    first_old: Any = node
+    while first_old is not None and node_number(first_old) >= leaving.start:
+        first_old = first_old.next_functions[0][0] if first_old.next_functions else None
+    for argument in leaving.arguments:
+        if argument.collect is first_old:
+            if argument.base is base_of(view) and not argument.was_written():
+                call, slot = leaving.call, argument.slot
+                others = call.passed_through.get(slot, ())
+                call.passed_through = {**call.passed_through, slot: [*others, detour]}
+                region = argument.region or Region(Layout.of(argument.view), detour.region.base)
+                listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
+                at_base.append((call.moment, listener))
+            return
 
 
 def _share_at_base(call: Call, slot: int, argument: Region, grad: Tensor) -> Tensor | None:
@@ -216,20 +224,20 @@ class ViewDetour:
         self,
         leaving: Leaving,
         slot: int,
-        tensor: Tensor,
         view: Tensor,
+        region: Region,
+        witness: Any,
         node: Node,
-        base: Tensor,
         base_node: Node,
+        run_hooks: Listener | None,
     ) -> None:
         self._owner, self._path = leaving.call.owner, leaving.call.outputs.paths[slot]
         self._call_start, self._returned = leaving.start, next_node_number()
-        self.region = tuple.__new__(Region, (Layout.of(view), Layout.of(base)))
-        self._witness = witness_of(tensor)
-        self.first_version = version_of(self._witness)
+        self.region, self._run_hooks = region, run_hooks
+        self._witness, self.first_version = witness, version_of(witness)
         self._is_plain = type(view) is Tensor or not has_own_kernels(view)
         self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
-        self._base_output = base.output_nr
+        self._base_output = base_of(view).output_nr  # type: ignore[union-attr]
 
     def is_taken(self) -> bool:
         """Whether, in this pass, the gradient is to be found at the base."""
@@ -237,9 +245,10 @@ class ViewDetour:
             return False
         return self._route() is not Route.DIRECT
 
-    def unless_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
-        """At the view's node."""
-        return None if self.is_taken() else listener(grad)
+    @always_eager
+    def at_view(self, grad: Tensor | None) -> Tensor | None:
+        """Runs the grad hooks at the view's node."""
+        return None if grad is None or self.is_taken() else self._run_hooks(grad)  # type: ignore[misc]
 
     def if_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
         """At the base's node."""
@@ -248,9 +257,10 @@ class ViewDetour:
             raise HookError(f"{self._name()} {flaw}, and cannot edit it. {REMEDY}")
         return edited
 
-    def at_base(self, listener: Listener, grad: Tensor) -> Tensor | None:
+    @always_eager
+    def at_base(self, listener: Listener, grad: Tensor | None) -> Tensor | None:
         """The same for a listener to the view's own gradient."""
-        return self.if_taken(partial(self._on_part, listener), grad) if self.is_taken() else None
+        return None if grad is None else self.if_taken(partial(self._on_part, listener), grad)
 
     def _on_part(self, listener: Listener, grad: Tensor) -> Tensor | None:
         edited = listener(self.region.take(grad))
@@ -349,11 +359,9 @@ class ViewDetour:
 class LeafViewDetour(ViewDetour):
     """For a view of a leaf, such as a weight. Only `no_grad` code can write into one."""
 
-    def __init__(
-        self, leaving: Leaving, slot: int, tensor: Tensor, view: Tensor, *rest: Any
-    ) -> None:
+    def __init__(self, leaving: Leaving, slot: int, view: Tensor, *rest: Any) -> None:
         self._view = weakref.ref(view)
-        super().__init__(leaving, slot, tensor, view, *rest)
+        super().__init__(leaving, slot, view, *rest)
 
     def __del__(self) -> None:
         # We live as long as the view's node. A view that outlives it has been given a new one.

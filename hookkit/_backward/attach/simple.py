@@ -1,0 +1,71 @@
+"""The commonest calls, with the searches left out that they cannot need.
+
+A simple argument list has one tensor, in first place. A simple output has one tensor, which the
+call's last operation made. Both are of the class `Tensor` itself. For anything else these functions
+change nothing and say so, and `arguments` and `outputs` do the work.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from hookkit._backward.attach.outputs import add_later_node, keeps_inside_uses_out
+from hookkit._backward.collect.running import run_grad_hooks
+from hookkit._backward.collect.simple import before_output_node
+from hookkit._backward.collect.totals import listen_to_total
+from hookkit._backward.inplace import reshapes
+from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.nodes import can_rebase, can_view, node_of
+from hookkit._torch.engine import node_number
+from hookkit._torch.tensors import base_of, in_func_transform
+
+if TYPE_CHECKING:
+    from hookkit._backward.attach.open_call import OpenCall
+
+
+def open_argument(tensor: Tensor) -> Argument | None:
+    if not tensor.requires_grad or in_func_transform() or not can_view(tensor):
+        return None
+    if base_of(tensor) is not None and node_of(tensor) is None:
+        return None
+    outer = tensor[...]
+    inner = outer[...]
+    inner.__dict__ = tensor.__dict__
+    return Argument(0, tensor, outer, inner, outer, inner)
+
+
+def attach(open_call: OpenCall, tensor: Tensor, path: str) -> bool:
+    """Attach the call's hooks to its output, which the caller gets as it is."""
+    node, start = node_of(tensor), open_call.start
+    if node is None or not start <= node_number(node) == open_call.end - 1:
+        return False
+    if node in open_call.older or in_func_transform():
+        return False
+    base = None
+    if base_of(tensor) is not None and (base := reshapes.hidden_base(tensor, node, start)) is None:
+        return False
+
+    hooks = open_call.hooks
+    if hooks.has_backward:
+        if base is not None:
+            below: Any = base.grad_fn
+            if not (keeps_inside_uses_out(tensor, node) and keeps_inside_uses_out(base, below)):
+                return False
+            place, output, shape = below, base.output_nr, tensor.shape
+        else:
+            if not keeps_inside_uses_out(tensor, node):
+                if not can_rebase(tensor):
+                    return False
+                node = add_later_node(tensor, is_unused=True)
+            place, output, shape = node, tensor.output_nr, None
+        call, nodes = open_call.call, open_call.nodes
+        place.register_prehook(partial(before_output_node, call, 0, nodes, output, shape, None))
+    if on_output := hooks.on_output:
+        if base is None:
+            listen_to_total(tensor, node, partial(run_grad_hooks, open_call.owner, on_output, path))
+        else:
+            reshapes.add_grad_hooks(tensor, node, base, (open_call.owner, on_output, path))
+    return True

@@ -1,0 +1,98 @@
+"""Running a call's hooks on the gradients that were gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from torch import Tensor
+
+from hookkit._backward.call import Call, Owner, public_path
+from hookkit._backward.collect import edits
+from hookkit._backward.hooks import GradientHook
+from hookkit._backward.leaves import ONE_TENSOR
+from hookkit._errors import note_hook
+from hookkit._torch.dynamo import always_eager
+
+BySlot = dict[int, Tensor]
+
+
+@always_eager
+def run_grad_hooks(
+    owner: Owner, hooks: Sequence[GradientHook], path: str, given: Tensor | None
+) -> Tensor | None:
+    """Pass one gradient through some grad hooks. `None` if they leave it as it is."""
+    if given is None:
+        return None
+    grad = given
+    for hook in hooks:
+        if (function := hook.function) is not None:
+            try:
+                result = function(owner(), path, grad)
+            except Exception as error:
+                note_hook(error, function, owner())
+                raise
+            if result is not None:
+                with edits.blamed_on(function, owner):
+                    grad = edits.checked_gradient(path, grad, result)
+    return None if grad is given else grad
+
+
+def run_on_share(call: Call, hooks: Sequence[GradientHook], slot: int, share: Tensor) -> BySlot:
+    """Run grad hooks on the call's share of one argument's gradient, and give their change."""
+    path = public_path(call.owner(), call.inputs.paths[slot])
+    edited = run_grad_hooks(call.owner, hooks, path, share)
+    return {} if edited is None else {slot: edited}
+
+
+def run_backward_hooks(
+    call: Call,
+    shares: BySlot,
+    outputs: BySlot,
+    released: Container[int] = (),
+    is_second_order: bool = False,
+) -> None:
+    """Run the backward hooks, and among them the grad hooks on arguments. They edit `shares`."""
+    for hook in call.hooks.on_inputs:
+        function, kind = hook.function, hook.kind
+        if function is None:
+            continue
+        if kind == "input":
+            for slot in sorted(shares):
+                changes = run_on_share(call, (hook,), slot, shares[slot])
+                apply_changes(call, function, changes, shares, released)
+            continue
+        if is_second_order and kind == "short" and not outputs:
+            continue  # as in torch, whose hooks count on having a `grad_output`
+        module, inputs, index = call.owner(), call.inputs, call.outputs
+        grad_args = inputs.filled(shares)
+        grad_output = outputs.get(0) if index is ONE_TENSOR else index.filled(outputs)
+        try:
+            if kind == "long":
+                result = function(module, grad_args, inputs.filled(shares, 1), grad_output)
+            else:
+                as_tuple = grad_output if isinstance(grad_output, tuple) else (grad_output,)
+                result = function(module, grad_args, as_tuple)
+        except Exception as error:
+            note_hook(error, function, module)
+            raise
+        if result is not None:
+            grads = [*map(shares.get, inputs.slots)]
+            with edits.blamed_on(function, call.owner):
+                changes = edits.changes_by_slot(result, inputs, grads, long=kind == "long")
+            apply_changes(call, function, changes, shares, released)
+
+
+def apply_changes(
+    call: Call, hook: object, changes: BySlot, shares: BySlot, released: Container[int]
+) -> None:
+    for slot, grad in changes.items():
+        if slot in released:
+            with edits.blamed_on(hook, call.owner):
+                raise edits.BadEditError(
+                    call.inputs.paths[slot],
+                    "a new gradient, but the old one had to move on before the call's other "
+                    "gradients were known (after an in-place write, or across devices or threads). "
+                    "Edit it with register_grad_hook(inputs=True), on a module with no backward "
+                    "hook",
+                )
+        shares[slot] = grad
