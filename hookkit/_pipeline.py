@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -22,13 +22,16 @@ from hookkit._torch.tables import (
 )
 from hookkit._types import AnyHook, Args, Kwargs
 
+_unordered_values = dict.values
+_NONE_LEFT: Iterator[AnyHook] = iter(())
+
 
 def make_call(owner: type[Any]) -> Callable[..., Any]:
     """A `__call__` that does what `Module.__call__` does, for instances of exactly `owner`.
 
     It is one function, and reaches through the adapters, because a Python call costs as much as a
     hook, and so does an empty `**kwargs`. Each table is copied first, since hooks and other
-    threads may change it. One with a single entry has no order, so `dict` can read it faster.
+    threads may change it. A single forward hook, the commonest case, needs no copy and no order.
     """
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +51,9 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                     if type(hook) is PreAdapter:
                         function = hook.hook
                         if (result := function(self, args, kwargs)) is not None:
-                            args, kwargs = hook.interpret(self, args, kwargs, result)
+                            if not hook.is_ours:
+                                result = hook.interpret(self, args, kwargs, result)
+                            args, kwargs = result
                     elif flags and (flagged := flagged or _flagged(pre_hooks, flags))(hook):
                         if (result := hook(self, args, kwargs)) is not None:
                             args, kwargs = checked_pair(hook, self, result)
@@ -63,16 +68,23 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                 if type(own) is not InstanceForward or own.module() is not self:
                     own = around.forward_of(self)
                 output = own.run(self, around.for_every_call or around.for_call(self), args, kwargs)
-            if not forward_hooks:
-                return output
+            if len(forward_hooks) < 2:
+                for hook in _unordered_values(forward_hooks):
+                    if type(hook) is not ForwardAdapter:
+                        break
+                    remaining, function = _NONE_LEFT, hook.hook
+                    result = function(self, args, kwargs, output)
+                    return output if result is None else result
+                else:
+                    return output
 
-            flags = state[FORWARD_KWARGS]
-            hooks = dict.values(forward_hooks) if len(forward_hooks) < 2 else forward_hooks.values()
-            for hook in (remaining := iter([*hooks])):
+            for hook in (remaining := iter([*forward_hooks.values()])):
                 if type(hook) is ForwardAdapter:
                     function = hook.hook
                     result = function(self, args, kwargs, output)
-                elif flags and (flagged := flagged or _flagged(forward_hooks, flags))(hook):
+                elif (flags := state[FORWARD_KWARGS]) and (
+                    flagged := flagged or _flagged(forward_hooks, flags)
+                )(hook):
                     result = hook(self, args, kwargs, output)
                 else:
                     result = hook(self, args, output)

@@ -45,10 +45,10 @@ _MODULE_GLOBALS = vars(module_globals)
 is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 
 
-def needs_torch_dispatch(state: dict[str, Any]) -> bool:
+def needs_torch_dispatch(state: dict[str, Any]) -> object:
     """Whether a call must go through `Module.__call__`. `state` is the module's `__dict__`."""
     try:
-        return not not (  # noqa: SIM208 (faster than calling bool)
+        return (
             state["_backward_hooks"]
             or state["_backward_pre_hooks"]
             or "_compiled_call_impl" in state
