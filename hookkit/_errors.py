@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import FrameType, ModuleType
@@ -101,6 +102,16 @@ def warn(message: str) -> None:
     warnings.warn_explicit(
         message, HookWarning, *place, scope.setdefault("__warningregistry__", {})
     )
+
+
+checks_after_removal: list[Callable[[], None]] = []
+"""Each may warn. A warning can be an error, so they wait until no hook is half removed."""
+
+
+def run_checks_after_removal() -> None:
+    while checks_after_removal:
+        with contextlib.suppress(IndexError):  # another thread took the last
+            checks_after_removal.pop()()
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:

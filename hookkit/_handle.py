@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from hookkit import _pausing
 from hookkit._around import notice_late_hook
-from hookkit._errors import UsageError
+from hookkit._errors import UsageError, run_checks_after_removal
 from hookkit._pausing import Pause, PutBack, remember_place
 from hookkit._tables import HookGroup, Table, Tables, lock, new_id, retire_id
 from hookkit._torch.dynamo import after_hooks_changed
@@ -49,6 +49,7 @@ class Handle(RemovableHandle):
         with lock:
             remove_hook(self._live_tables(), self.id)
             after_hooks_changed()
+        run_checks_after_removal()
 
     def paused(self) -> AbstractContextManager[None]:
         """Within a `with` block, act as if the hook were removed. Then put it back in its place.

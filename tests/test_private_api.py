@@ -55,7 +55,7 @@ def test_when_torch_must_dispatch():
 
     class Probe(nn.Module):
         def forward(self, x):
-            seen.append((tables.needs_torch_dispatch(vars(self)), tables.is_being_exported()))
+            seen.append((bool(tables.needs_torch_dispatch(vars(self))), tables.is_being_exported()))
             return x + 1
 
     module, x = Probe(), torch.ones(1)
@@ -195,11 +195,11 @@ def test_a_custom_write_is_noticed_while_its_graph_lives():
             return x
 
     gc.collect()
-    assert not engine.has_live_custom_write()
+    assert engine.count_custom_writes(search=True) == 0
     written = Write.apply(leaf() * 2)
-    assert engine.has_live_custom_write()
+    assert engine.count_custom_writes() == 1
     del written
-    assert not engine.has_live_custom_write()
+    assert engine.count_custom_writes(search=True) == 0
 
 
 def test_subclasses_and_modes():

@@ -17,7 +17,9 @@ from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
 from hookkit._backward.call import Owner, owner_for
 from hookkit._backward.hooks import CallHooks, GradientHook
+from hookkit._backward.inplace import kept_aliases
 from hookkit._backward.nodes import node_of
+from hookkit._errors import checks_after_removal
 from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
 from hookkit._torch.dynamo import eager_unless_inlined
 from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported
@@ -90,6 +92,7 @@ class Watch(HookGroup[GradientHook]):
                 self.hooks.remove(hook)
 
     def uninstalled(self) -> None:
+        checks_after_removal.extend(kept_aliases.checks_for(self._complaints))
         if self._owner is not None and (owner := self._owner()) is not None:
             owner.kept = self._owner = None
 

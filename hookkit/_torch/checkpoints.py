@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 
 from hookkit._torch import frames, function
 from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
-from hookkit._torch.tensors import forward_ad_enabled
+from hookkit._torch.tensors import forward_ad_enabled, version_of
 
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
@@ -129,6 +129,27 @@ def _region_that_saves_tensors() -> Any:
             if type(cell.cell_contents).__name__ == "_CheckpointFrame":
                 return cell.cell_contents
     return None
+
+
+@contextmanager
+def noticing_overwritten_tensors(report: Callable[[], None]) -> Iterator[None]:
+    """Around a recomputation: `report` if it writes into what it saved, which torch allows."""
+    if (hooks := _saved_tensor_hooks(False)) is None:  # a reentrant region, which is checked
+        yield
+        return
+    saved: list[tuple[torch.Tensor, int]] = []
+
+    def pack(tensor: torch.Tensor) -> Any:
+        saved.append((tensor, version_of(tensor)))
+        return hooks[0](tensor)
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]):
+            yield
+    finally:  # torch ends a recomputation by an exception
+        if any(version_of(tensor) != version for tensor, version in saved):
+            report()
+        saved.clear()
 
 
 def allow_second_unpack() -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
 from functools import cache
 from operator import attrgetter, methodcaller
@@ -64,19 +65,36 @@ class _Unused(Function):
     pass
 
 
-def has_live_custom_write(cls: type = Function) -> bool:
-    """Whether any graph holds the node of a `Function` that calls `mark_dirty`."""
+_writing_functions: list[weakref.ref[type]] = []
+
+
+def count_custom_writes(*, search: bool = False) -> int:
+    """How many nodes exist of `Function`s that call `mark_dirty`.
+
+    Without `search` it counts only the classes that the last search found, which is quick.
+    """
+    if search:
+        _writing_functions[:] = map(weakref.ref, _that_write(Function))
+    count = 0
+    for reference in _writing_functions:
+        if (cls := reference()) is not None:  # each node holds a reference to its class
+            own, unused = (sys.getrefcount(vars(c)["_backward_cls"]) for c in (cls, _Unused))
+            count += own - unused
+    return count
+
+
+def has_writing_functions() -> bool:
+    """Whether the last search found any."""
+    return bool(_writing_functions)
+
+
+def _that_write(cls: type) -> Iterator[type]:
     subclasses: list[type] = cls.__subclasses__()
     for each in subclasses:
         methods: list[Any] = [getattr(each, name, None) for name in ("forward", "setup_context")]
         if any("mark_dirty" in m.__code__.co_names for m in methods if hasattr(m, "__code__")):
-            # Each node holds a reference to its class.
-            own, unused = (sys.getrefcount(vars(c)["_backward_cls"]) for c in (each, _Unused))
-            if own > unused:
-                return True
-        if has_live_custom_write(each):
-            return True
-    return False
+            yield each
+        yield from _that_write(each)
 
 
 _OPERANDS = {"self", "other", "input", "weight", "bias", "mat1", "mat2", "indices"}

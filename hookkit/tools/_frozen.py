@@ -36,7 +36,12 @@ from hookkit._backward.nodes import (
 )
 from hookkit._errors import HookError, add_note, warn
 from hookkit._text import module_label
-from hookkit._torch.checkpoints import recomputed_by
+from hookkit._torch.checkpoints import (
+    Recomputation,
+    enclosing_recomputations,
+    noticing_overwritten_tensors,
+    recomputed_by,
+)
 from hookkit._torch.engine import leaf_of, metadata_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
@@ -102,8 +107,11 @@ class Start:
             writes = sum(LATER not in metadata_of(node) for node in nodes)
             if writes >= version_of(self.alias) - self.version:
                 return False  # the original had none of its own
-        if self.is_argument:  # which matters only if `forward` stored it, or a view of it
-            return getrefcount(self.alias) > 2 and _reaches_trainable(self.node)
+        if self.is_argument:
+            if getrefcount(self.alias) <= 2:  # `forward` has not stored it, or a view of it
+                return False
+            if _reaches_trainable(self.node):
+                return True
         return has_trainable_weights(model) if owner is None else _reaches_trainable(node_of(owner))
 
 
@@ -138,6 +146,10 @@ class StartedGraphs:
         start.owner = weakref.ref(owner_of(usable), partial(_settle, weakref.ref(self), id(start)))
         if start.node is not None:
             start.node.register_prehook(partial(_check_checkpoints, weakref.ref(self)))
+        for region in enclosing_recomputations():
+            if isinstance(region, Recomputation):
+                report = partial(_report_overwritten, weakref.ref(self))
+                region.contexts[id(self)] = partial(noticing_overwritten_tensors, report)
         return start
 
     def settle(self, key: int) -> None:
@@ -162,6 +174,12 @@ class StartedGraphs:
                     "required a gradient, gave its weights gradients where they would have had "
                     "none. Pass use_reentrant=False, with which they always get them."
                 ] = None
+
+    def report_overwritten(self) -> None:
+        self._problems[
+            f"{self._where()}. So a checkpoint around it recomputed more than before, and thereby "
+            f"wrote into a tensor that it had saved. The gradients may be wrong. {_REMEDY}"
+        ] = None
 
     def _check_state(self, model: nn.Module) -> None:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -196,6 +214,11 @@ def _settle(graphs: weakref.ref[StartedGraphs], key: int, _: object) -> None:
 def _check_checkpoints(graphs: weakref.ref[StartedGraphs], _: object) -> None:
     if (alive := graphs()) is not None:
         alive.check_checkpoints()
+
+
+def _report_overwritten(graphs: weakref.ref[StartedGraphs]) -> None:
+    if (alive := graphs()) is not None:
+        alive.report_overwritten()
 
 
 def _reaches_trainable(node: Node | None) -> bool:

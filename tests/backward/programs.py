@@ -37,6 +37,11 @@ class Cut(torch.autograd.Function):
         return grad, None
 
 
+def as_view(tensor):
+    """As a 3-D `Linear` gives: a view of a tensor that has no other name."""
+    return tensor.view(tensor.shape)
+
+
 # How to pack a list of tensors, and how to get them (or their gradients) out again.
 PACKINGS = {
     "tuple": (tuple, list),
@@ -59,7 +64,7 @@ COMPUTE = {
     "scale": lambda a, b, w: 3 * a,
     "add": lambda a, b, w: a + 2 * b,
     "sin": lambda a, b, w: (a + 0).sin(),
-    "weigh": lambda a, b, w: (a + 0) * w,
+    "weigh": lambda a, b, w: as_view((a + 0) * w),
     "cut": lambda a, b, w: Cut.apply(a, b),
 }
 # Each write in place, and the same out of place.
@@ -199,6 +204,7 @@ class Machine:
         self.weights = self.leaves[2:]
         self.seen, self.order, self.kept, self.done = {}, [], [], set()
         self.model, self.modules = torch.nn.ModuleList(), {}
+        self.handles = []
         self._build(len(self.bodies) - 1, ())
         for weight in self.weights:
             self.model.register_parameter(
@@ -233,6 +239,11 @@ class Machine:
                 loss.backward()
         return values
 
+    def remove_hooks(self):
+        """A view that was reshaped and never freed is reported now at the latest."""
+        for handle in self.handles:
+            handle.remove()
+
     def _module(self, number, site):
         body = self.bodies[number]
         unpack = PACKINGS[body.packing][1]
@@ -261,11 +272,11 @@ class Machine:
         hooks = body.hooks if self.is_hooked else set()
         hooks = hooks & {"backward"} if self.program.kind == "frozen" else hooks
         if "grad" in hooks:
-            hk.register_grad_hook(module, grad_hook)
+            self.handles.append(hk.register_grad_hook(module, grad_hook))
         if "backward" in hooks:
-            hk.register_backward_hook(module, backward_hook)
+            self.handles.append(hk.register_backward_hook(module, backward_hook))
         if "inputs" in hooks:
-            hk.register_grad_hook(module, grad_hook, inputs=True)
+            self.handles.append(hk.register_grad_hook(module, grad_hook, inputs=True))
         return module
 
     def _note(self, number, site, kind, grads):

@@ -91,6 +91,7 @@ def check(program):
         edits = any(body.factor for body in program.bodies)
         try:
             hooked_values = hooked.run()
+            hooked.remove_hooks()
         except hk.HookError as error:
             assert edits, error
             assert oracle.wrote, error
@@ -160,7 +161,7 @@ def shrunk(program):
 
 
 @pytest.mark.filterwarnings("ignore:.*reshaped in place")
-@pytest.mark.parametrize("seed", [688, 1717, 200531, 402972, 409256])
+@pytest.mark.parametrize("seed", [688, 1717, 200531, 402972, 409256, 499261, 903841])
 def test_rare_programs_that_long_runs_have_found(seed):
     assert check(generate(seed)) != "not valid without hooks"
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from tests.backward.programs import Cut
 from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten
 
 ARGUMENTS = {"tensor": lambda x: 1 * x, "view": lambda x: x.repeat(2)[:2]}
@@ -322,3 +323,57 @@ def test_a_bad_result_names_the_hook_and_the_module(make):
     make.grad(module, lambda m, path, grad: 0)
     with pytest.raises(hk.HookError, match=r"<lambda> on Linear\(in_features=2, out_features=7"):
         module(leaf()).sum().backward()
+
+
+@pytest.mark.parametrize("use_before", [0, 5])
+def test_an_argument_written_under_no_grad_is_returned_and_written_again(make, use_before):
+    def forward(x):
+        with torch.no_grad():
+            x.add_(1)
+        return x
+
+    module, x, log = make(forward), leaf(1.0, 2.0), Log()
+    make.backward(module, log.backward)
+    y = module(1 * x)
+    (use_before * y + y.mul_(3)).sum().backward()
+    total = [use_before + 3] * 2
+    assert (log, listed(x.grad)) == ([((total,), {}, total)], total)
+
+
+def test_a_reshaped_view_that_is_still_alive_is_reported_when_the_hook_is_removed(make):
+    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    handle = make.grad(module, nothing)
+    y = module(h).unsqueeze_(0)
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        handle.remove()
+    assert (y.dim(), hk.list_hooks(module)[:]) == (2, [])
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_zeros_that_a_custom_write_would_have_given_are_reported(make, inside):
+    module, x = make(Double.apply if inside else lambda x: x), leaf(1.0, 2.0)
+    make.grad(module, nothing, inputs=True)
+    y = module(1 * x)
+    loss = Cut.apply(leaf(1.0), y if inside else Double.apply(y))
+    with pytest.warns(hk.HookWarning, match="None as their gradient in place of zeros"):
+        loss.backward()
+
+
+def test_an_older_custom_write_does_not_hide_a_reshape(make):
+    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    make.grad(module, nothing)
+    older = Double.apply(module(1 * leaf(1.0))).sum()
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        module(h).mul_(2).unsqueeze_(0)
+    older.backward()

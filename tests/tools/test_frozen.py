@@ -125,3 +125,36 @@ def test_writes_into_a_frozen_argument_that_nobody_stores_are_quiet(make):
     with hk.capture(module, grads=True):
         module(torch.ones(2)).mul_(2).sum().backward()
     assert weight.grad.tolist() == [2, 2]
+
+
+def test_a_recomputation_that_now_goes_past_a_write_is_reported():
+    class Overwrites(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2))
+
+        def forward(self, x):
+            y = x * self.weight
+            return y, x.mul_(2).sin()  # with no graph at x, recomputation ends before this line
+
+    model = Overwrites()
+    with (
+        pytest.warns(hk.HookWarning, match="started a graph.*recomputed more"),
+        hk.capture(model, "", at="input", grads=True),
+    ):
+        checkpoint(lambda x: model(1 * x), torch.ones(2), use_reentrant=False)[0].sum().backward()
+
+
+def test_a_stored_frozen_argument_that_later_becomes_trainable_is_reported():
+    class Stores(nn.Module):
+        def forward(self, x):
+            self.stored = x
+            return 2 * x
+
+    model, buffer, weight = Stores(), torch.ones(2), torch.ones(2, requires_grad=True)
+    with (
+        pytest.warns(hk.HookWarning, match="started a graph.*written in place"),
+        hk.capture(model, "", at="input", grads=True),
+    ):
+        model(buffer)
+        buffer.add_(weight)

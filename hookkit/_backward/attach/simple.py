@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 
 
 def open_argument(tensor: Tensor) -> Argument | None:
-    if not tensor.requires_grad or in_func_transform() or not can_view(tensor):
+    if not tensor.requires_grad or (base_of(tensor) is not None and node_of(tensor) is None):
         return None
-    if base_of(tensor) is not None and node_of(tensor) is None:
+    if in_func_transform() or not can_view(tensor):
         return None
     outer = tensor[...]
     inner = outer[...]

@@ -5,12 +5,13 @@
 
 A write to the data shows through both names, but a change of shape does not. Nor does anything
 carry over to or from the stand-in for a tensor that has no views. Nothing calls us when that
-happens, so we look when the gradient comes by, and when the view is freed.
+happens, so we look when the gradient comes by, the view is freed, or the hooks are removed.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from sys import getrefcount
 from typing import Any
 
@@ -29,7 +30,9 @@ from hookkit._errors import describe, warn
 from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.engine import (
     WRITE_THROUGH_VIEW,
-    has_live_custom_write,
+    backward_pass_id,
+    count_custom_writes,
+    has_writing_functions,
     metadata_of,
     node_number,
 )
@@ -66,10 +69,25 @@ def watch(
     elif base.grad_fn is not None and not in_func_transform():  # a leaf keeps its shape
         region, shapes = region or Region.of(alias, base), _ShapeCheck(alias, _on_freed)
         shapes.begin(original, base, region, call, path)
-        _live[id(shapes)] = shapes
-        chain_with_witness(base).after_write.append((now(), shapes.on_gradient))
+        _live.setdefault(shapes.group, {})[id(shapes)] = shapes
+        chain = chain_with_witness(base)
+        chain.after_write.append((now(), shapes.on_gradient))
+        chain.if_none_after_write = shapes.on_no_gradient
         return region
     return None
+
+
+def warn_of_lost_zeros(module: object) -> None:
+    """A custom `Function` that wrote through one of our views may have been given no gradient.
+
+    It would turn that into zeros. But autograd wraps a write through a view in a node that hands
+    `None` straight on, and no hook may put a tensor in its place.
+    """
+    warn(
+        f"A tensor that passed {describe(module)} was written in place, it seems by a custom "
+        "autograd Function, and got no gradient. Because of the hooks there, earlier weights may "
+        "have None as their gradient in place of zeros. Write out of place."
+    )
 
 
 class _WriteCheck:
@@ -91,19 +109,32 @@ class _WriteCheck:
 class _ShapeCheck(weakref.ref[Any]):
     """A weak reference to our view."""
 
-    __slots__ = ("_base", "_module", "_number", "_original", "_region", "_version", "path")
+    __slots__ = (
+        *("_base", "_custom_writes", "_module", "_number", "_original", "_region", "_version"),
+        *("_had_custom_write", "_had_pass", "group", "path"),
+    )
 
     def begin(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
         self._original, self._base = weakref.ref(original), weakref.ref(base)
         self._region, self._version = region, version_of(base)
         self._number = node_number(base.grad_fn)
         # Not the call: it holds its module, which may hold the view, and `_live` holds this.
-        self._module = weakref.ref(call.owner())
+        self._module, self.group = weakref.ref(call.owner()), id(call.owner.complaints)
+        self._custom_writes = count_custom_writes()
+        self._had_custom_write = self._had_pass = False
         self.path: str | None = path
 
     def on_gradient(self, grad: Tensor) -> None:
+        self._had_pass = True
         postpone_wrapped_nodes(grad)
         self.check()
+
+    def on_no_gradient(self) -> None:
+        self._had_pass = True
+        if (base := self._base()) is not None:
+            self._has_write_without_node(base)
+        if self._had_custom_write:
+            warn_of_lost_zeros(self._module())
 
     def check(self) -> None:
         base = self._base()
@@ -112,14 +143,9 @@ class _ShapeCheck(weakref.ref[Any]):
         if self._module() is None:  # nobody is left to be misled
             return
         layouts = [Layout.of(tensor) for tensor in (self(), self._original()) if tensor is not None]
-        if len(layouts) == 2:
-            is_apart = layouts[0] != layouts[1]
-        else:
-            is_apart = (
-                any(layout != self._region.view for layout in layouts)
-                or Layout.of(base) != self._region.base
-                or self._has_write_without_node(base)
-            )
+        is_apart = any(layout != self._region.view for layout in layouts)
+        if not is_apart and len(layouts) < 2:  # a name that is gone may have been reshaped
+            is_apart = Layout.of(base) != self._region.base or self._has_write_without_node(base)
         if is_apart:
             path, self.path = public_path(self._module(), self.path), None
             warn(
@@ -128,13 +154,20 @@ class _ShapeCheck(weakref.ref[Any]):
                 "which the other missed. Make that change out of place."
             )
 
+    def _may_be_custom_write(self) -> bool:
+        if count_custom_writes(search=True) > self._custom_writes:
+            return True
+        # A backward pass frees the Function's node, and then only its class is left.
+        return (self._had_pass or backward_pass_id() != -1) and has_writing_functions()
+
     def _has_write_without_node(self, base: Tensor) -> bool:
         """Reshaping a view counts as a write, but unlike one leaves no node on the base."""
         unexplained, through_view = version_of(base) - self._version, False
         for node in first_inputs(base.grad_fn):
             if node_number(node) == self._number:
                 # A custom write counts as several, and through a view it cannot be recognised.
-                return not (through_view and has_live_custom_write())
+                self._had_custom_write |= through_view and self._may_be_custom_write()
+                return not self._had_custom_write
             unexplained -= metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK))
             through_view |= node.name() == WRITE_THROUGH_VIEW
             if not unexplained or isinstance(node, BackwardCFunction):
@@ -142,10 +175,19 @@ class _ShapeCheck(weakref.ref[Any]):
         return False
 
 
-_live: dict[int, _ShapeCheck] = {}  # a weak reference calls back only while it exists itself
+_live: dict[int, dict[int, _ShapeCheck]] = {}
+"""By the id of a module's `complaints`. A weak reference calls back only while it exists."""
+
+
+def checks_for(complaints: set[str]) -> list[Callable[[], None]]:
+    """A check of each view that is still alive, of the module with these complaints."""
+    return [shapes.check for shapes in [*_live.get(id(complaints), {}).values()]]
 
 
 def _on_freed(shapes: _ShapeCheck) -> None:
-    del _live[id(shapes)]
+    group = _live.get(shapes.group, {})
+    group.pop(id(shapes), None)
+    if not group:
+        _live.pop(shapes.group, None)
     shapes.check()
     shapes.path = None  # with the view gone, nothing more can come apart

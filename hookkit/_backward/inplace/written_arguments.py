@@ -36,7 +36,7 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.kept_aliases import CARRIED_BACK
+from hookkit._backward.inplace.kept_aliases import CARRIED_BACK, warn_of_lost_zeros
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
 from hookkit._backward.nodes import (
@@ -50,7 +50,15 @@ from hookkit._backward.nodes import (
 )
 from hookkit._errors import warn
 from hookkit._torch.checkpoints import allow_second_unpack
-from hookkit._torch.engine import ALIAS, is_latest, leaf_of, metadata_of, node_number, will_run
+from hookkit._torch.engine import (
+    ALIAS,
+    count_custom_writes,
+    is_latest,
+    leaf_of,
+    metadata_of,
+    node_number,
+    will_run,
+)
 from hookkit._torch.tensors import base_of, layers_of, owner_of, set_versions
 
 
@@ -202,10 +210,14 @@ def _divert(
     """After the node of a stray edge: take the argument's part off that edge."""
     grad, (slot, _collect, release) = grads[position], own
     if grad is None:
+        if count_custom_writes(search=True):
+            warn_of_lost_zeros(call.owner())
         return None
     postpone_wrapped_nodes(grad)
     running = current_pass()
     gradients, part = gradients_of(call, running), region.take(grad)
+    if call.passed_through and gradients.is_found_elsewhere(slot):
+        return None
     if not (gradients.outputs or gradients.shares or gradients.released):
         gradients.expect(nodes)
     if not gradients.collect(slot, part):

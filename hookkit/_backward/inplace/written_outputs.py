@@ -151,14 +151,15 @@ def _follow_argument(
     while first_old is not None and node_number(first_old) >= leaving.start:
         first_old = first_old.next_functions[0][0] if first_old.next_functions else None
     for argument in leaving.arguments:
-        if argument.collect is first_old:
-            if argument.base is base_of(view) and not argument.was_written():
-                call, slot = leaving.call, argument.slot
-                others = call.passed_through.get(slot, ())
-                call.passed_through = {**call.passed_through, slot: [*others, detour]}
-                region = argument.region or Region(Layout.of(argument.view), detour.region.base)
-                listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
-                at_base.append((call.moment, listener))
+        # After a write under `no_grad`, its views lead straight to the base's unchanged node.
+        own_node = argument.base_node if argument.was_written() else argument.collect
+        if own_node is first_old and argument.base is base_of(view):
+            call, slot = leaving.call, argument.slot
+            others = call.passed_through.get(slot, ())
+            call.passed_through = {**call.passed_through, slot: [*others, detour]}
+            region = argument.region or Region(Layout.of(argument.outer_view), detour.region.base)
+            listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
+            at_base.append((call.moment, listener))
             return
 
 
