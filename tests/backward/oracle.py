@@ -112,7 +112,8 @@ class Oracle:
 
     def compute(self, operation, a, b, weight):
         other = self.read(b) if operation in ("add", "cut") else None
-        return Name(COMPUTE[operation](self.read(a), other, weight.value), born=self.clock)
+        name = Name(COMPUTE[operation](self.read(a), other, weight.value), born=self.clock)
+        return self._derive(name) if operation == "weigh" else name  # which gives a view
 
     def may_write(self, operation, a, b, weight):
         if a.root.value.is_leaf or any(

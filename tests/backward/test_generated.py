@@ -73,7 +73,12 @@ def assert_in_order(order, *, may_run_at_a_write):
     The exception is a call that writes into an argument on which its output does not depend.
     """
     for (first, kind), (second, later_kind) in combinations(order, 2):
-        if kind == "backward" and second[: None if may_run_at_a_write else len(first)] == first:
+        is_exempt = may_run_at_a_write and kind == "backward with no grad_output"
+        if (
+            kind.startswith("backward")
+            and not is_exempt
+            and second[: None if may_run_at_a_write else len(first)] == first
+        ):
             assert (second, later_kind) == (first, "inputs"), order
 
 
@@ -161,7 +166,7 @@ def shrunk(program):
 
 
 @pytest.mark.filterwarnings("ignore:.*reshaped in place")
-@pytest.mark.parametrize("seed", [688, 1717, 200531, 402972, 409256, 499261, 903841])
+@pytest.mark.parametrize("seed", [688, 1717, 200531, 402972, 409256, 499261, 903841, 1007072])
 def test_rare_programs_that_long_runs_have_found(seed):
     assert check(generate(seed)) != "not valid without hooks"
 
