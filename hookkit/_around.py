@@ -21,6 +21,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from types import CodeType, MethodType
 from typing import Any, NoReturn
 
@@ -46,6 +47,9 @@ class AroundEntry:
         self.warns_of_none = not getattr(function, "may_return_none", False)
 
 
+_is_innermost = attrgetter("is_innermost")
+
+
 class AroundHooks(HookGroup[AroundEntry]):
     """A module's around hooks, and the pre-hook entry that stands for them.
 
@@ -63,9 +67,11 @@ class AroundHooks(HookGroup[AroundEntry]):
         self.changed()
 
     def changed(self) -> None:
-        self.hooks = hooks = tuple(sorted(self.by_id.values(), key=lambda hook: hook.is_innermost))
-        varies = any(isinstance(hook.function, PerCallHook) for hook in hooks)
-        self.for_every_call = None if varies else hooks
+        self.hooks = tuple(sorted(self.by_id.values(), key=_is_innermost))
+        self.for_every_call: Sequence[AroundEntry] | None = self.hooks
+        for hook in self.hooks:
+            if isinstance(hook.function, PerCallHook):
+                self.for_every_call = None
 
     @dynamo.always_eager
     def for_call(self, module: nn.Module) -> Sequence[AroundEntry]:

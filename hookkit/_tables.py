@@ -130,7 +130,11 @@ class Tables(NamedTuple):
         return group_in(self.pre, key) or group_in(self.forward, key)
 
     def groups(self) -> list[HookGroup[Any]]:
-        return [group for key in (AROUND_ID, WATCH_ID) if (group := self.group(key)) is not None]
+        around = self.pre.get(AROUND_ID)
+        found = [] if around is None else [around]
+        if WATCH_ID in self.pre or WATCH_ID in self.forward:
+            found.append(self.group(WATCH_ID))
+        return found
 
     def remove(self, key: int) -> None:
         """Remove a hook of any kind, and whatever only it had needed."""

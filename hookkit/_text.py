@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import Any, ClassVar, TypeVar, overload
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
@@ -40,6 +39,8 @@ class Rows(Sequence[Row]):
         )
 
     def _repr_html_(self) -> str:
+        from html import escape  # a tenth of hookkit's import time
+
         sides = ["right" if numeric else "left" for numeric in self._numeric_columns()]
 
         def line(tag: str, cells: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ path. Whether an operation counts does not depend on those: see `ownership`.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -23,10 +23,10 @@ from hookkit._inside.operations import FollowedCall
 from hookkit._inside.ownership import is_plain
 from hookkit._inside.requests import Client, Request
 from hookkit._register import add_around_hook, free_id, open_tables, temporary_id
-from hookkit._tables import lock
+from hookkit._tables import Tables, lock
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.operations import insert_mode, remove_mode
-from hookkit._torch.tables import has_forward
+from hookkit._torch.tables import children_of, has_forward
 from hookkit._types import AnyHook
 
 
@@ -38,6 +38,7 @@ def follow(module: nn.Module, client: Client, at_end: list[Callable[[], object]]
         follower.add(client)
 
 
+_rank = attrgetter("rank")
 _followers: dict[nn.Module, _Follower] = {}
 
 
@@ -51,7 +52,9 @@ _calls = _Calls()
 
 class _Hook(TemporaryHook):
     __slots__ = ("follower",)
-    follower: _Follower
+
+    def __init__(self, follower: _Follower, tables: Tables, key: int) -> None:
+        self.follower, self.tables, self.key = follower, tables, key
 
     @property
     def __name__(self) -> str:
@@ -102,7 +105,9 @@ class _BeforeChild(_Hook):
         call = _calls.open[-1] if _calls.open else None
         if call is None or call.away is not None or call.module is child:
             return
-        if call.attention is None or not is_plain(child):
+        if call.is_finished:
+            call.away = None, remove_mode(call)  # for the rest of the call
+        elif call.attention is None or not is_plain(child):
             call.away = child, remove_mode(call)
 
 
@@ -123,43 +128,41 @@ class _Follower:
         self.module = module
         self.clients: list[Client] = []
         self.copies: list[Spent] = []
-        self._hooks: list[_Hook] = []
+        self._places: list[tuple[Tables, int]] = []
 
     def add(self, client: Client) -> None:
-        self.clients = sorted([*self.clients, client], key=attrgetter("rank"))
-        if not self._hooks:
+        self.clients = sorted([*self.clients, client], key=_rank)
+        if not self._places:
             _followers[self.module] = self
             tables = open_tables(self.module)
-            entry = AroundEntry(around := self._new(_Around, tables, free_id(tables)))
+            self._places.append((tables, key := free_id(tables)))
+            entry = AroundEntry(_Around(self, tables, key))
             entry.is_innermost = True
-            add_around_hook(self.module, tables, around.key, entry)
-            for child in dict.fromkeys(_called_children(self.module)):
+            add_around_hook(self.module, tables, key, entry)
+            for child in _called_children(self.module, {}):
                 tables = open_tables(child)
-                key = temporary_id(tables)
-                pair = self._new(_BeforeChild, tables, key), self._new(_AfterChild, tables, key)
-                tables.add(key, *pair, forward_always=True)
-
-    def _new(self, cls: Any, tables: Any, key: int) -> Any:
-        hook = cls()
-        hook.follower, hook.tables, hook.key = self, tables, key
-        self._hooks.append(hook)
-        return hook
+                self._places.append((tables, key := temporary_id(tables)))
+                before, after = _BeforeChild(self, tables, key), _AfterChild(self, tables, key)
+                tables.add(key, before, after, forward_always=True)
 
     def drop(self, client: Client) -> None:
         with lock:
             self.clients = [other for other in self.clients if other is not client]
             if not self.clients:
                 _followers.pop(self.module, None)
-                while self._hooks:
-                    hook = self._hooks.pop()
-                    remove_hook(hook.tables, hook.key)
+                while self._places:
+                    remove_hook(*self._places[-1])
+                    self._places.pop()
                 while self.copies:
                     self.copies.pop()()
 
 
-def _called_children(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if not has_forward(child):
-            yield from _called_children(child)
-        elif not isinstance(child, ScriptModule):
-            yield child
+def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterable[nn.Module]:
+    for child in children_of(module).values():
+        if child is None or isinstance(child, ScriptModule):
+            continue
+        if has_forward(child):
+            found[child] = None
+        else:
+            _called_children(child, found)
+    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -21,13 +21,19 @@ from hookkit._backward.values import watch_arguments, watch_value
 from hookkit._errors import HookError, PathError, warn
 from hookkit._inside.attention import STEPS, Attention
 from hookkit._inside.names import name_of, parameters_of, written_argument
-from hookkit._inside.ownership import Origin, Owner, origin_of
+from hookkit._inside.ownership import Owner, origin_of
 from hookkit._inside.requests import EVERYTHING, Locate, Request, Source
 from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import Recomputation, enclosing_recomputations
 from hookkit._torch.engine import backward_pass_id, next_node_number
-from hookkit._torch.operations import insert_mode, remove_mode, run_body_of, would_take_fused_path
+from hookkit._torch.operations import (
+    HAVE_FUSED_PATHS,
+    insert_mode,
+    remove_mode,
+    run_body_of,
+    would_take_fused_path,
+)
 from hookkit._torch.tensors import version_of
 from hookkit._tree.walk import join, leaves
 from hookkit._types import Args, Kwargs
@@ -36,29 +42,40 @@ from hookkit._types import Args, Kwargs
 class FollowedCall(TorchFunctionMode):
     """One run of one `forward`."""
 
-    away: tuple[nn.Module, int | None] | None = None
+    away: tuple[nn.Module | None, int | None] | None = None
     """While a child runs: that child, and how many modes lay above this one."""
+    is_finished = False
+    """Whether all that was wanted has been reached, so that the rest can run with no mode."""
     _frame: FrameType | None = None
 
     def __init__(self, module: nn.Module, requests: Sequence[Request]) -> None:
         self.module, self._all = module, requests
         self._requests: dict[str, list[Request]] = {}
+        self._listeners: list[Request] = []
+        self._names: set[str] = set()
+        wants_attention, self._only_watches = False, True
         for request in requests:
-            self._requests.setdefault(request.point, []).append(request)
-        self._listeners = self._requests.pop(EVERYTHING, [])
-        self._names = {p.split(".")[1] for p in self._requests if p.startswith("ops.")}
-        wants_attention = any(point.startswith("attention.") for point in self._requests)
-        lists_parts = any(request.on_part for request in self._listeners)
-        self.attention = Attention(weakref.proxy(self)) if wants_attention or lists_parts else None
-        self._counts: Counter[str] = Counter()
+            if request.point == EVERYTHING:
+                self._listeners.append(request)
+            else:
+                self._requests.setdefault(request.point, []).append(request)
+                if request.point.startswith("ops."):
+                    self._names.add(request.point.split(".")[1])
+                else:
+                    wants_attention = True
+            if request.on_part is not None:
+                wants_attention = True
+            if request.effect != "watch" or request.side != "output" or request.on_gradient:
+                self._only_watches = False
+        self.attention = Attention(weakref.proxy(self)) if wants_attention else None
+        self._counts: dict[str, int] = defaultdict(int)
         self._reached: set[str] = set()
         self._edited_views: list[tuple[Request, Callable[[], bool]]] = []
 
     # --- One call -----------------------------------------------------------------------------
 
     def run(self, forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        if would_take_fused_path(self.module, tensors) and not self._can_leave_fused_path(tensors):
+        if isinstance(self.module, HAVE_FUSED_PATHS) and self._must_stay_fused(args, kwargs):
             return forward(*args, **kwargs)
         self._frame = sys._getframe()
         try:
@@ -71,7 +88,10 @@ class FollowedCall(TorchFunctionMode):
             self._check_at_end()
         return output
 
-    def _can_leave_fused_path(self, tensors: list[Tensor]) -> bool:
+    def _must_stay_fused(self, args: Args, kwargs: Kwargs) -> bool:
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if not would_take_fused_path(self.module, tensors):
+            return False
         remedy = "Call torch.backends.mha.set_fastpath_enabled(False) to run it so throughout."
         if tensors[0].is_nested:
             if self._requests:
@@ -79,14 +99,14 @@ class FollowedCall(TorchFunctionMode):
                     f"{self.subject(self._all[0])} was given a nested tensor, which only torch's "
                     f"fused path takes, and that has no values inside. {remedy}"
                 )
-            return False
+            return True
         for request, *_ in self._requests.values():
             self.warn_once(
                 request,
                 "has to leave torch's fused fast path to show what is inside, so its output "
                 f"differs by rounding. {remedy}",
             )
-        return True
+        return False
 
     def _check_at_end(self) -> None:
         for request, was_written in self._edited_views:
@@ -98,9 +118,9 @@ class FollowedCall(TorchFunctionMode):
                 )
         if self.attention is not None:
             self.attention.end()
-        for point, (request, *_) in self._requests.items():
+        for point in self._requests:
             if point not in self._reached:
-                raise self.missing(request.point, "")
+                raise self.missing(point, "")
 
     def missing(self, point: str, reason: str) -> PathError:
         ops = [f"ops.{n}.0" + f" to {c - 1}" * (c > 1) for n, c in self._counts.items() if c]
@@ -125,6 +145,8 @@ class FollowedCall(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if self.is_finished:
+            return func(*args, **(kwargs or {}))
         name, attention, kwargs = name_of(func), self.attention, kwargs or {}
         is_step = attention is not None and name in STEPS
         if (
@@ -162,20 +184,23 @@ class FollowedCall(TorchFunctionMode):
 
         point, first_node = f"ops.{name}.{self._counts[name]}", next_node_number()
         self._counts[name] += 1
-        if point in self._requests:
-            result = self._wanted_operation(point, origin, func, run, args, kwargs)
-        else:
+        if point not in self._requests:
             result = run(*args, **kwargs)
+        else:
+            self._warn_if_moved(point, origin.source)
+            if self._only_watches and name != "setitem":  # which needs no names for the arguments
+                result = self.visit(point, "output", run(*args, **kwargs))
+            else:
+                result = self._wanted_operation(point, func, run, args, kwargs)
+            if len(self._reached) == len(self._requests):
+                self.is_finished = not (self.attention or self._listeners)
         for listener in self._listeners:
             assert listener.on_operation is not None
             shown = args[0] if name == "setitem" else result
             listener.on_operation(point, origin.source, (args, kwargs), shown, first_node)
         return result
 
-    def _wanted_operation(
-        self, point: str, origin: Origin, func: Any, run: Any, args: Args, kwargs: Kwargs
-    ) -> Any:
-        self._warn_if_moved(point, origin.source)
+    def _wanted_operation(self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs) -> Any:
         parameters = parameters_of(func, len(args))
         given = parameters.by_name(args, kwargs)
         target = written_argument(func, given)
@@ -220,11 +245,12 @@ class FollowedCall(TorchFunctionMode):
     ) -> Any:
         """Hand a value to each tool that wants it, and give the one to go on with."""
         self._reached.add(point)
-        requests = [each for each in self._requests.get(point, ()) if each.side == side]
+        requests = self._requests.get(point, ())
         for request in requests:
-            value = request.visit(value, locate)
-        for request in requests if side == "output" else ():
-            if request.on_gradient is not None:
+            if request.side == side:
+                value = request.visit(value, locate)
+        for request in requests:
+            if request.on_gradient is not None and request.side == side == "output":
                 hook = partial(_with_side, request)
                 value = watch_value(value, hook, self._name(request), made_since=made_since)
         return value
@@ -280,7 +306,7 @@ class FollowedCall(TorchFunctionMode):
 
 @contextmanager
 def _following_again(
-    module: nn.Module, _: object, requests: Sequence[Request], counts: Counter[str]
+    module: nn.Module, _: object, requests: Sequence[Request], counts: dict[str, int]
 ) -> Iterator[None]:
     call = FollowedCall(module, requests)
     call._counts = counts.copy()

@@ -24,9 +24,10 @@ _depth = function("torch._C._len_torch_function_stack", _INSIDE)
 
 def insert_mode(mode: TorchFunctionMode, below: int = 0) -> None:
     """Put a mode on this thread's stack, under the `below` topmost ones."""
-    above = [_pop() for _ in range(min(below, _depth()))]
-    for each in mode, *reversed(above):
-        _push(each)
+    above = [_pop() for _ in range(min(below, _depth()))] if below else []
+    _push(mode)
+    while above:
+        _push(above.pop())
 
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
@@ -37,9 +38,10 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
     above, is_found = [], False
     while _depth() and not (is_found := (top := _pop()) is mode):
         above.append(top)
-    for each in reversed(above):
-        _push(each)
-    return len(above) if is_found else None
+    count = len(above)
+    while above:
+        _push(above.pop())
+    return count if is_found else None
 
 
 def run_body_of(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -70,6 +72,9 @@ def softmax_as_fused(scores: Tensor) -> Tensor:
     """Over the last dimension. As in the fused kernels, a row of only `-inf` gives zeros."""
     probs: Tensor = require("torch._safe_softmax", "attention.probs")(scores, -1)
     return probs
+
+
+HAVE_FUSED_PATHS = nn.MultiheadAttention, nn.TransformerEncoderLayer
 
 
 def would_take_fused_path(module: nn.Module, tensors: list[Tensor]) -> bool:

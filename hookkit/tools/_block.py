@@ -15,6 +15,8 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -267,14 +269,13 @@ class Block(ABC, Generic[T]):
 
     def follow_inside(self, name: str, module: nn.Module) -> None:
         """Ask `requests` at each call."""
-        from hookkit._inside.following import follow  # large, and only some paths need it
-        from hookkit._inside.requests import Client
 
         def requests() -> Sequence[Request]:
             call = self.current(name)
             return () if call is None else self.requests(name, call)
 
-        follow(module, Client(self.tool, name, self.rank, requests, self._notes), self.at_end)
+        client = inside().Client(self.tool, name, self.rank, requests, self._notes)
+        inside().follow(module, client, self.at_end)
 
     def _announce(self, module: nn.Module, *hooks: ToolHook) -> None:
         notice_late_hook(module, hooks[0].tables, hooks[0].key)
@@ -319,8 +320,7 @@ class Block(ABC, Generic[T]):
 
     def count(self, name: str) -> int:
         """Count a call, and give its number. Replicas are numbered in the order of the batch."""
-        thread = self.thread
-        if thread.replica is None:
+        if (thread := self.thread).replica is None:
             return next(self.counters[name])
         position, batch = thread.replica
         thread.calls_in_replica[name] += 1
@@ -467,6 +467,12 @@ class _Replay:
 
     def __call__(self) -> Any:
         return self.block.replaying(self.by_name)
+
+
+@cache
+def inside() -> Any:
+    """`follow`, `Client` and `Request`. Their package is large, and only some paths need it."""
+    return import_module("hookkit._inside.following")
 
 
 def _caller() -> tuple[int, int | None]:

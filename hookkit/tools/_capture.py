@@ -25,7 +25,7 @@ from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools import _paths as paths
 from hookkit.tools._frozen import Start, StartedGraphs, has_trainable_weights, is_frozen
-from hookkit.tools._observer import Observed, Observer, Plan, resolve
+from hookkit.tools._observer import Observed, Observer, Plan, detached, resolve
 from hookkit.tools._paths import Path, Place
 from hookkit.tools._records import Capture, Record
 from hookkit.tools._select import Where
@@ -110,6 +110,9 @@ class _Capturing(Observer):
         self.can_be_traced &= detach and not stop
         self.needs_graph, self.reads_all_inputs = grads or not detach, grads
         self._repeats = grads or (not detach and any(plan.inside for plan in plans.values()))
+        self._keeps_whole_outputs = detach and not (grads or stop or keep is not None)
+        """If so, most calls have no path to follow and nothing to check."""
+        self._keeps_whole_outputs &= all(map(_WHOLE_OUTPUT.__eq__, plans.values()))
         self._stopper: Stopper | None = None
         self._calls: dict[tuple[str, int], Observed] = {}
         """The calls that a gradient or a recomputation may still come for."""
@@ -215,6 +218,9 @@ class _Capturing(Observer):
         return new
 
     def on_output(self, name: str, call: Observed, output: Any) -> Any:
+        if self._keeps_whole_outputs and isinstance(output, _NO_SURPRISES) and self.is_entered:
+            self.store.put(call, "output", output, detached)
+            return self.store.finish(call)
         if self.grads:
             return self._on_output_with_graph(name, call, output)
         if not (self._repeats and self.is_recomputation()):
@@ -293,7 +299,7 @@ class _Capturing(Observer):
         if not self.grads:
             return None
         if name.startswith(_EMBEDDING):
-            return Plan((), (paths.parse("output"),), ()), None
+            return _WHOLE_OUTPUT, None
         return self.plans[name], forward_parameters(self.modules[name])
 
     def trace_inputs(self, channel: Channel, args: Args, kwargs: Kwargs | None) -> None:
@@ -371,6 +377,8 @@ class _Capturing(Observer):
         return is_needed
 
 
+_NO_SURPRISES = Tensor, tuple, dict
+_WHOLE_OUTPUT = Plan((), (paths.parse("output"),), ())
 _EMBEDDING = "embedding "
 """Before the name of a frozen embedding, which is followed though it is not selected."""
 

@@ -16,7 +16,7 @@ from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.walk import Leaves, leaves_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools import _paths as paths
-from hookkit.tools._block import Block
+from hookkit.tools._block import Block, inside
 from hookkit.tools._paths import Path
 from hookkit.tools._records import At, Record, Selection
 from hookkit.tools._select import Modules, Where, one_name_each, select_every_name
@@ -102,7 +102,7 @@ class Observer(Block[Observed]):
 
     def reducer(self, record: Record, phase: Any) -> Reduce:
         """What to keep of each tensor."""
-        return _detached
+        return detached
 
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
         """`root`, perhaps with a graph started at the `value` that it has at a path."""
@@ -113,13 +113,13 @@ class Observer(Block[Observed]):
         return lambda: call
 
     def install(self, name: str, module: nn.Module) -> None:
-        inputs, outputs, inside = self.plans[name]
+        inputs, outputs, inner = self.plans[name]
         self.follow_calls(name, module, reads_inputs=bool(inputs) or self.reads_all_inputs)
         if self.grads and inputs:
             self.follow_gradients(name, module, "input")
         if self.grads and outputs:
             self.follow_gradients(name, module, "output")
-        if inside:
+        if inner:
             self.follow_inside(name, module)
 
     def is_recomputation(self) -> bool:
@@ -191,8 +191,6 @@ class Observer(Block[Observed]):
                 self.store.put_grad(call, leaf, grad, reduce, backward_pass_id())
 
     def requests(self, name: str, call: Observed) -> Sequence[Request]:
-        from hookkit._inside.requests import Request
-
         found, target, hooked = [], self.gradient_target(call), set()
         for path in self.plans[name].inside:
             hook = None
@@ -201,7 +199,7 @@ class Observer(Block[Observed]):
                 hook = partial(self._on_gradient, target, path.point, path.side, None)
             visit = partial(self._visit, name, target, path)
             found.append(
-                Request(
+                inside().Request(
                     path.point, path.side, "graph" if self.needs_graph else "watch", visit, hook
                 )
             )
@@ -215,8 +213,10 @@ class Observer(Block[Observed]):
         shown, within = locate(root, path.within)
         if (call := target()) is not None:
             self.take(call, path, shown, within)
+        if not self.grads:
+            return root
         return self.with_graph(name, path, root, paths.value_at(shown, within, name, path.point))
 
 
-def _detached(tensor: Tensor, path: str) -> Tensor:
+def detached(tensor: Tensor, path: str) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor

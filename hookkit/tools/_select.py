@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar, overload
 
 from torch import nn
@@ -64,7 +65,7 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
     """`select`, with a module under each of its names that matched."""
     check_module(model)
     modules = {"": model}
-    _add_names(model, "", (model,), modules)
+    _add_names(children_of(model), "", {id(model)}, modules)
     choices = [*_flattened(where or ("**",))]
     by_identity = any(isinstance(one, nn.Module) for one in choices)
     names_by_id = {id(m): name for name, m in reversed(modules.items())} if by_identity else {}
@@ -80,15 +81,13 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
     return {name: module for name, module in modules.items() if name in matched}
 
 
-def _add_names(
-    module: nn.Module, prefix: str, above: tuple[nn.Module, ...], found: Modules
-) -> None:
+def _add_names(children: Mapping[str, Any], prefix: str, above: set[int], found: Modules) -> None:
     """Every name, where `named_modules` gives one per module or else recurses without end."""
-    for key, child in children_of(module).items():
-        if child is not None and child not in above:
-            found[prefix + key] = child
-            if children_of(child):
-                _add_names(child, f"{prefix}{key}.", (*above, child), found)
+    for key, child in children.items():
+        if child is not None and id(child) not in above:
+            found[name := prefix + key] = child
+            if below := children_of(child):
+                _add_names(below, name + ".", above | {id(child)}, found)
 
 
 def _flattened(where: Iterable[Any]) -> Iterator[Any]:
@@ -101,12 +100,17 @@ def _matches(one: Any, modules: Modules, names_by_id: dict[int, str]) -> list[st
         if one in modules or "*" not in one:
             return [one] if one in modules else []
         fits = _compile(one).fullmatch
-        names = modules if one == "**" else [name for name in modules if fits(name and f".{name}")]
+        names: Iterable[str] = modules
+        if "**" not in one.split("."):  # then the depth must fit, which is quicker to check
+            depth = one.count(".")
+            names = [name for name in names if name.count(".") == depth]
+        if one != "**":
+            names = [name for name in names if fits(name and f".{name}")]
         return [name for name in names if has_forward(modules[name])]
     if isinstance(one, nn.Module):
         members = [one] if id(one) in names_by_id or not _is_sliceable(one) else [*one]  # type: ignore[misc]
-        names = [names_by_id.get(id(member)) for member in members]  # type: ignore[misc]
-        return [] if None in names else [*names]
+        found = [names_by_id[id(member)] for member in members if id(member) in names_by_id]
+        return found if len(found) == len(members) else []
     if isinstance(one, type):
         return [name for name, module in modules.items() if isinstance(module, one)]
     if callable(one):
@@ -142,6 +146,7 @@ def _with_plain_matches(
     return [*matches, *(full_names[name] for name in found if name not in covered)]
 
 
+@lru_cache(maxsize=256)
 def _compile(pattern: str) -> re.Pattern[str]:
     """A regular expression for names in which every segment begins with a dot."""
     parts: list[str] = []

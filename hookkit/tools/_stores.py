@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -46,7 +47,7 @@ class Memory(Records):
 
     def _kept(self, reduce: Reduce, value: Any, path: str) -> Any:
         if not isinstance(value, Tensor):
-            return snapshot(value, lambda leaf, at: self._kept(reduce, leaf, at), path)
+            return snapshot(value, partial(self._kept, reduce), path)
         kept = reduce(value, path)
         if type(kept) is Tensor and self._device is None:
             return kept.clone()

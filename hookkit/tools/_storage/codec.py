@@ -98,7 +98,7 @@ def encode_tensor(tensor: Tensor, put: Callable[[Tensor], Json]) -> Json:
         return {"sparse": [str(tensor.layout), list(tensor.shape), *parts]}
     if tensor.is_complex():
         return {"complex_tensor": put(torch.view_as_real(tensor.resolve_conj()))}
-    return put(tensor.resolve_neg())
+    return put(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
 def decode(data: Json, sources: Mapping[str, Callable[[Any], Any]]) -> Any:

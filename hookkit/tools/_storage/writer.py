@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +159,7 @@ class Writer(FolderRecords):
         # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
         with torch.inference_mode(False):
             self._buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu")
+        self._typed_buffers: dict[torch.dtype, Tensor] = {}
         self._write_manifest(complete=False)
 
     def next_numbers(self) -> dict[str, int]:
@@ -203,7 +204,7 @@ class Writer(FolderRecords):
 
     def _add_call(self, record: Record, **fields: Json) -> None:
         reduced = {"reduced": sorted(record.reduced)} if record.reduced else {}
-        self._add({"module": record.module, "call": record.number, **fields, **reduced})
+        self._add(json.dumps({"module": record.module, "call": record.number, **fields, **reduced}))
 
     def _put_tensor(self, tensor: Tensor, record: Record, path: str) -> Json:
         if not _can_store(tensor.dtype):
@@ -215,14 +216,20 @@ class Writer(FolderRecords):
             place = [self.shard_count, len(self._tensors)]
             start, end = self._bytes, self._bytes + tensor.nbytes
             if end < self._buffer.nbytes:
-                room = self._buffer[start:end].view(tensor.dtype).view(tensor.shape)
-                room.copy_(tensor)
-                self._tensors[str(place[1])] = room
+                self._tensors[str(place[1])] = self._room_for(tensor, start).copy_(tensor)
                 self._bytes = end + -end % _ALIGNMENT
             else:  # it fills the shard and is written at once, so it needs no copy
                 self._tensors[str(place[1])] = tensor.cpu().contiguous().as_subclass(Tensor)
                 self._flush()
         return {"tensor": place}
+
+    def _room_for(self, tensor: Tensor, start: int) -> Tensor:
+        dtype, shape = tensor.dtype, tensor.shape
+        if dtype not in self._typed_buffers:
+            self._typed_buffers[dtype] = self._buffer.view(dtype)
+        return self._typed_buffers[dtype].as_strided(
+            shape, _strides(shape), start // dtype.itemsize
+        )
 
     def tensor(self, place: Any) -> Tensor:
         with self._lock:
@@ -261,13 +268,13 @@ class Writer(FolderRecords):
         while numbers and not (self._has_failed or self._is_closed):
             if self.unfinished.pop(number := numbers.pop(), None) is not None:
                 self._has_results = True
-                self._add({"ended": number})
+                self._add(f'{{"ended": {number}}}')
                 self._flush_if_overdue()
 
     def _drop_passes(self, numbers: list[int]) -> None:
         if any(number in self.unfinished for number in numbers) and not self._has_failed:
             self.drop(numbers)
-            self._add({"dropped": numbers})
+            self._add(json.dumps({"dropped": numbers}))
 
     # --- Files --------------------------------------------------------------------------------
 
@@ -280,6 +287,7 @@ class Writer(FolderRecords):
         finally:
             self._is_closed = True
             vars(self).pop("_buffer", None)
+            self._typed_buffers = {}
             self._folder_lock.release()
             if self._made_folder:
                 with suppress(OSError):  # unless it is empty
@@ -305,8 +313,8 @@ class Writer(FolderRecords):
             layout.shard_file(self._folder, number).unlink(missing_ok=True)
         (self._folder / layout.MANIFEST).unlink(missing_ok=True)
 
-    def _add(self, event: Json) -> None:
-        text = json.dumps(event)
+    def _add(self, text: str) -> None:
+        """Add an event, given as JSON."""
         with self._lock:
             self._events.append(text)
             self._event_bytes += len(text)
@@ -362,6 +370,11 @@ class Writer(FolderRecords):
             if not (self._is_closed or self._has_failed):
                 self._flush()
         return super().__reduce__()
+
+
+@lru_cache(maxsize=256)
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 @cache
