@@ -25,14 +25,14 @@ from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools import _paths as paths
 from hookkit.tools._frozen import Start, StartedGraphs, has_trainable_weights, is_frozen
-from hookkit.tools._observer import Observed, Observer, Plan, detached, resolve
+from hookkit.tools._observer import Observed, Observer, Plan, resolve
 from hookkit.tools._paths import Path, Place
 from hookkit.tools._records import Capture, Record
 from hookkit.tools._select import Where
 from hookkit.tools._stopping import Stop, Stopper
 from hookkit.tools._storage.passes import Passes
 from hookkit.tools._storage.writer import Destination, Writer
-from hookkit.tools._stores import Memory, Reduce, holds_tensors
+from hookkit.tools._stores import Memory, Reduce, detached, holds_tensors
 from hookkit.tools._traced import Channel
 
 

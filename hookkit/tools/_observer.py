@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -20,12 +20,13 @@ from hookkit.tools._block import Block, inside
 from hookkit.tools._paths import Path
 from hookkit.tools._records import At, Record, Selection
 from hookkit.tools._select import Modules, Where, one_name_each, select_every_name
-from hookkit.tools._stores import Reduce, Store
+from hookkit.tools._stores import Reduce, Store, detached
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request
 
 Paths = str | Sequence[str]
+T = TypeVar("T")
 
 
 class Plan(NamedTuple):
@@ -59,20 +60,30 @@ def resolve(
         [((one,), each) for one, each in at.items()] if isinstance(at, Mapping) else [(where, at)]
     )
     names: Modules = {}
-    wanted: dict[nn.Module, tuple[At, Plan]] = {}
+    wanted: dict[nn.Module, At] = {}
+    plans: dict[nn.Module, Plan] = {}
     for ones, given in choices:
         each: Any = list(given) if isinstance(given, list | tuple) else given
-        choice, found = (each, _plan_for(each)), select_every_name(model, ones)
+        plan, found = _plan_for(each), select_every_name(model, ones)
         names |= found
-        for module in found.values():
-            if wanted.setdefault(module, choice)[0] != each:
-                both = [*dict.fromkeys(_as_list(wanted[module][0]) + _as_list(each))]
-                wanted[module] = both, _plan_for(both)
-    modules = names if len(names) == len(wanted) else one_name_each(names)
-    first = {} if modules is names else {module: name for name, module in modules.items()}
-    others = {name: first[module] for name, module in names.items() if name not in modules}
-    selection = Selection({name: wanted[each][0] for name, each in modules.items()}, others, grads)
-    return modules, selection, {name: wanted[each][1] for name, each in modules.items()}
+        again = {module: wanted[module] for module in wanted.keys() & found.values()}
+        wanted |= dict.fromkeys(found.values(), each)
+        plans |= dict.fromkeys(found.values(), plan)
+        for module, earlier in again.items():
+            if earlier != each:
+                wanted[module] = [*dict.fromkeys(_as_list(earlier) + _as_list(each))]
+                plans[module] = _plan_for(wanted[module])
+    modules, others = names, {}
+    if len(names) > len(wanted):
+        modules = one_name_each(names)
+        first = {module: name for name, module in modules.items()}
+        others = {name: first[module] for name, module in names.items() if name not in modules}
+    selection = Selection(_by_name(modules, wanted), others, grads)
+    return modules, selection, _by_name(modules, plans)
+
+
+def _by_name(modules: Modules, by_module: dict[nn.Module, T]) -> dict[str, T]:
+    return dict(zip(modules, map(by_module.__getitem__, modules.values()), strict=True))
 
 
 def _as_list(at: At) -> list[str]:
@@ -216,7 +227,3 @@ class Observer(Block[Observed]):
         if not self.grads:
             return root
         return self.with_graph(name, path, root, paths.value_at(shown, within, name, path.point))
-
-
-def detached(tensor: Tensor, path: str) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor

@@ -65,7 +65,7 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
     """`select`, with a module under each of its names that matched."""
     check_module(model)
     modules = {"": model}
-    _add_names(children_of(model), "", {id(model)}, modules)
+    _add_names(children_of(model), "", (model,), modules)
     choices = [*_flattened(where or ("**",))]
     by_identity = any(isinstance(one, nn.Module) for one in choices)
     names_by_id = {id(m): name for name, m in reversed(modules.items())} if by_identity else {}
@@ -81,13 +81,15 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
     return {name: module for name, module in modules.items() if name in matched}
 
 
-def _add_names(children: Mapping[str, Any], prefix: str, above: set[int], found: Modules) -> None:
+def _add_names(
+    children: Mapping[str, Any], prefix: str, above: tuple[Any, ...], found: Modules
+) -> None:
     """Every name, where `named_modules` gives one per module or else recurses without end."""
     for key, child in children.items():
-        if child is not None and id(child) not in above:
+        if child is not None and child not in above:
             found[name := prefix + key] = child
             if below := children_of(child):
-                _add_names(below, name + ".", above | {id(child)}, found)
+                _add_names(below, name + ".", (*above, child), found)
 
 
 def _flattened(where: Iterable[Any]) -> Iterator[Any]:

@@ -19,6 +19,11 @@ Reduce = Callable[[Tensor, str], Any]
 """Gives what to keep of the tensor at a path. The result may share the model's memory."""
 
 
+def detached(tensor: Tensor, path: str) -> Tensor:
+    """The `Reduce` that keeps all."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 class Store(Protocol):
     """It owns the records, and may keep copies, files or only statistics."""
 
@@ -43,7 +48,10 @@ class Memory(Records):
         self._device = device
 
     def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
-        record.values[path] = self._kept(reduce, value, path)
+        if reduce is detached and type(value) is Tensor and self._device is None:  # most values
+            record.values[path] = (value.detach() if value.requires_grad else value).clone()
+        else:
+            record.values[path] = self._kept(reduce, value, path)
 
     def _kept(self, reduce: Reduce, value: Any, path: str) -> Any:
         if not isinstance(value, Tensor):

@@ -158,7 +158,8 @@ class Writer(FolderRecords):
         self._drop_passes([*self.unfinished])
         # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
         with torch.inference_mode(False):
-            self._buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu")
+            size = SHARD_BYTES + -SHARD_BYTES % _ALIGNMENT
+            self._buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._typed_buffers: dict[torch.dtype, Tensor] = {}
         self._write_manifest(complete=False)
 
@@ -215,7 +216,7 @@ class Writer(FolderRecords):
         with self._lock:
             place = [self.shard_count, len(self._tensors)]
             start, end = self._bytes, self._bytes + tensor.nbytes
-            if end < self._buffer.nbytes:
+            if end < SHARD_BYTES:
                 self._tensors[str(place[1])] = self._room_for(tensor, start).copy_(tensor)
                 self._bytes = end + -end % _ALIGNMENT
             else:  # it fills the shard and is written at once, so it needs no copy
