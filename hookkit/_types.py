@@ -64,6 +64,9 @@ class Impossible(Protocol):
     def __no_module_has_this__(self) -> None: ...
 
 
+ATTENTION_PARTS = "query", "key", "value", "scores", "probs", "heads"
+
+
 class PerCallHook:
     """A backward, grad or around hook that is asked, as each call begins, what serves that call."""
 

@@ -171,13 +171,22 @@ def test_node_names():
     nodes.rebase(rebased)
     assert (nodes.alias(x).grad_fn.name(), rebased.grad_fn.name()) == (
         engine.ALIAS,
-        engine.TRANSPOSE_IN_PLACE,
+        "TransposeBackward1",
     )
     view.mul_(2)
     assert (base.grad_fn.name(), view.grad_fn.name()) == (
         engine.WRITE_THROUGH_VIEW,
         engine.RENEWED_VIEW,
     )
+
+
+def test_a_base_is_known_to_have_no_other_name():
+    view = (2 * leaf()).view(-1)
+    assert (view.grad_fn.name(), tensors.is_only_way_to_base(view)) == (engine.RESHAPE, True)
+    base = view._base
+    assert not tensors.is_only_way_to_base(view)
+    del base
+    assert tensors.is_only_way_to_base(view)
 
 
 def test_which_nodes_save_no_result():

@@ -132,10 +132,11 @@ def _record_layout(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
     attributes = getattr(value, "__dict__", {})
     if not all(map(is_, attributes.values(), map(partial(dict.get, value), attributes))):
         return None
-    layout = {str} >= {*map(type, dict.keys(value))} and _layout(
-        [v for _, v in value.items()], tensors, {}
-    )
-    return (type(value), (*dict(value.items()),), (*attributes,), layout) if layout else None
+    items = dict(value.items())
+    if any(type(key) is not str for key in items):  # 1 and True are equal, but give other paths
+        return None
+    layout = _layout(items.values(), tensors, {})
+    return None if layout is None else (type(value), tuple(items), tuple(attributes), layout)
 
 
 ONE_TENSOR = index_of({"output": Tensor()})[0]

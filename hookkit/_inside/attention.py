@@ -24,11 +24,10 @@ from hookkit._inside import fused
 from hookkit._inside.fused import AS_IT_IS, Form
 from hookkit._inside.names import parameters_of
 from hookkit._inside.requests import Source
+from hookkit._types import ATTENTION_PARTS
 
 if TYPE_CHECKING:
     from hookkit._inside.operations import FollowedCall
-
-PARTS = "query", "key", "value", "scores", "probs", "heads"
 
 _OPERANDS = {
     "matmul": ["input", "other"],
@@ -97,7 +96,9 @@ class Attention:
 
     def parts_found(self) -> list[str]:
         return [
-            f"attention.{part}" for part in PARTS if part in self._found and self._attentions == 1
+            f"attention.{part}"
+            for part in ATTENTION_PARTS
+            if part in self._found and self._attentions == 1
         ]
 
     def begin(self) -> bool:
@@ -118,7 +119,7 @@ class Attention:
             self.call.report_part(point, *self._found[point.partition(".")[2]])
 
     def _fail_if_wanted(self) -> None:
-        for part in PARTS:
+        for part in ATTENTION_PARTS:
             if self.wants(part) and f"attention.{part}" not in self.parts_found():
                 reason = f": hookkit cannot recognise it for certain, since {self._doubt}"
                 raise self.call.missing(f"attention.{part}", reason)

@@ -34,7 +34,7 @@ from hookkit._torch.operations import (
     run_body_of,
     would_take_fused_path,
 )
-from hookkit._torch.tensors import version_of
+from hookkit._torch.tensors import write_detector
 from hookkit._tree.walk import join, leaves
 from hookkit._types import Args, Kwargs
 
@@ -286,7 +286,7 @@ class FollowedCall(TorchFunctionMode):
         request = next(each for each in self._requests[point] if each.effect == "edit")
         for (_, old), (_, new) in zip(leaves(result), leaves(final), strict=False):
             if _address(old) in memory and new is not old:
-                self._edited_views.append((request, _watch_writes(old, new)))
+                self._edited_views.append((request, write_detector([old, new])))
 
     # --- A checkpoint that the forward itself begins ------------------------------------------
 
@@ -343,14 +343,3 @@ def _address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr() if is_plain else 0
     except (RuntimeError, NotImplementedError):  # a wrapper of `torch.func` has no storage
         return 0
-
-
-def _watch_writes(*tensors: Tensor) -> Callable[[], bool]:
-    """Says whether one of these has been written since. Inference tensors keep no count."""
-    before = [t.clone() if t.is_inference() else version_of(t) for t in tensors]
-    return lambda: any(
-        not torch.allclose(t, old, 0, 0, equal_nan=True)
-        if isinstance(old, Tensor)
-        else version_of(t) != old
-        for t, old in zip(tensors, before, strict=True)
-    )

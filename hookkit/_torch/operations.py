@@ -14,7 +14,9 @@ from hookkit._torch.tables import weights_under
 
 _INSIDE = "paths inside a forward"
 
-outside_modes: Callable[[], Any] = function("torch._C.DisableTorchFunction", "monitor")
+outside_modes: Callable[[], Any] = function(
+    "torch._C.DisableTorchFunction", "gradient hooks and the tools"
+)
 """A context in which no mode and no subclass sees what we compute."""
 
 _push = function("torch._C._push_on_torch_function_stack", _INSIDE)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter, methodcaller
+from functools import cache
+from operator import attrgetter
+from sys import getrefcount
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
-from hookkit._torch import function
+from hookkit._torch import function, require
+from hookkit._torch.operations import outside_modes
 
 _GRADIENTS = "backward and grad hooks"
 
@@ -32,12 +36,38 @@ set_versions: Callable[[Sequence[Tensor], Sequence[int]], None] = function(
 """Hides an in-place operation that changed no data from the checks on saved tensors."""
 
 
-holders_of: Callable[[Tensor], int] = methodcaller("_use_count")
-"""Counts the tensor's Python object, each view of it, and each node that has saved it."""
+def write_detector(tensors: Sequence[Tensor], *, may_compare: bool = True) -> Callable[[], bool]:
+    """Says whether one of these has been written since. Inference tensors keep no count."""
+    counted = [(t, version_of(t)) for t in tensors if not t.is_inference()]
+    plain = [t for t in tensors if t.layout is torch.strided and not t.is_nested]
+    copied = [(t, t.clone()) for t in plain if may_compare and t.is_inference()]
+    return lambda: (
+        any(version_of(t) != version for t, version in counted)
+        or any(t.shape != old.shape or bool(((t != old) & (old == old)).any()) for t, old in copied)
+    )
 
 
 def is_held_by_others(tensor: Tensor) -> bool:
-    return holders_of(tensor) > 1
+    """Whether a view of this tensor exists, or a node has saved this very object."""
+    count: int = tensor._use_count()  # type: ignore[attr-defined]
+    return count > 1
+
+
+def is_only_way_to_base(view: Tensor) -> bool:
+    """Whether no variable, other view or node refers to the base of this view."""
+    return _references_to_base(view) == _references_by_one_view()
+
+
+def _references_to_base(view: Any) -> tuple[int, int]:
+    return getrefcount(view._base), view._base._use_count()  # a debugger would hold a local
+
+
+@cache
+def _references_by_one_view() -> tuple[int, int]:
+    """Measured, since each version of Python and torch counts in its own way."""
+    no_dispatch = require("torch._C._DisableTorchDispatch", _GRADIENTS)
+    with torch.inference_mode(False), outside_modes(), no_dispatch():
+        return _references_to_base(torch.empty(1, device="cpu").view(1))
 
 
 without_torch_function: Callable[[], Any] = function(

@@ -14,7 +14,7 @@ from hookkit._signature import forward_parameters
 from hookkit._text import Rows
 from hookkit._tree.walk import leaves_under
 from hookkit._types import Args, Kwargs
-from hookkit.tools._block import Block, in_backward
+from hookkit.tools._block import Block, in_backward, inside
 from hookkit.tools._numbers import shape_of
 from hookkit.tools._select import Where, select
 
@@ -100,10 +100,8 @@ class _Listing(Block[list[PathRow]]):
         _add(call, name, "output", output, _source_of(self.modules[name]))
 
     def requests(self, name: str, call: list[PathRow]) -> Sequence[Request]:
-        from hookkit._inside.requests import Request
-
         return [
-            Request.for_everything(
+            inside().Request.for_everything(
                 partial(_add_operation, call, name), partial(_add_part, call, name)
             )
         ]

@@ -27,7 +27,7 @@ from hookkit._text import module_label
 from hookkit._torch.tables import is_compiled
 from hookkit._tree.walk import is_under, leaves_under
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._block import Block, in_backward
+from hookkit.tools._block import Block, in_backward, inside
 from hookkit.tools._extremes import Extremes, Found, Operations, read_together, tensors_in
 from hookkit.tools._select import select
 
@@ -144,10 +144,8 @@ class _NanFinder(Block[_Step]):
             )
 
     def requests(self, name: str, call: _Step) -> Sequence[Request]:
-        from hookkit._inside.requests import Request
-
         assert call.operations is not None
-        return [Request.for_everything(partial(call.operations.add, self._has_backward))]
+        return [inside().Request.for_everything(partial(call.operations.add, self._has_backward))]
 
     def on_output(self, name: str, call: _Step, output: Any) -> None:
         if not in_backward():
@@ -277,8 +275,8 @@ class _NanFinder(Block[_Step]):
         )
 
     def _ran_nothing_under(self, name: str) -> bool:
-        inside = [other for other in self.modules if _is_inside(other, name)]
-        return not any(other in self.counters for other in inside)
+        below = [other for other in self.modules if _is_inside(other, name)]
+        return not any(other in self.counters for other in below)
 
 
 _WEIGHT = "a weight"

@@ -21,11 +21,11 @@ from hookkit._tables import AROUND_ID, tables_of
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import in_torch_recomputation
 from hookkit._torch.dynamo import break_graph
-from hookkit._torch.tensors import version_of
+from hookkit._torch.tensors import write_detector
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools import _paths as paths
-from hookkit.tools._block import Block, ToolHook, in_backward
+from hookkit.tools._block import Block, ToolHook, in_backward, inside
 from hookkit.tools._paths import Path, Place
 from hookkit.tools._select import Where, select
 from hookkit.tools._traced import Channel
@@ -184,7 +184,7 @@ class _Patch(Block[int]):
         )
 
     def _new_argument(self, name: str, call: int, root: Any, old: Any) -> Any:
-        was_written = _write_detector(old, may_compare=call == 0)
+        was_written = write_detector([tensor for _, tensor in leaves(old)], may_compare=call == 0)
         new = self._new_value(name, call, root, old)
         if was_written():
             self._warn_once(
@@ -222,9 +222,11 @@ class _Patch(Block[int]):
     # --- Inside a forward ---------------------------------------------------------------------
 
     def requests(self, name: str, call: int) -> Sequence[Request]:
-        from hookkit._inside.requests import Request
-
-        return [Request(self._at.point, self._at.side, "edit", partial(self._visit, name, call))]
+        return [
+            inside().Request(
+                self._at.point, self._at.side, "edit", partial(self._visit, name, call)
+            )
+        ]
 
     def _visit(self, name: str, call: int, root: Any, locate: Any) -> Any:
         root, within = locate(root, self._at.within)
@@ -299,20 +301,6 @@ def _laid_out(values: Tensor, like: Tensor) -> Tensor:
     if Layout.of(like).repeats_elements():
         return values.to(like, copy=True)
     return like.new_empty_strided(like.shape, like.stride()).copy_(values)
-
-
-def _write_detector(value: Any, *, may_compare: bool) -> Callable[[], bool]:
-    """Says whether one of these tensors has been written since. Inference tensors keep no count."""
-    tensors = [tensor for _, tensor in leaves(value)]
-    counted = [(t, version_of(t)) for t in tensors if not t.is_inference()]
-    plain = [
-        t for t in tensors if t.is_inference() and t.layout is torch.strided and not t.is_nested
-    ]
-    copied = [(tensor, tensor.clone()) for tensor in plain if may_compare]
-    return lambda: (
-        any(version_of(t) != version for t, version in counted)
-        or any(t.shape != old.shape or bool(((t != old) & (old == old)).any()) for t, old in copied)
-    )
 
 
 def _order_patches(module: nn.Module) -> None:

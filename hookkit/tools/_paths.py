@@ -16,7 +16,7 @@ from hookkit._text import module_label
 from hookkit._torch.dynamo import break_graph
 from hookkit._tree.containers import Contents, builder_for, contents_of
 from hookkit._tree.walk import Ancestors, descend, is_under, join
-from hookkit._types import Args, Kwargs
+from hookkit._types import ATTENTION_PARTS, Args, Kwargs
 
 Step = tuple[Any, Contents, int]
 """A container, its contents, and the position of the child that leads on."""
@@ -40,7 +40,6 @@ class Place(NamedTuple):
     phase: Literal["forward", "backward"]
 
 
-ATTENTION_PARTS = "query", "key", "value", "scores", "probs", "heads"
 _INSIDE = re.compile(
     rf"(ops\.\w+\.(?:0|[1-9]\d*)|attention\.(?:{'|'.join(ATTENTION_PARTS)}))"
     r"(?:\.((?:input|output)(?:\..+)?))?",

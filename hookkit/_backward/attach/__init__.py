@@ -1,6 +1,7 @@
 """In forward: adding to one call the nodes at which backward will find its gradients.
 
 open_call  one call, from its last pre-hook to its last forward hook
+simple     the commonest calls, with less to search for
 arguments  gives `forward` views of its arguments
 outputs    finds or makes a node for each tensor of the output
 compiled   the simpler version of all this that Dynamo can trace

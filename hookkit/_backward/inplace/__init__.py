@@ -8,6 +8,7 @@ view's own node, and any hook on that:
 
     written_arguments  `forward` wrote into one of the views that it was given
     written_outputs    someone writes into an output that is a view
+    reshapes           the same where nobody else can reach the base, which is far easier
     kept_aliases       a view of ours outlives the call, and one of the two names is reshaped
     argument           an argument's views, and what they looked like before `forward`
     counter            counts the writes to some memory

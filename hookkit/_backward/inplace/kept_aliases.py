@@ -132,7 +132,7 @@ class _ShapeCheck(weakref.ref[Any]):
     def on_no_gradient(self) -> None:
         self._had_pass = True
         if (base := self._base()) is not None:
-            self._has_write_without_node(base)
+            self._explain_writes(base)
         if self._had_custom_write:
             warn_of_lost_zeros(self._module())
 
@@ -145,7 +145,7 @@ class _ShapeCheck(weakref.ref[Any]):
         layouts = [Layout.of(tensor) for tensor in (self(), self._original()) if tensor is not None]
         is_apart = any(layout != self._region.view for layout in layouts)
         if not is_apart and len(layouts) < 2:  # a name that is gone may have been reshaped
-            is_apart = Layout.of(base) != self._region.base or self._has_write_without_node(base)
+            is_apart = Layout.of(base) != self._region.base or not self._explain_writes(base)
         if is_apart:
             path, self.path = public_path(self._module(), self.path), None
             warn(
@@ -154,25 +154,25 @@ class _ShapeCheck(weakref.ref[Any]):
                 "which the other missed. Make that change out of place."
             )
 
-    def _may_be_custom_write(self) -> bool:
-        if count_custom_writes(search=True) > self._custom_writes:
-            return True
-        # A backward pass frees the Function's node, and then only its class is left.
-        return (self._had_pass or backward_pass_id() != -1) and has_writing_functions()
-
-    def _has_write_without_node(self, base: Tensor) -> bool:
-        """Reshaping a view counts as a write, but unlike one leaves no node on the base."""
+    def _explain_writes(self, base: Tensor) -> bool:
+        """False if one is left over. Reshaping a view counts as a write, but leaves no node."""
         unexplained, through_view = version_of(base) - self._version, False
         for node in first_inputs(base.grad_fn):
             if node_number(node) == self._number:
                 # A custom write counts as several, and through a view it cannot be recognised.
                 self._had_custom_write |= through_view and self._may_be_custom_write()
-                return not self._had_custom_write
+                return self._had_custom_write
             unexplained -= metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK))
             through_view |= node.name() == WRITE_THROUGH_VIEW
             if not unexplained or isinstance(node, BackwardCFunction):
                 break
-        return False
+        return True
+
+    def _may_be_custom_write(self) -> bool:
+        if count_custom_writes(search=True) > self._custom_writes:
+            return True
+        # A backward pass frees the Function's node, and then only its class is left.
+        return (self._had_pass or backward_pass_id() != -1) and has_writing_functions()
 
 
 _live: dict[int, dict[int, _ShapeCheck]] = {}

@@ -10,10 +10,8 @@ of the searches of `written_outputs`. A backward hook listens at the base alone.
 from __future__ import annotations
 
 from functools import partial
-from sys import getrefcount
 from typing import Any
 
-import torch
 from torch import Size, Tensor
 from torch.autograd.graph import Node
 
@@ -24,7 +22,7 @@ from hookkit._backward.hooks import GradientHook
 from hookkit._backward.inplace.counter import chain_with_witness
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import RESHAPE, node_number
-from hookkit._torch.tensors import base_of, holders_of, version_of
+from hookkit._torch.tensors import base_of, is_only_way_to_base, version_of
 
 _GradHooks = tuple[Owner, tuple[GradientHook, ...], str]
 """What `run_grad_hooks` takes before the gradient."""
@@ -32,21 +30,11 @@ _GradHooks = tuple[Owner, tuple[GradientHook, ...], str]
 
 def hidden_base(view: Tensor, node: Node, start: int) -> Tensor | None:
     """The base, if the call has just made it and only `view` leads to it."""
-    if node.name() != RESHAPE or view.is_nested or _references_to_base(view) != _WHEN_HIDDEN:
+    if node.name() != RESHAPE or view.is_nested or not is_only_way_to_base(view):
         return None
     base: Any = base_of(view)
     below = base.grad_fn
     return base if below and start <= node_number(below) == node_number(node) - 1 else None
-
-
-def _references_to_base(view: Tensor) -> tuple[int, int]:
-    base: Any = base_of(view)
-    return getrefcount(base), holders_of(base)
-
-
-# Measured, since each version of Python and torch counts in its own way.
-with torch.inference_mode(False):
-    _WHEN_HIDDEN = _references_to_base(torch.empty(1, device="cpu").view(1))
 
 
 def add_grad_hooks(view: Tensor, node: Node, base: Tensor, hooks: _GradHooks) -> None:
