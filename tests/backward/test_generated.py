@@ -166,7 +166,9 @@ def shrunk(program):
 
 
 @pytest.mark.filterwarnings("ignore:.*reshaped in place")
-@pytest.mark.parametrize("seed", [688, 1717, 200531, 402972, 409256, 499261, 903841, 1007072])
+@pytest.mark.parametrize(
+    "seed", [688, 1717, 200531, 402972, 409256, 499261, 903841, 1007072, 2064564, 2069622]
+)
 def test_rare_programs_that_long_runs_have_found(seed):
     assert check(generate(seed)) != "not valid without hooks"
 

@@ -377,3 +377,47 @@ def test_an_older_custom_write_does_not_hide_a_reshape(make):
     with pytest.warns(hk.HookWarning, match="reshaped in place"):
         module(h).mul_(2).unsqueeze_(0)
     older.backward()
+
+
+@pytest.mark.parametrize("first", ["reshape", "custom write"])
+@pytest.mark.parametrize("through", ["view", "base"])
+def test_a_custom_write_does_not_hide_a_reshape(make, first, through):
+    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    make.backward(module, nothing)
+
+    def program():
+        y = module(h)
+        steps = [lambda: y.unsqueeze_(0), lambda: Double.apply(y if through == "view" else h)]
+        for step in steps if first == "reshape" else steps[::-1]:
+            step()
+
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        program()
+
+
+def test_forward_reshapes_its_argument_under_another_name(make):
+    x, weights = torch.ones(2, 2, requires_grad=True), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    h = 1 * x
+    module = make(lambda _: h.t_())
+    make.backward(module, nothing)
+    (module(h) * weights).sum().backward()
+    assert_close(x.grad, weights.T)
+
+
+def test_forward_reshapes_the_base_of_its_argument(make):
+    x, weights = torch.ones(2, 2, requires_grad=True), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    h = 1 * x
+    module = make(lambda _: h.t_())
+    make.backward(module, nothing)
+    with pytest.warns(hk.HookWarning, match="a tensor that was reshaped in place"):
+        y = module(h[0])
+    (y * weights).sum().backward()
+    assert_close(x.grad, weights.T)
+
+
+@pytest.mark.filterwarnings("ignore:.*reshaped in place")
+def test_an_argument_that_was_reshaped_and_back_is_returned_and_written(make):
+    module, x, log = make(lambda x: x.unsqueeze_(0).squeeze_(0)), leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad, inputs=True)
+    module(1 * x).mul_(3).sum().backward()
+    assert [grad for _, grad in log] == [[3, 3]]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.inplace.region import Region
+from hookkit._backward.inplace.region import Layout, Region
 from hookkit._torch.tensors import base_of, version_of
 
 
@@ -20,7 +20,7 @@ class Argument:
 
     __slots__ = (
         *("slot", "original", "outer", "inner", "outer_view", "view", "collect", "release"),
-        *("version", "base", "base_node", "base_output", "region"),
+        *("version", "base", "base_node", "base_output", "base_strides", "region"),
     )
 
     def __init__(
@@ -36,8 +36,20 @@ class Argument:
         owner = view if base is None else base
         self.base_node: Node | None = owner.grad_fn
         self.base_output: int = owner.output_nr
+        self.base_strides = None if base is None or base is original else base.stride()
         self.region: Region | None = None
         """That of `inner`, if it has been read and `forward` wrote nothing."""
+
+    def old_region(self) -> Region | None:
+        """Where it lay in its base as the call began. `None` if the base has been reshaped since.
+
+        `outer` has kept its shape, since `forward` never had it.
+        """
+        layout = Layout.of(self.outer_view)
+        if self.base is None or self.base_strides is None:
+            return Region(layout, layout)
+        is_unchanged = self.base.stride() == self.base_strides
+        return Region(layout, Layout.of(self.base)) if is_unchanged else None
 
     def was_written(self) -> bool:
         return version_of(self.view) != self.version

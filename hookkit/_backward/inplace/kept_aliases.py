@@ -156,23 +156,28 @@ class _ShapeCheck(weakref.ref[Any]):
 
     def _explain_writes(self, base: Tensor) -> bool:
         """False if one is left over. Reshaping a view counts as a write, but leaves no node."""
-        unexplained, through_view = version_of(base) - self._version, False
+        unexplained, through_views = version_of(base) - self._version, 0
         for node in first_inputs(base.grad_fn):
             if node_number(node) == self._number:
-                # A custom write counts as several, and through a view it cannot be recognised.
-                self._had_custom_write |= through_view and self._may_be_custom_write()
-                return self._had_custom_write
-            unexplained -= metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK))
-            through_view |= node.name() == WRITE_THROUGH_VIEW
-            if not unexplained or isinstance(node, BackwardCFunction):
+                # A custom write counts twice, and through a view its own node cannot be seen.
+                custom = self._count_custom_writes(through_views)
+                self._had_custom_write |= custom > 0
+                return unexplained <= custom
+            if metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK)):
+                unexplained -= 1 + isinstance(node, BackwardCFunction)
+                through_views += node.name() == WRITE_THROUGH_VIEW
+            if unexplained <= 0:
                 break
         return True
 
-    def _may_be_custom_write(self) -> bool:
-        if count_custom_writes(search=True) > self._custom_writes:
-            return True
+    def _count_custom_writes(self, most: int) -> int:
+        if not most:
+            return 0
+        count = count_custom_writes(search=True) - self._custom_writes
         # A backward pass frees the Function's node, and then only its class is left.
-        return (self._had_pass or backward_pass_id() != -1) and has_writing_functions()
+        if (self._had_pass or backward_pass_id() != -1) and has_writing_functions():
+            return most
+        return max(0, min(count, most))
 
 
 _live: dict[int, dict[int, _ShapeCheck]] = {}

@@ -16,7 +16,8 @@ that was computed from the view's old node:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 
@@ -56,6 +57,7 @@ from hookkit._torch.engine import (
     is_latest,
     leaf_of,
     metadata_of,
+    next_node_number,
     node_number,
     will_run,
 )
@@ -76,18 +78,20 @@ def follow(
     allow_second_unpack()
     tops = [*{argument.slot: argument for argument in reversed(written)}.values()]
     _warn_of_shared_memory(call, tops)
-    regions = [a.base is not None and Region.of(a.outer_view, a.base) for a in written]
+    regions = [None if each.base is None else each.old_region() for each in written]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
     returned = {id(tensor) for tensor in outputs.values()}
     reshaped = [each for each in tops if _carry_back(each, is_returned=id(each.inner) in returned)]
     for argument, region in zip(written, regions, strict=True):
         argument.collect.register_prehook(partial(before_collect, call, argument.slot))
         argument.release.register_prehook(partial(_before_release, call, argument.slot))
-        if _is_custom_view(argument):
+        if argument.base is None or _is_custom_view(argument):
             continue  # it was another name that was written, and no gradient of that passes here
-        if region and region.is_separable():
+        if region is None:
+            _warn_inexact(call, argument, "is a view of a tensor that was reshaped in place")
+        elif region.is_separable():
             _reroute(call, argument, nodes, region, ends, start)
-        elif region:
+        else:
             _warn_inexact(call, argument, "is an expanded or reinterpreted view")
 
     # The caller may go on with either name, so they must be one object, as without hooks.
@@ -114,14 +118,23 @@ def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
     layout = Layout.of(argument.inner)
     if layout == Layout.of(argument.outer):
         return False
-    with unseen_write(argument.original):
-        argument.original.as_strided_(layout.size, layout.stride, layout.offset)
+    original = argument.original
+    with _carrying_back(original):
+        original.as_strided_(layout.size, layout.stride, layout.offset)
     if is_returned:  # copies no data, but leads its later uses through the reshape in the call
-        with unseen_write(argument.original):
-            argument.original.copy_(argument.inner)
-        for _, node in nodes_of(owner_of(argument.original)):
-            metadata_of(node)[CARRIED_BACK] = True
+        with _carrying_back(original):
+            original.copy_(argument.inner)
     return True
+
+
+@contextmanager
+def _carrying_back(tensor: Tensor) -> Iterator[None]:
+    start = next_node_number()
+    with unseen_write(tensor):
+        yield
+    for _, node in nodes_of(owner_of(tensor)):
+        if node_number(node) >= start:
+            metadata_of(node)[CARRIED_BACK] = True
 
 
 def _reroute(

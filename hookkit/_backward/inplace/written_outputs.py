@@ -54,6 +54,8 @@ from hookkit._torch.tensors import base_of, has_own_kernels, version_of
 REROUTED = "hookkit.rerouted"
 """On a write whose gradient `written_arguments` sends through views: a `Rerouting` per call."""
 
+_SECOND_NAME = "hookkit.second_name"
+
 
 class Rerouting(NamedTuple):
     call_start: int
@@ -101,7 +103,7 @@ def prepare(
     if len(call.outputs.distinct) > 1:
         leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
     listeners = chain.after_write
-    if detour.first_version and _is_written_argument(leaving, node, base_node):
+    if detour.first_version and _was_written_under_two_names(leaving, view, node):
         detour.has_any_name, listeners = True, chain
     if leaving.nodes or call.hooks.has_backward:
         is_new = node_number(base_node) >= leaving.start
@@ -121,15 +123,18 @@ def prepare(
 _MOST_REMEMBERED = 64
 
 
-def _is_written_argument(leaving: Leaving, node: Node, base_node: Node) -> bool:
-    """Whether the call wrote through this view, into memory that is older than the call."""
+def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> bool:
+    """Whether the call wrote into this view, which stands for an argument or a child's output."""
+    base: Any = base_of(view)
+    base_node = base.grad_fn
     made = range(leaving.start, next_node_number())
     if node.name() != RENEWED_VIEW or node_number(base_node) not in made:
         return False
     if leaving.call.hooks.has_backward and LATER not in metadata_of(base_node):
         return False  # at the write itself, uses inside the call would count as from outside
+    is_ours = vars(view) is vars(base)
     for below in first_inputs(base_node):
-        if node_number(below) not in made:
+        if node_number(below) not in made or (is_ours and _SECOND_NAME in metadata_of(below)):
             return True
         if below.name() != WRITE_THROUGH_VIEW and LATER not in metadata_of(below):
             return False
@@ -137,8 +142,9 @@ def _is_written_argument(leaving: Leaving, node: Node, base_node: Node) -> bool:
 
 
 def note_second_name(leaving: Leaving, layers: Layers) -> None:
-    """The caller gets our view in place of a base, whose other views were returned too."""
-    for layer, _ in layers:
+    """The caller gets our view in place of a tensor that the call made, and that has others."""
+    for layer, node in layers:
+        metadata_of(node)[_SECOND_NAME] = True
         for base, detour in leaving.view_detours:
             detour.base_has_alias |= base is layer
 
@@ -152,8 +158,8 @@ def _follow_argument(
         first_old = first_old.next_functions[0][0] if first_old.next_functions else None
     for argument in leaving.arguments:
         # After a write under `no_grad`, its views lead straight to the base's unchanged node.
-        own_node = argument.base_node if argument.was_written() else argument.collect
-        if own_node is first_old and argument.base is base_of(view):
+        is_renewed = first_old is argument.base_node and argument.was_written()
+        if (is_renewed or first_old is argument.collect) and argument.base is base_of(view):
             call, slot = leaving.call, argument.slot
             others = call.passed_through.get(slot, ())
             call.passed_through = {**call.passed_through, slot: [*others, detour]}
@@ -217,7 +223,7 @@ class ViewDetour:
     """The way around one view's node. Little is done until a pass finds that it was written."""
 
     has_any_name = False
-    """The call wrote into it as an argument, so uses under any name are uses of the output."""
+    """The call wrote into it as an argument or our alias, so uses under any name count."""
     base_has_alias = False
     """The caller got our view in place of the base, so a write through either looks alike."""
 
