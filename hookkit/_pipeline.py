@@ -47,7 +47,9 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
         try:
             if pre_hooks and ((around := pre_hooks.get(AROUND_ID)) is None or len(pre_hooks) > 1):
                 flags = state[PRE_KWARGS]
-                for hook in [*pre_hooks.values()]:
+                for hook in [
+                    *(_unordered_values(pre_hooks) if len(pre_hooks) < 2 else pre_hooks.values())
+                ]:
                     if type(hook) is PreAdapter:
                         function = hook.hook
                         if (result := function(self, args, kwargs)) is not None:

@@ -38,7 +38,7 @@ def open_all(slots: Sequence[int], tensors: Sequence[Tensor]) -> list[Argument]:
 
 
 def connect(
-    call: Call, arguments: Sequence[Argument]
+    call: Call, arguments: Sequence[Argument], output: object
 ) -> tuple[list[ArgumentNodes], list[Argument]]:
     """Add the hooks, and give the arguments' nodes and the arguments that `forward` wrote into.
 
@@ -50,10 +50,12 @@ def connect(
         slot = argument.slot
         nodes.append((slot, argument.collect, argument.release))
         is_written = version_of(argument.view) != argument.version
-        if kept_aliases.is_kept(argument):
-            path = call.inputs.paths[slot]
-            region = kept_aliases.watch(argument.original, argument.inner, call, path)
-            argument.region = None if is_written else region
+        # The caller gets a further view of what is passed through, and its check covers both.
+        is_covered = (
+            argument.inner is output and call.hooks.has_backward and is_alone and not is_written
+        )
+        if not is_covered and kept_aliases.is_kept(argument):
+            kept_aliases.watch(argument.original, argument.inner, call, call.inputs.paths[slot])
         if is_written:
             written.append(argument)  # `written_arguments` hooks these
         elif is_alone:

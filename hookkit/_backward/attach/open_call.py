@@ -93,9 +93,9 @@ class OpenCall:
             with without_torch_function():
                 if self.write_back is not None:
                     self.write_back()
-                self.nodes, self.written = arguments.connect(self.call, self.arguments)
+                self.nodes, self.written = arguments.connect(self.call, self.arguments, output)
         elif self.arguments:
-            self.nodes, self.written = arguments.connect(self.call, self.arguments)
+            self.nodes, self.written = arguments.connect(self.call, self.arguments, output)
         is_bare = type(output) is Tensor and not self.written
         if is_bare and len(self.nodes) == 1:
             self.call.is_one_to_one = True

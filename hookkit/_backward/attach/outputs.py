@@ -49,10 +49,12 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
         if not needs_gradient(tensor):
             return tensor
         if hooks.on_output or hooks.has_backward:
+            original, between = tensor, None
             for argument in open_call.arguments:
-                region = argument.region if argument.inner is tensor else region
-            original, tensor = tensor, alias(tensor)
-            region = kept_aliases.watch(original, tensor, call, call.outputs.paths[slot], region)
+                if argument.inner is tensor and not open_call.written:
+                    original, between = argument.original, tensor
+            tensor = alias(tensor)
+            region = kept_aliases.watch(original, tensor, call, call.outputs.paths[slot], between)
             layers = nodes_of(tensor)
     elif hooks.has_backward and not _has_only_outside_uses(open_call, layers):
         tensor = _with_later_node(open_call, slot, tensor, layers, is_new)
@@ -98,7 +100,7 @@ def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
     return True
 
 
-def keeps_inside_uses_out(tensor: Tensor, node: Node) -> bool:
+def keeps_inside_uses_out(tensor: Tensor, node: Node, has_no_chain: bool = False) -> bool:
     """For a node that nothing in the call has used: whether its gradient is all from outside.
 
     Hooks from inside the call may edit it, and a second-order pass enters at a saved result.
@@ -108,7 +110,7 @@ def keeps_inside_uses_out(tensor: Tensor, node: Node) -> bool:
         saves_no_result(type(node)) or base_of(tensor) is not None or LATER in metadata_of(node)
     ):
         return False
-    return not (tensor_hooks_of(tensor) or has_chain(node, tensor.output_nr))
+    return not tensor_hooks_of(tensor) and (has_no_chain or not has_chain(node, tensor.output_nr))
 
 
 def add_later_node(tensor: Tensor, *, is_unused: bool) -> Node:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from hookkit._backward.attach.outputs import add_later_node, keeps_inside_uses_out
+from hookkit._backward.call import now
 from hookkit._backward.collect.running import run_grad_hooks
 from hookkit._backward.collect.simple import before_output_node
 from hookkit._backward.collect.totals import listen_to_total
@@ -50,18 +51,22 @@ def attach(open_call: OpenCall, tensor: Tensor, path: str) -> bool:
 
     hooks = open_call.hooks
     if hooks.has_backward:
+        call, nodes = open_call.call, open_call.nodes
+        is_quiet = now() == call.moment + 1  # so no listener of ours was added in the call
         if base is not None:
             below: Any = base.grad_fn
-            if not (keeps_inside_uses_out(tensor, node) and keeps_inside_uses_out(base, below)):
+            if not (
+                keeps_inside_uses_out(tensor, node, is_quiet)
+                and keeps_inside_uses_out(base, below, is_quiet)
+            ):
                 return False
             place, output, shape = below, base.output_nr, tensor.shape
         else:
-            if not keeps_inside_uses_out(tensor, node):
+            if not keeps_inside_uses_out(tensor, node, is_quiet):
                 if not can_rebase(tensor):
                     return False
                 node = add_later_node(tensor, is_unused=True)
             place, output, shape = node, tensor.output_nr, None
-        call, nodes = open_call.call, open_call.nodes
         place.register_prehook(partial(before_output_node, call, 0, nodes, output, shape, None))
     if on_output := hooks.on_output:
         if base is None:

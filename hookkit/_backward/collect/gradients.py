@@ -127,7 +127,7 @@ class CallGradients:
 def before_hooks(call: Call, running: Pass, share: Tensor | None) -> None:
     """At the release where a call's backward hooks are about to run."""
     unfinished = running.unfinished
-    if unfinished and max(unfinished, default=0) > call.moment:
+    if max([0, *unfinished]) > call.moment:
         # Later calls whose arguments get no gradient have no release, but must come first.
         for moment in sorted([m for m in [*unfinished] if m > call.moment], reverse=True):
             other = unfinished.get(moment)

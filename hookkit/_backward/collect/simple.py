@@ -41,7 +41,7 @@ def before_output_node(
     if grad is None or (detour is not None and detour.is_taken()):
         return
     if shape is not None:
-        grad = grad.reshape(shape)
+        grad = grad.reshape(*shape or ((),))  # torch reads a `Size` at twice the cost
     if call.is_one_to_one and not is_grad_enabled() and will_run(nodes[0][2]):
         current_pass().waiting[call] = grad
     else:

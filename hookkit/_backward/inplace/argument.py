@@ -20,7 +20,7 @@ class Argument:
 
     __slots__ = (
         *("slot", "original", "outer", "inner", "outer_view", "view", "collect", "release"),
-        *("version", "base", "base_node", "base_output", "base_strides", "region"),
+        *("version", "base", "base_node", "base_output", "base_strides"),
     )
 
     def __init__(
@@ -37,8 +37,6 @@ class Argument:
         self.base_node: Node | None = owner.grad_fn
         self.base_output: int = owner.output_nr
         self.base_strides = None if base is None or base is original else base.stride()
-        self.region: Region | None = None
-        """That of `inner`, if it has been read and `forward` wrote nothing."""
 
     def old_region(self) -> Region | None:
         """Where it lay in its base as the call began. `None` if the base has been reshaped since.

@@ -53,11 +53,12 @@ def is_kept(argument: Argument) -> bool:
 
 
 def watch(
-    original: Tensor, alias: Tensor, call: Call, path: str, region: Region | None = None
+    original: Tensor, alias: Tensor, call: Call, path: str, between: Tensor | None = None
 ) -> Region | None:
     """`alias` stands for `original`, at `path` of a call, and outlives that call.
 
-    Its `region` is slow to read, so it is handed on from one who needs it to the next.
+    If the call passed an argument through, `between` is the view that `forward` had. The result is
+    the region of `alias`, if that had to be read.
     """
     allow_second_unpack()
     base = base_of(alias)
@@ -67,13 +68,13 @@ def watch(
             for layer, node in nodes_of(alias):
                 chain_at(node, layer.output_nr, layer).append((now(), check))
     elif base.grad_fn is not None and not in_func_transform():  # a leaf keeps its shape
-        region, shapes = region or Region.of(alias, base), _ShapeCheck(alias, _on_freed)
-        shapes.begin(original, base, region, call, path)
-        _live.setdefault(shapes.group, {})[id(shapes)] = shapes
+        shapes = _ShapeCheck(original, base, Region.of(alias, base), call, path)
+        shapes.between = _gone if between is None else weakref.ref(between)
+        shapes.follow(alias)
         chain = chain_with_witness(base)
         chain.after_write.append((now(), shapes.on_gradient))
         chain.if_none_after_write = shapes.on_no_gradient
-        return region
+        return shapes.region
     return None
 
 
@@ -106,23 +107,37 @@ class _WriteCheck:
             )
 
 
-class _ShapeCheck(weakref.ref[Any]):
-    """A weak reference to our view."""
+class _ShapeCheck:
+    """It holds no tensor, and not the call: that holds its module, which may hold the view."""
 
-    __slots__ = (
-        *("_base", "_custom_writes", "_module", "_number", "_original", "_region", "_version"),
-        *("_had_custom_write", "_had_pass", "group", "path"),
-    )
+    between: Callable[[], Tensor | None]
+    _had_custom_write = _had_pass = False
 
-    def begin(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
+    def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
         self._original, self._base = weakref.ref(original), weakref.ref(base)
-        self._region, self._version = region, version_of(base)
-        self._number = node_number(base.grad_fn)
-        # Not the call: it holds its module, which may hold the view, and `_live` holds this.
-        self._module, self.group = weakref.ref(call.owner()), id(call.owner.complaints)
-        self._custom_writes = count_custom_writes()
-        self._had_custom_write = self._had_pass = False
-        self.path: str | None = path
+        self.region, self._version = region, version_of(base)
+        self._number, self._custom_writes = node_number(base.grad_fn), count_custom_writes()
+        self._module, self._group = weakref.ref(call.owner()), id(call.owner.complaints)
+        self._path: str | None = path
+
+    def follow(self, view: Tensor) -> None:
+        self._view: Callable[[], Tensor | None] = weakref.ref(view, self._on_freed)
+        _live.setdefault(self._group, set()).add(self)
+
+    def _on_freed(self, _: object) -> None:
+        self._view = _gone  # the callback refers to us
+        group = _live.get(self._group, set())
+        group.discard(self)
+        if not group:
+            _live.pop(self._group, None)
+        try:
+            self.check()
+        finally:
+            stored, self.between = self.between(), _gone
+            if stored is None:
+                self._path = None  # with the views gone, nothing more can come apart
+            else:
+                self.follow(stored)
 
     def on_gradient(self, grad: Tensor) -> None:
         self._had_pass = True
@@ -138,16 +153,17 @@ class _ShapeCheck(weakref.ref[Any]):
 
     def check(self) -> None:
         base = self._base()
-        if base is None or version_of(base) == self._version or self.path is None:
+        if base is None or version_of(base) == self._version or self._path is None:
             return
         if self._module() is None:  # nobody is left to be misled
             return
-        layouts = [Layout.of(tensor) for tensor in (self(), self._original()) if tensor is not None]
-        is_apart = any(layout != self._region.view for layout in layouts)
-        if not is_apart and len(layouts) < 2:  # a name that is gone may have been reshaped
-            is_apart = Layout.of(base) != self._region.base or not self._explain_writes(base)
+        view, original = self._view(), self._original()
+        names = view, original, self.between()
+        is_apart = any(each is not None and Layout.of(each) != self.region.view for each in names)
+        if not is_apart and (view is None or original is None):  # it may have been reshaped first
+            is_apart = Layout.of(base) != self.region.base or not self._explain_writes(base)
         if is_apart:
-            path, self.path = public_path(self._module(), self.path), None
+            path, self._path = public_path(self._module(), self._path), None
             warn(
                 f"{path!r} of {describe(self._module())} is a view that stands for another tensor, "
                 "and one of the two may have been reshaped in place (as by unsqueeze_ or t_), "
@@ -180,19 +196,14 @@ class _ShapeCheck(weakref.ref[Any]):
         return max(0, min(count, most))
 
 
-_live: dict[int, dict[int, _ShapeCheck]] = {}
+def _gone() -> None:
+    pass
+
+
+_live: dict[int, set[_ShapeCheck]] = {}
 """By the id of a module's `complaints`. A weak reference calls back only while it exists."""
 
 
 def checks_for(complaints: set[str]) -> list[Callable[[], None]]:
     """A check of each view that is still alive, of the module with these complaints."""
-    return [shapes.check for shapes in [*_live.get(id(complaints), {}).values()]]
-
-
-def _on_freed(shapes: _ShapeCheck) -> None:
-    group = _live.get(shapes.group, {})
-    group.pop(id(shapes), None)
-    if not group:
-        _live.pop(shapes.group, None)
-    shapes.check()
-    shapes.path = None  # with the view gone, nothing more can come apart
+    return [shapes.check for shapes in [*_live.get(id(complaints), ())]]

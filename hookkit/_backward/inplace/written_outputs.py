@@ -155,7 +155,7 @@ def _follow_argument(
     """A write into a returned view of an argument leads around the argument's nodes as well."""
     first_old: Any = node
     while first_old is not None and node_number(first_old) >= leaving.start:
-        first_old = first_old.next_functions[0][0] if first_old.next_functions else None
+        first_old = edges[0][0] if (edges := first_old.next_functions) else None
     for argument in leaving.arguments:
         # After a write under `no_grad`, its views lead straight to the base's unchanged node.
         is_renewed = first_old is argument.base_node and argument.was_written()
@@ -163,7 +163,9 @@ def _follow_argument(
             call, slot = leaving.call, argument.slot
             others = call.passed_through.get(slot, ())
             call.passed_through = {**call.passed_through, slot: [*others, detour]}
-            region = argument.region or Region(Layout.of(argument.outer_view), detour.region.base)
+            region = detour.region
+            if vars(view) is not vars(argument.inner) or argument.was_written():  # not its alias
+                region = Region(Layout.of(argument.outer_view), region.base)
             listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
             at_base.append((call.moment, listener))
             return
