@@ -89,7 +89,9 @@ def peers(session: nox.Session, peer: str) -> None:
 
 
 @nox.session
-@nox.parametrize("python,torch", [("3.10", "2.13.0"), ("3.11", "2.14.1"), ("3.13", "2.14.1")])
+@nox.parametrize(
+    "python,torch", [("3.10", "2.13.0"), *((each, "2.14.1") for each in ("3.11", "3.13", "3.14"))]
+)
 def versions(session: nox.Session, torch: str) -> None:
     """Run the tests that need no other library on other versions of Python and torch."""
     session.install(f"torch=={torch}", "hypothesis", "pytest", "pytest-xdist", "-e", ".[disk,plot]")

@@ -43,8 +43,12 @@ def inner_operations() -> None:
 
     assert len(job()) == len(sources)
     ours = partial(inside.with_capture, model, IDS, "transformer.h.*", "ops.add.0")
-    *times, plain = fastest(job, ours, partial(model, IDS), number=1, repeats=600)
-    for name, time in zip(("nnsight", "hookkit"), times, strict=True):
+    # nnsight's wrapping and rewriting are done once, above. The like of that is one long capture.
+    entered = small_gpt2()
+    with hk.capture(entered, "transformer.h.*", at="ops.add.0"):
+        jobs = job, ours, partial(entered, IDS), partial(model, IDS)
+        *times, plain = fastest(*jobs, number=1, repeats=600)
+    for name, time in zip(("nnsight", "hookkit", "hookkit, entered once"), times, strict=True):
         report(f"one operation per block with {name}, against a plain forward", time, plain)
 
 

@@ -51,7 +51,9 @@ _PASSING_ON = {
 }
 _RUN_AROUND_HOOK = _around.InstanceForward.run.__code__
 _RUN_FORWARD = _around.InstanceForward.run_forward.__code__
-[_GIVEN_FORWARD] = [each for each in _RUN_AROUND_HOOK.co_consts if isinstance(each, CodeType)]
+[_GIVEN_FORWARD] = [
+    each for each in _RUN_AROUND_HOOK.co_consts if getattr(each, "co_name", None) == "forward"
+]
 """The `forward` that an around hook is given."""
 _DISPATCH = "__torch_function__", "handle_torch_function"
 
