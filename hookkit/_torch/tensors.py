@@ -47,10 +47,10 @@ def write_detector(tensors: Sequence[Tensor], *, may_compare: bool = True) -> Ca
     )
 
 
-def is_held_by_others(tensor: Tensor) -> bool:
+def is_held_by_others(tensor: Tensor, but: int = 0) -> bool:
     """Whether a view of this tensor exists, or a node has saved this very object."""
     count: int = tensor._use_count()  # type: ignore[attr-defined]
-    return count > 1
+    return count > 1 + but
 
 
 def is_only_way_to_base(view: Tensor) -> bool:

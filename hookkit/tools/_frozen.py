@@ -127,13 +127,19 @@ class StartedGraphs:
         self._places: dict[str, None] = {}
         self._starts: dict[int, Start] = {}
         self._problems: dict[str, None] = {}
+        self._kept_until_backward: list[Tensor] = []
 
     def start(self, tensors: Iterable[tuple[str, Tensor]], module: str) -> dict[int, Start]:
         """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf."""
         starts: dict[int, Start] = {}
+        owners: dict[int, Start] = {}
         for path, tensor in tensors:
             if is_frozen(tensor) and id(tensor) not in starts:
-                starts[id(tensor)] = self._start(tensor, f"{path!r} of {module_label(module)!r}")
+                start = self._start(tensor, f"{path!r} of {module_label(module)!r}")
+                starts[id(tensor)] = start
+                # Two aliases of one memory can come apart though all originals are gone.
+                if owners.setdefault(id(owner := owner_of(tensor)), start) is not start:
+                    self._kept_until_backward.append(owner)
         return starts
 
     def _start(self, tensor: Tensor, place: str) -> Start:
@@ -163,6 +169,7 @@ class StartedGraphs:
 
     def check_checkpoints(self) -> None:
         running, model = current_pass(), self._model()
+        self._kept_until_backward = []
         if self in running.notes or model is None:
             return
         running.notes[self] = None
@@ -197,6 +204,7 @@ class StartedGraphs:
     def end(self, error: BaseException | None) -> None:
         for key in [*self._starts]:
             self.settle(key)
+        self._kept_until_backward = []
         if self._places and (model := self._model()) is not None:
             self._check_state(model)
         if self._places and isinstance(error, RuntimeError) and not isinstance(error, HookError):

@@ -32,6 +32,7 @@ class Name:
         self.version = self.root.writes
         self.watchers = []  # on a root: (name, module, since when) for each hook on its memory
         self.onlookers = set()  # on a root: modules whose watched name a write has gone around
+        self.split_for = set()  # on a root: modules that see only one of two names for a view
 
     def ancestry(self):
         return [self, *(self.parent.ancestry() if self.parent else ())]
@@ -138,6 +139,7 @@ class Oracle:
         other = self.read(b) if operation == "add_" else None
         value = WRITES[operation][1](self.read(a), other, weight.value)
         root, ancestry = a.root, a.ancestry()
+        self.undefined |= root.split_for
         if root.watchers or root.onlookers:
             self.situations.add("a watched tensor is written")
         for roots in self.open_arguments:
@@ -206,6 +208,8 @@ class Oracle:
                 self.undefined |= set(range(number, len(self.program)))  # its callers too
             if "backward" in hooks and any(name.root is each.root for each in self.kept):
                 self.undefined.add(number)  # the kept name's later uses are neither in nor outside
+                if name is not name.root:  # after a write, nothing joins it to the caller's
+                    name.root.split_for |= set(range(number, len(self.program)))
             if name.born < start and name.root not in written:
                 returned[name] = self._derive(name)
             if "grad" in hooks:

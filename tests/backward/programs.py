@@ -259,8 +259,6 @@ class Machine:
             self._note(
                 number, site, "backward", [*inputs_of(grad_args, grad_kwargs), *unpack(grad_output)]
             )
-            if not hk.leaves(grad_output):
-                self.order[-1] = site, "backward with no grad_output"
             if body.factor:
                 return hk.map_leaves(lambda grad: grad * body.factor, (grad_args, grad_kwargs))
             return None

@@ -3,10 +3,12 @@
 HOOKKIT_EXAMPLES sets how many, and HOOKKIT_SEED the first one's seed. Run with -s for the counts.
 """
 
+import gc
 import os
 import re
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 from itertools import combinations
 from pprint import pformat
 
@@ -73,19 +75,29 @@ def assert_in_order(order, *, may_run_at_a_write):
     The exception is a call that writes into an argument on which its output does not depend.
     """
     for (first, kind), (second, later_kind) in combinations(order, 2):
-        is_exempt = may_run_at_a_write and kind == "backward with no grad_output"
+        is_exempt = may_run_at_a_write and later_kind == "grad"
         if (
-            kind.startswith("backward")
+            kind == "backward"
             and not is_exempt
             and second[: None if may_run_at_a_write else len(first)] == first
         ):
             assert (second, later_kind) == (first, "inputs"), order
 
 
+@contextmanager
+def without_collector():
+    """It would free an earlier program's views, whose warnings would count for this one."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def check(program):
     """Raises if hookkit breaks a promise. Otherwise says how much could be compared."""
     plain, hooked = Machine(program, False), Machine(program, True)
-    with warnings.catch_warnings(record=True) as caught:
+    with without_collector(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             values = plain.run()
@@ -167,7 +179,22 @@ def shrunk(program):
 
 @pytest.mark.filterwarnings("ignore:.*reshaped in place")
 @pytest.mark.parametrize(
-    "seed", [688, 1717, 200531, 402972, 409256, 499261, 903841, 1007072, 2064564, 2069622]
+    "seed",
+    [
+        688,
+        1717,
+        200531,
+        402972,
+        409256,
+        499261,
+        903841,
+        1007072,
+        2064564,
+        2069622,
+        3026560,
+        3093550,
+        3204897,
+    ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):
     assert check(generate(seed)) != "not valid without hooks"

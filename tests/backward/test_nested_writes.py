@@ -421,3 +421,28 @@ def test_an_argument_that_was_reshaped_and_back_is_returned_and_written(make):
     make.grad(module, log.grad, inputs=True)
     module(1 * x).mul_(3).sum().backward()
     assert [grad for _, grad in log] == [[3, 3]]
+
+
+def test_forward_reshapes_and_returns_an_expanded_argument(make):
+    x, weights = leaf(1.0, 2.0), torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+    module = make(lambda x: x.t_())
+    make.grad(module, nothing, inputs=True)
+    with pytest.warns(hk.HookWarning, match="expanded"):
+        y = module((1 * x).expand(3, 2))
+    (y * weights).sum().backward()
+    assert listed(x.grad) == [6, 15]
+
+
+def test_a_write_through_a_view_of_a_freed_output_is_a_use_of_it(make):
+    module, h, log = make(lambda x: x), 1 * leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    module(h)[:].mul_(3).sum().backward()
+    assert log == [("output", [3, 3])]
+
+
+def test_a_write_after_an_unused_output_is_freed_is_no_use_of_it(make):
+    module, h, log = make(lambda x: x), 1 * leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    module(h)
+    h[:].mul_(3).sum().backward()
+    assert log == []

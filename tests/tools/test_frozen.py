@@ -158,3 +158,17 @@ def test_a_stored_frozen_argument_that_later_becomes_trainable_is_reported():
     ):
         model(buffer)
         buffer.add_(weight)
+
+
+def test_a_trainable_write_into_one_of_two_frozen_views_is_reported():
+    class TwoNames(nn.Module):
+        def forward(self, x):
+            return (y := 2 * x), y.view(-1)
+
+    model, weight = TwoNames(), torch.ones(2, requires_grad=True)
+    with (
+        pytest.warns(hk.HookWarning, match="started a graph.*written in place"),
+        hk.capture(model, "", grads=True),
+    ):
+        first, second = model(torch.ones(2))
+        (first.add_(weight) + second).sum().backward()

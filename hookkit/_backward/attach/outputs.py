@@ -44,7 +44,7 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
     `is_new` is for an argument that `forward` wrote into, whatever its node says.
     """
     call = open_call.call
-    hooks, layers, region = call.hooks, nodes_of(tensor), None
+    hooks, layers, shapes = call.hooks, nodes_of(tensor), None
     if not (is_new or _was_made_by(open_call, layers)):
         if not needs_gradient(tensor):
             return tensor
@@ -54,7 +54,7 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
                 if argument.inner is tensor and not open_call.written:
                     original, between = argument.original, tensor
             tensor = alias(tensor)
-            region = kept_aliases.watch(original, tensor, call, call.outputs.paths[slot], between)
+            shapes = kept_aliases.watch(original, tensor, call, call.outputs.paths[slot], between)
             layers = nodes_of(tensor)
     elif hooks.has_backward and not _has_only_outside_uses(open_call, layers):
         tensor = _with_later_node(open_call, slot, tensor, layers, is_new)
@@ -66,7 +66,7 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
             path = call.outputs.paths[slot]
             run_hooks = partial(run_grad_hooks, call.owner, hooks.on_output, path)
         if base_of(layer) is not None:  # a later write would lead its gradient around `node`
-            detour = written_outputs.prepare(open_call, slot, layer, node, region, run_hooks)
+            detour = written_outputs.prepare(open_call, slot, layer, node, shapes, run_hooks)
         if run_hooks is not None:
             listen_to_total(layer, node, run_hooks if detour is None else detour.at_view)
         if hooks.has_backward:

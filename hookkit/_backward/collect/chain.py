@@ -35,7 +35,8 @@ class HookChain(list[Timed]):
 
     after_write: list[Timed]
     """Further listeners, which are needed only once `witness` has left `version`."""
-    if_none_after_write: Callable[[], None] | None = None
+    if_none: list[Callable[[], None]]
+    """What runs in their place if no gradient has come."""
     witness: Tensor | None = None
     version: int
 
@@ -44,8 +45,8 @@ class HookChain(list[Timed]):
         listeners: list[Timed] = self
         if self.witness is not None and version_of(self.witness) != self.version:
             listeners = [*listeners, *self.after_write]
-            if grad is None and self.if_none_after_write is not None:
-                self.if_none_after_write()
+            for notify in self.if_none[::-1] if grad is None else ():
+                notify()
         if grad is None:  # a node that ran without being given a gradient
             return None
         if self.for_this_pass is not None:

@@ -92,7 +92,11 @@ class CallGradients:
                 hooks = call.hooks.on_inputs
                 changes = run_on_share(call, hooks, slot, self.shares[slot])
                 apply_changes(call, hooks[0].function, changes, self.shares, self.released)
-        elif not self.done and not self.awaited and (not call.passed_through or self.is_complete()):
+        elif (
+            not self.done
+            and not self.awaited
+            and (not call.passed_through or self.is_complete(slot))
+        ):
             running.unfinished.pop(call.moment, None)
             before_hooks(call, running, self.shares.get(slot))
             self()
@@ -106,8 +110,8 @@ class CallGradients:
         """Whether a write leads this argument's share around its nodes, to its base."""
         return any(map(_is_taken, self.call.passed_through.get(slot, ())))
 
-    def is_complete(self) -> bool:
-        missing = self.call.passed_through.keys() - self.shares.keys()
+    def is_complete(self, releasing: int | None = None) -> bool:
+        missing = self.call.passed_through.keys() - {*self.shares, *self.released, releasing}
         return not self.awaited and not any(map(self.is_found_elsewhere, missing))
 
     def waits_for_nothing(self, thread: int) -> bool:

@@ -32,6 +32,6 @@ def chain_with_witness(base: Tensor) -> HookChain:
     chain = chain_at(base.grad_fn, base.output_nr, base)
     if chain.witness is None:
         witness = witness_of(base)
-        chain.after_write, chain.version = [], version_of(witness)
+        chain.after_write, chain.if_none, chain.version = [], [], version_of(witness)
         chain.witness = witness
     return chain

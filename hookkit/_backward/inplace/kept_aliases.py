@@ -54,11 +54,10 @@ def is_kept(argument: Argument) -> bool:
 
 def watch(
     original: Tensor, alias: Tensor, call: Call, path: str, between: Tensor | None = None
-) -> Region | None:
+) -> ShapeCheck | None:
     """`alias` stands for `original`, at `path` of a call, and outlives that call.
 
-    If the call passed an argument through, `between` is the view that `forward` had. The result is
-    the region of `alias`, if that had to be read.
+    If the call passed an argument through, `between` is the view that `forward` had.
     """
     allow_second_unpack()
     base = base_of(alias)
@@ -68,13 +67,13 @@ def watch(
             for layer, node in nodes_of(alias):
                 chain_at(node, layer.output_nr, layer).append((now(), check))
     elif base.grad_fn is not None and not in_func_transform():  # a leaf keeps its shape
-        shapes = _ShapeCheck(original, base, Region.of(alias, base), call, path)
+        shapes = ShapeCheck(original, base, Region.of(alias, base), call, path)
         shapes.between = _gone if between is None else weakref.ref(between)
         shapes.follow(alias)
         chain = chain_with_witness(base)
         chain.after_write.append((now(), shapes.on_gradient))
-        chain.if_none_after_write = shapes.on_no_gradient
-        return shapes.region
+        chain.if_none.append(shapes.on_no_gradient)
+        return shapes
     return None
 
 
@@ -107,10 +106,12 @@ class _WriteCheck:
             )
 
 
-class _ShapeCheck:
+class ShapeCheck:
     """It holds no tensor, and not the call: that holds its module, which may hold the view."""
 
     between: Callable[[], Tensor | None]
+    was_freed_in_time = False
+    """Whether the view, and all made from it, were gone before anything was written."""
     _had_custom_write = _had_pass = False
 
     def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
@@ -130,6 +131,9 @@ class _ShapeCheck:
         group.discard(self)
         if not group:
             _live.pop(self._group, None)
+        base = self._base()
+        if base is not None and version_of(base) == self._version:
+            self.was_freed_in_time = not is_held_by_others(base, but=1)  # the view that is going
         try:
             self.check()
         finally:
@@ -200,7 +204,7 @@ def _gone() -> None:
     pass
 
 
-_live: dict[int, set[_ShapeCheck]] = {}
+_live: dict[int, set[ShapeCheck]] = {}
 """By the id of a module's `complaints`. A weak reference calls back only while it exists."""
 
 

@@ -121,7 +121,8 @@ def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
     original = argument.original
     with _carrying_back(original):
         original.as_strided_(layout.size, layout.stride, layout.offset)
-    if is_returned:  # copies no data, but leads its later uses through the reshape in the call
+    # This copies no data, but leads its later uses through the reshape in the call.
+    if is_returned and not layout.repeats_elements():
         with _carrying_back(original):
             original.copy_(argument.inner)
     return True

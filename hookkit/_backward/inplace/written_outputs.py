@@ -27,13 +27,13 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit._backward.call import Call, now
-from hookkit._backward.collect.chain import Listener, Timed
+from hookkit._backward.collect.chain import HookChain, Listener
 from hookkit._backward.collect.gradients import ArgumentNodes, gradients_of, on_output
 from hookkit._backward.collect.passes import Edge, Graph, current_pass
 from hookkit._backward.collect.totals import LATER, has_total, listen_to_total
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.counter import chain_with_witness, witness_of
-from hookkit._backward.inplace.kept_aliases import REMEDY
+from hookkit._backward.inplace.kept_aliases import REMEDY, ShapeCheck
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import Layers, can_view, first_inputs, tag_of
 from hookkit._errors import HookError, describe, warn
@@ -84,22 +84,25 @@ def prepare(
     slot: int,
     view: Tensor,
     node: Node,
-    region: Region | None,
+    shapes: ShapeCheck | None,
     run_hooks: Listener | None,
 ) -> ViewDetour | None:
     """Listen at the base of `view`. `run_hooks` runs the call's grad hooks."""
     call = leaving.call
     base: Any = base_of(view)
-    if region is None:
-        if not (can_view(view) and (run_hooks or leaving.nodes or call.hooks.has_backward)):
-            return None
+    if shapes is not None:
+        region = shapes.region
+    elif can_view(view) and (run_hooks or leaving.nodes or call.hooks.has_backward):
         region = Region.of(view, base)
+    else:
+        return None
     base_node = base.grad_fn
     if base_node is None:  # a hook on a leaf would outlive the graph
         ends = node, [*first_inputs(node)][-1]
         return LeafViewDetour(leaving, slot, view, region, witness_of(view), *ends, run_hooks)
     chain = chain_with_witness(base)
     detour = ViewDetour(leaving, slot, view, region, chain.witness, node, base_node, run_hooks)
+    detour.shapes = shapes
     if len(call.outputs.distinct) > 1:
         leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
     listeners = chain.after_write
@@ -112,7 +115,7 @@ def prepare(
             arrive = partial(on_output, call, slot, leaving.nodes if is_new else ())
             listeners.append((now(), partial(detour.at_base, arrive)))
         if not is_new:
-            _follow_argument(leaving, view, node, detour, listeners)
+            _follow_argument(leaving, view, node, detour, chain)
     if run_hooks is not None and detour.has_any_name:
         listen_to_total(base, base_node, partial(detour.at_base, run_hooks))
     elif run_hooks is not None:
@@ -150,7 +153,7 @@ def note_second_name(leaving: Leaving, layers: Layers) -> None:
 
 
 def _follow_argument(
-    leaving: Leaving, view: Tensor, node: Node, detour: ViewDetour, at_base: list[Timed]
+    leaving: Leaving, view: Tensor, node: Node, detour: ViewDetour, at_base: HookChain
 ) -> None:
     """A write into a returned view of an argument leads around the argument's nodes as well."""
     first_old: Any = node
@@ -167,8 +170,16 @@ def _follow_argument(
             if vars(view) is not vars(argument.inner) or argument.was_written():  # not its alias
                 region = Region(Layout.of(argument.outer_view), region.base)
             listener = partial(detour.if_taken, partial(_share_at_base, call, slot, region))
-            at_base.append((call.moment, listener))
+            at_base.after_write.append((call.moment, listener))
+            at_base.if_none.append(partial(_no_share_at_base, call, slot))
             return
+
+
+def _no_share_at_base(call: Call, slot: int) -> None:
+    gradients = gradients_of(call, running := current_pass())
+    if slot not in gradients.released and gradients.is_found_elsewhere(slot):
+        gradients.stop_awaiting(slot)
+        gradients.release(slot, running)
 
 
 def _share_at_base(call: Call, slot: int, argument: Region, grad: Tensor) -> Tensor | None:
@@ -224,6 +235,8 @@ _LOSS = (
 class ViewDetour:
     """The way around one view's node. Little is done until a pass finds that it was written."""
 
+    shapes: ShapeCheck | None = None
+    """If the view is our own."""
     has_any_name = False
     """The call wrote into it as an argument or our alias, so uses under any name count."""
     base_has_alias = False
@@ -289,6 +302,8 @@ class ViewDetour:
         return route
 
     def _find_route(self, graph: Graph) -> Route:
+        if self.shapes is not None and self.shapes.was_freed_in_time:
+            return Route.DIRECT
         base = graph.find(self._base_tag)
         if not graph.nodes:  # it could not be read
             return self._lose()
