@@ -27,7 +27,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._adapters import PreAdapter, Spent, TemporaryHook
 from hookkit._around import notice_late_hook
 from hookkit._backward.hooks import GradientHook, Kind
-from hookkit._errors import UsageError, run_checks_after_removal, warn
+from hookkit._errors import UsageError, checks_after_removal, run_checks_after_removal, warn
 from hookkit._handle import remove_hook
 from hookkit._local import Scope, current_scope
 from hookkit._register import add_gradient_hook, free_id, open_tables, temporary_id
@@ -434,9 +434,11 @@ class Block(ABC, Generic[T]):
         traceback: TracebackType | None,
     ) -> Any:
         self.end(error)
-        if kind is None:
-            run_checks_after_removal()
-        if kind is None and (complaint := self.complaint()):
+        if kind is not None:
+            checks_after_removal.clear()  # a pass that failed has no results to doubt
+            return
+        run_checks_after_removal()
+        if complaint := self.complaint():
             warn(complaint)
 
     def _meet_others(self) -> None:

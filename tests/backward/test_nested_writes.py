@@ -446,3 +446,16 @@ def test_a_write_after_an_unused_output_is_freed_is_no_use_of_it(make):
     module(h)
     h[:].mul_(3).sum().backward()
     assert log == []
+
+
+def test_a_reshape_of_a_freed_original_is_told_though_a_custom_write_is_defined(make):
+    module, x = make(lambda x: x), leaf(1.0, 2.0)
+    make.grad(module, nothing)
+
+    def program():
+        y = module(original := (1 * x)[:])
+        original.mul_(2).unsqueeze_(0)
+        return y
+
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        program().sum().backward()

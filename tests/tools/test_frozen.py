@@ -163,7 +163,7 @@ def test_a_stored_frozen_argument_that_later_becomes_trainable_is_reported():
 def test_a_trainable_write_into_one_of_two_frozen_views_is_reported():
     class TwoNames(nn.Module):
         def forward(self, x):
-            return (y := 2 * x), y.view(-1)
+            return (y := 2 * x.detach()), y.view(-1)
 
     model, weight = TwoNames(), torch.ones(2, requires_grad=True)
     with (

@@ -115,7 +115,9 @@ class ShapeCheck:
     _had_custom_write = _had_pass = False
 
     def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
-        self._original, self._base = weakref.ref(original), weakref.ref(base)
+        self._base = weakref.ref(base)
+        # The sooner after a reshape we look, the fewer other writes there are to confuse it with.
+        self._original = self._base if base is original else weakref.ref(original, self._look)
         self.region, self._version = region, version_of(base)
         self._number, self._custom_writes = node_number(base.grad_fn), count_custom_writes()
         self._module, self._group = weakref.ref(call.owner()), id(call.owner.complaints)
@@ -124,6 +126,9 @@ class ShapeCheck:
     def follow(self, view: Tensor) -> None:
         self._view: Callable[[], Tensor | None] = weakref.ref(view, self._on_freed)
         _live.setdefault(self._group, set()).add(self)
+
+    def _look(self, _: object) -> None:
+        self.check()
 
     def _on_freed(self, _: object) -> None:
         self._view = _gone  # the callback refers to us
@@ -140,6 +145,7 @@ class ShapeCheck:
             stored, self.between = self.between(), _gone
             if stored is None:
                 self._path = None  # with the views gone, nothing more can come apart
+                self._original = self._base  # the old one's callback refers to us
             else:
                 self.follow(stored)
 
