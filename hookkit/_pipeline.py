@@ -47,9 +47,7 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
         try:
             if pre_hooks and ((around := pre_hooks.get(AROUND_ID)) is None or len(pre_hooks) > 1):
                 flags = state[PRE_KWARGS]
-                for hook in [
-                    *(_unordered_values(pre_hooks) if len(pre_hooks) < 2 else pre_hooks.values())
-                ]:
+                for hook in [*pre_hooks.values()]:
                     if type(hook) is PreAdapter:
                         function = hook.hook
                         if (result := function(self, args, kwargs)) is not None:
@@ -70,6 +68,8 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                 if type(own) is not InstanceForward or own.module() is not self:
                     own = around.forward_of(self)
                 output = own.run(self, around.for_every_call or around.for_call(self), args, kwargs)
+            if not forward_hooks:
+                return output
             if len(forward_hooks) < 2:
                 for hook in _unordered_values(forward_hooks):
                     if type(hook) is not ForwardAdapter:
@@ -77,16 +77,13 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                     remaining, function = _NONE_LEFT, hook.hook
                     result = function(self, args, kwargs, output)
                     return output if result is None else result
-                else:
-                    return output
 
+            flags = state[FORWARD_KWARGS]
             for hook in (remaining := iter([*forward_hooks.values()])):
                 if type(hook) is ForwardAdapter:
                     function = hook.hook
                     result = function(self, args, kwargs, output)
-                elif (flags := state[FORWARD_KWARGS]) and (
-                    flagged := flagged or _flagged(forward_hooks, flags)
-                )(hook):
+                elif flags and (flagged := flagged or _flagged(forward_hooks, flags))(hook):
                     result = hook(self, args, kwargs, output)
                 else:
                     result = hook(self, args, output)

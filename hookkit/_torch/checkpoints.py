@@ -7,9 +7,9 @@ find it on the stack and wrap the function that will recompute it.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -47,10 +47,32 @@ def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputati
     """
     found: dict[int, Recomputation | Node] = {}
     for region, attribute in enclosing_checkpoints(Recomputation.__call__, until):
-        if attribute is not None and type(getattr(region, attribute)) is not Recomputation:
-            setattr(region, attribute, Recomputation(getattr(region, attribute)))
-        found[id(region)] = region if attribute is None else getattr(region, attribute)
+        found[id(region)] = region if attribute is None else _wrapped(region, attribute)
     return [*found.values()]
+
+
+def recomputations_for(nodes: Iterable[Node]) -> set[Recomputation]:
+    """Those of the non-reentrant regions in which these nodes have saved tensors."""
+    hooks = set()
+    for node in nodes:
+        for name in _saved_names(type(node)):
+            with suppress(RuntimeError):  # a backward pass has freed them
+                saved = getattr(node, name)
+                each = saved if isinstance(saved, tuple) else (saved,)
+                hooks |= {getattr(one, "unpack_hook", None) for one in each}
+    regions = [region for hook in hooks if (region := _region_of(hook)) is not None]
+    return {_wrapped(region, "recompute_fn") for region in regions}
+
+
+@lru_cache(maxsize=1024)
+def _saved_names(cls: type) -> list[str]:
+    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
+
+
+def _wrapped(region: Any, attribute: str) -> Recomputation:
+    if type(found := getattr(region, attribute)) is not Recomputation:
+        setattr(region, attribute, found := Recomputation(found))
+    return found
 
 
 def enclosing_checkpoints(
@@ -124,7 +146,11 @@ def recomputed_by(node: Node) -> Callable[..., Any] | None:
 def _region_that_saves_tensors() -> Any:
     """The innermost non-reentrant region, which its hook for saved tensors refers to."""
     pack, _ = _saved_tensor_hooks(False) or (None, None)
-    for cell in getattr(pack, "__closure__", None) or ():
+    return None if pack is None else _region_of(pack)
+
+
+def _region_of(hook: object) -> Any:
+    for cell in getattr(hook, "__closure__", None) or ():
         with suppress(ValueError):  # an empty cell
             if type(cell.cell_contents).__name__ == "_CheckpointFrame":
                 return cell.cell_contents

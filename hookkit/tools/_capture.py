@@ -24,7 +24,7 @@ from hookkit._tree.mirror import Mirror
 from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools import _paths as paths
-from hookkit.tools._frozen import Start, StartedGraphs, has_trainable_weights, is_frozen
+from hookkit.tools._frozen import ModelCalls, Start, StartedGraphs, has_trainable_weights, is_frozen
 from hookkit.tools._observer import Observed, Observer, Plan, resolve
 from hookkit.tools._paths import Path, Place
 from hookkit.tools._records import Capture, Record
@@ -133,6 +133,11 @@ class _Capturing(Observer):
             passes = Passes(self._model, self.store)
             self.at_end.append(passes.end)
             passes.__enter__()
+        is_python = not isinstance(self._model, torch.jit.ScriptModule)
+        if self.grads and is_python and has_trainable_weights(self._model):
+            calls = ModelCalls(self._model, self._graphs)
+            self.at_end.append(calls.end)
+            calls.__enter__()
         if self._stopper is not None:
             self._stopper.install()
 

@@ -40,11 +40,14 @@ from hookkit._torch.checkpoints import (
     Recomputation,
     enclosing_recomputations,
     noticing_overwritten_tensors,
+    recomputations_for,
     recomputed_by,
 )
 from hookkit._torch.engine import leaf_of, metadata_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
+from hookkit._tree.walk import leaves
+from hookkit.tools._block import Block, in_backward
 
 _SOURCE = "hookkit_source"
 _REMEDY = "Leave out grads=True there, or make the model's input require a gradient."
@@ -128,6 +131,7 @@ class StartedGraphs:
         self._starts: dict[int, Start] = {}
         self._problems: dict[str, None] = {}
         self._kept_until_backward: list[Tensor] = []
+        self._has_new_starts = False
 
     def start(self, tensors: Iterable[tuple[str, Tensor]], module: str) -> dict[int, Start]:
         """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf."""
@@ -152,11 +156,22 @@ class StartedGraphs:
         start.owner = weakref.ref(owner_of(usable), partial(_settle, weakref.ref(self), id(start)))
         if start.node is not None:
             start.node.register_prehook(partial(_check_checkpoints, weakref.ref(self)))
-        for region in enclosing_recomputations():
-            if isinstance(region, Recomputation):
-                report = partial(_report_overwritten, weakref.ref(self))
-                region.contexts[id(self)] = partial(noticing_overwritten_tensors, report)
+        self._check_in(enclosing_recomputations())
+        self._has_new_starts = True
         return start
+
+    def after_model(self, output: object) -> None:
+        """Find the checkpoints that came after a start, which also save more than they did."""
+        if self._has_new_starts:
+            self._has_new_starts = False
+            ends = [node for _, tensor in leaves(output) if (node := node_of(tensor)) is not None]
+            self._check_in(recomputations_for(walk(ends, lambda _: True)))
+
+    def _check_in(self, regions: Iterable[object]) -> None:
+        report = partial(_report_overwritten, weakref.ref(self))
+        for region in regions:
+            if isinstance(region, Recomputation):
+                region.contexts[id(self)] = partial(noticing_overwritten_tensors, report)
 
     def settle(self, key: int) -> None:
         start, model = self._starts.pop(key, None), self._model()
@@ -184,7 +199,7 @@ class StartedGraphs:
 
     def report_overwritten(self) -> None:
         self._problems[
-            f"{self._where()}. So a checkpoint around it recomputed more than before, and thereby "
+            f"{self._where()}. So a checkpoint recomputed more than before, and thereby "
             f"wrote into a tensor that it had saved. The gradients may be wrong. {_REMEDY}"
         ] = None
 
@@ -214,6 +229,33 @@ class StartedGraphs:
             warn(next(iter(problems)))
 
 
+class ModelCalls(Block[bool]):
+    """Shows each output of the model to the graphs that were started in it."""
+
+    tool = "capture"
+    is_users = False
+    can_be_traced = True
+
+    def __init__(self, model: nn.Module, graphs: StartedGraphs) -> None:
+        super().__init__({"": model})
+        self._graphs = graphs
+
+    def install(self, name: str, module: nn.Module) -> None:
+        self.follow_calls(name, module, reads_inputs=False)
+
+    def begin(self, name: str) -> bool | None:
+        return None if in_backward() else True
+
+    def on_output(self, name: str, call: bool, output: Any) -> None:
+        self._graphs.after_model(output)
+
+    def trace_inputs(self, *_: object) -> None:
+        """A compiled graph starts none."""
+
+    def trace_output(self, *_: object) -> None:
+        pass
+
+
 def _settle(graphs: weakref.ref[StartedGraphs], key: int, _: object) -> None:
     if (alive := graphs()) is not None:
         alive.settle(key)
@@ -239,8 +281,8 @@ def _has_only_our_sources(node: Node) -> bool:
 
 
 def _leaves_below(node: Node | None) -> Iterator[Tensor]:
-    leaves = map(leaf_of, walk([] if node is None else [node], lambda _: True))
-    return (leaf for leaf in leaves if leaf is not None)
+    found = map(leaf_of, walk([] if node is None else [node], lambda _: True))
+    return (leaf for leaf in found if leaf is not None)
 
 
 def _may_train(function: Any) -> bool:

@@ -172,3 +172,24 @@ def test_a_trainable_write_into_one_of_two_frozen_views_is_reported():
     ):
         first, second = model(torch.ones(2))
         (first.add_(weight) + second).sum().backward()
+
+
+def test_a_later_checkpoint_that_now_goes_past_a_write_is_reported():
+    class Overwrites(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2))
+
+        def forward(self, x):
+            return checkpoint(self.region, x, use_reentrant=False)
+
+        def region(self, x):
+            y = (h := 1 * x) * self.weight
+            return y, h.mul_(2).sin()
+
+    model = Overwrites()
+    with (
+        pytest.warns(hk.HookWarning, match="started a graph.*recomputed more"),
+        hk.capture(model, "", at="input", grads=True),
+    ):
+        model(torch.ones(2))[0].sum().backward()
