@@ -459,3 +459,12 @@ def test_a_reshape_of_a_freed_original_is_told_though_a_custom_write_is_defined(
 
     with pytest.warns(hk.HookWarning, match="reshaped in place"):
         program().sum().backward()
+
+
+def test_a_view_made_during_a_call_misses_the_reshape_of_its_argument_and_says_so(make):
+    h, child = 1 * leaf(1.0, 2.0), make(lambda x: x)
+    parent = make(lambda x: (x.unsqueeze_(0), child(h))[1])
+    make.grad(child, nothing)
+    make.grad(parent, nothing, inputs=True)
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        parent(h)

@@ -120,22 +120,22 @@ class ShapeCheck:
         self._original = self._base if base is original else weakref.ref(original, self._look)
         self.region, self._version = region, version_of(base)
         self._number, self._custom_writes = node_number(base.grad_fn), count_custom_writes()
-        self._module, self._group = weakref.ref(call.owner()), id(call.owner.complaints)
+        self._module, self._complaints = weakref.ref(call.owner()), call.owner.complaints
         self._path: str | None = path
 
     def follow(self, view: Tensor) -> None:
         self._view: Callable[[], Tensor | None] = weakref.ref(view, self._on_freed)
-        _live.setdefault(self._group, set()).add(self)
+        _live.setdefault(id(self._complaints), set()).add(self)
 
     def _look(self, _: object) -> None:
         self.check()
 
     def _on_freed(self, _: object) -> None:
         self._view = _gone  # the callback refers to us
-        group = _live.get(self._group, set())
+        group = _live.get(id(self._complaints), set())
         group.discard(self)
         if not group:
-            _live.pop(self._group, None)
+            _live.pop(id(self._complaints), None)
         base = self._base()
         if base is not None and version_of(base) == self._version:
             self.was_freed_in_time = not is_held_by_others(base, but=1)  # the view that is going
@@ -161,9 +161,14 @@ class ShapeCheck:
         if self._had_custom_write:
             warn_of_lost_zeros(self._module())
 
-    def check(self) -> None:
+    def check(self, reshaped: Tensor | None = None) -> None:
+        """`reshaped` is a tensor that we have reshaped ourselves, which counts as no write."""
         base = self._base()
-        if base is None or version_of(base) == self._version or self._path is None:
+        if base is None or self._path is None:
+            return
+        if reshaped is None and version_of(base) == self._version:
+            return
+        if reshaped is not None and reshaped is not self._original():
             return
         if self._module() is None:  # nobody is left to be misled
             return
@@ -212,6 +217,12 @@ def _gone() -> None:
 
 _live: dict[int, set[ShapeCheck]] = {}
 """By the id of a module's `complaints`. A weak reference calls back only while it exists."""
+
+
+def after_carrying_back(reshaped: Tensor) -> None:
+    for group in [*_live.values()]:
+        for shapes in [*group]:
+            shapes.check(reshaped)
 
 
 def checks_for(complaints: set[str]) -> list[Callable[[], None]]:

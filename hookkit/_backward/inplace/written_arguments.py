@@ -37,7 +37,11 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.kept_aliases import CARRIED_BACK, warn_of_lost_zeros
+from hookkit._backward.inplace.kept_aliases import (
+    CARRIED_BACK,
+    after_carrying_back,
+    warn_of_lost_zeros,
+)
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
 from hookkit._backward.nodes import (
@@ -125,6 +129,7 @@ def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
     if is_returned and not layout.repeats_elements():
         with _carrying_back(original):
             original.copy_(argument.inner)
+    after_carrying_back(original)
     return True
 
 
