@@ -468,3 +468,11 @@ def test_a_view_made_during_a_call_misses_the_reshape_of_its_argument_and_says_s
     make.grad(parent, nothing, inputs=True)
     with pytest.warns(hk.HookWarning, match="reshaped in place"):
         parent(h)
+
+
+def test_a_use_by_the_old_name_after_forward_has_reshaped_its_argument_is_told(make):
+    h = 1 * leaf(1.0, 2.0)
+    module = make(lambda x: (x.unsqueeze_(0), 2 * h)[1])
+    make.backward(module, nothing)
+    with pytest.warns(hk.HookWarning, match="still had the old shape"):
+        module(h)

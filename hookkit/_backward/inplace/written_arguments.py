@@ -57,6 +57,8 @@ from hookkit._errors import warn
 from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.engine import (
     ALIAS,
+    RENEWED_VIEW,
+    WRITE_THROUGH_VIEW,
     count_custom_writes,
     is_latest,
     leaf_of,
@@ -86,6 +88,8 @@ def follow(
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
     returned = {id(tensor) for tensor in outputs.values()}
     reshaped = [each for each in tops if _carry_back(each, is_returned=id(each.inner) in returned)]
+    for argument in reshaped:
+        _warn_if_used_by_old_name(call, argument, ends, start)
     for argument, region in zip(written, regions, strict=True):
         argument.collect.register_prehook(partial(before_collect, call, argument.slot))
         argument.release.register_prehook(partial(_before_release, call, argument.slot))
@@ -267,6 +271,19 @@ def _recover(call: Call, slot: int, region: Region, output: int, grads: Grads) -
     )
     grad = grad + region.put(torch.zeros_like(grad), share)
     return (*grads[:output], grad, *grads[output + 1 :])
+
+
+def _warn_if_used_by_old_name(
+    call: Call, argument: Argument, ends: Sequence[Node], start: int
+) -> None:
+    """The caller's tensor kept its shape until now. Our views reach it by renewals and writes."""
+    users = {node.name() for node, _ in _stray_edges(ends, argument, start)}
+    if argument.base is argument.original and users - {RENEWED_VIEW, WRITE_THROUGH_VIEW}:
+        warn(
+            f"{call.name_of(call.inputs.paths[argument.slot])} was reshaped in place, and forward "
+            "also used it under another name, which still had the old shape. Make that change out "
+            "of place."
+        )
 
 
 def _warn_of_shared_memory(call: Call, written: Sequence[Argument]) -> None:
