@@ -460,6 +460,20 @@ class Block(ABC, Generic[T]):
                         )
 
 
+class ModelBlock(Block[T]):
+    """Follows the calls of the model itself, on behalf of a capture."""
+
+    tool = "capture"
+    is_users = False
+    can_be_traced = True
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__({"": model})
+
+    def install(self, name: str, module: nn.Module) -> None:
+        self.follow_calls(name, module, reads_inputs=False)
+
+
 class _Replay:
     """One block's calls in one checkpointed region."""
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from sys import getrefcount
@@ -47,7 +48,7 @@ from hookkit._torch.engine import leaf_of, metadata_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
 from hookkit._tree.walk import leaves
-from hookkit.tools._block import Block, in_backward
+from hookkit.tools._block import ModelBlock, in_backward
 
 _SOURCE = "hookkit_source"
 _REMEDY = "Leave out grads=True there, or make the model's input require a gradient."
@@ -229,25 +230,19 @@ class StartedGraphs:
             warn(next(iter(problems)))
 
 
-class ModelCalls(Block[bool]):
+class ModelCalls(ModelBlock[bool]):
     """Shows each output of the model to the graphs that were started in it."""
 
-    tool = "capture"
-    is_users = False
-    can_be_traced = True
-
     def __init__(self, model: nn.Module, graphs: StartedGraphs) -> None:
-        super().__init__({"": model})
+        super().__init__(model)
         self._graphs = graphs
-
-    def install(self, name: str, module: nn.Module) -> None:
-        self.follow_calls(name, module, reads_inputs=False)
 
     def begin(self, name: str) -> bool | None:
         return None if in_backward() else True
 
     def on_output(self, name: str, call: bool, output: Any) -> None:
-        self._graphs.after_model(output)
+        with suppress(HookError):  # nobody asked for this output, so it may be one we cannot walk
+            self._graphs.after_model(output)
 
     def trace_inputs(self, *_: object) -> None:
         """A compiled graph starts none."""

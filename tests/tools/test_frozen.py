@@ -193,3 +193,20 @@ def test_a_later_checkpoint_that_now_goes_past_a_write_is_reported():
         hk.capture(model, "", at="input", grads=True),
     ):
         model(torch.ones(2))[0].sum().backward()
+
+
+def test_the_output_of_a_model_that_is_not_selected_may_contain_itself():
+    class Cyclic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 1)
+
+        def forward(self, x):
+            output = [self.layer(x)]
+            output.append(output)
+            return output
+
+    model = Cyclic()
+    with hk.capture(model, "layer", at="input.0", grads=True) as acts:
+        model(torch.ones(2))[0].sum().backward()
+    assert torch.equal(acts.grads["layer"], model.layer.weight[0])

@@ -6,22 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from hookkit.tools._block import Block, in_backward
+from hookkit.tools._block import ModelBlock, in_backward
 from hookkit.tools._storage.writer import Writer
 from hookkit.tools._traced import Channel
 
 
-class Passes(Block[int]):
-    tool = "capture"
-    is_users = False
-    can_be_traced = True
-
+class Passes(ModelBlock[int]):
     def __init__(self, model: nn.Module, writer: Writer) -> None:
-        super().__init__({"": model})
+        super().__init__(model)
         self._writer = writer
-
-    def install(self, name: str, module: nn.Module) -> None:
-        self.follow_calls(name, module, reads_inputs=False)
 
     def begin(self, name: str) -> int | None:
         return None if in_backward() else self._writer.begin_pass()
