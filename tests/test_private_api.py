@@ -1,7 +1,6 @@
 """Each use of torch's private API, pinned so that a change in torch fails here by name."""
 
 import ast
-import gc
 import re
 import sys
 from collections import OrderedDict
@@ -196,19 +195,11 @@ def test_which_nodes_save_no_result():
     assert found == [True, True, False, False, False]
 
 
-def test_a_custom_write_is_noticed_while_its_graph_lives():
-    class Write(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.mark_dirty(x)
-            return x
-
-    gc.collect()
-    assert engine.count_custom_writes(search=True) == 0
-    written = Write.apply(leaf() * 2)
-    assert engine.count_custom_writes() == 1
-    del written
-    assert engine.count_custom_writes(search=True) == 0
+def test_a_renewed_view_tells_where_it_lies():
+    h = 1 * torch.ones(2, 3, requires_grad=True)
+    view = h[1:, 1:]
+    h.mul_(2)
+    assert engine.window_of(view.grad_fn) == ((1, 2), (3, 1), 4)
 
 
 def test_subclasses_and_modes():

@@ -12,6 +12,7 @@ from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
 from hookkit._backward.call import Call, Owner, owner_for
 from hookkit._backward.hooks import CallHooks, GradientHook, Kind
+from hookkit._backward.inplace import custom_writes
 from hookkit._backward.leaves import index_of
 from hookkit._errors import name_of
 from hookkit._signature import ON_GRAD, is_long_form
@@ -40,6 +41,7 @@ class _Subject:
 
 
 def _hooked(name: str, hook: ValueHook, kind: Kind) -> tuple[Owner, CallHooks]:
+    custom_writes.start_noticing()
     subject = _Subject(name, hook)
     return owner_for(subject, set()), CallHooks([GradientHook(subject, kind)])
 

@@ -17,7 +17,7 @@ from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
 from hookkit._backward.call import Owner, owner_for
 from hookkit._backward.hooks import CallHooks, GradientHook
-from hookkit._backward.inplace import kept_aliases
+from hookkit._backward.inplace import custom_writes, kept_aliases
 from hookkit._backward.nodes import node_of
 from hookkit._errors import checks_after_removal
 from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
@@ -142,6 +142,7 @@ class Watch(HookGroup[GradientHook]):
 
     def _sort_hooks(self) -> CallHooks:
         with lock:
+            custom_writes.start_noticing()
             self._call_hooks = hooks = CallHooks(self.hooks)
         return hooks
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import cache
 from operator import attrgetter, methodcaller
@@ -13,7 +12,6 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from hookkit._torch import frames, function, require
@@ -45,6 +43,11 @@ def set_node_number(node: Node, number: int) -> None:
     node._set_sequence_nr(number)  # type: ignore[attr-defined]
 
 
+def window_of(node: Any) -> tuple[object, ...]:
+    """The size, strides and offset of the view that a `RENEWED_VIEW` node stands for."""
+    return node._saved_size, node._saved_stride, node._saved_storage_offset
+
+
 def is_latest(node: Node) -> bool:
     """Whether this thread has made no node since this one."""
     return node_number(node) + 1 == next_node_number()
@@ -57,42 +60,6 @@ def wrapped_numbers(nodes: Iterable[Node]) -> set[int]:
     """
     wrappers = [node_number(node) for node in nodes if node.name() == WRITE_THROUGH_VIEW]
     return {number - gap for number in wrappers for gap in range(1, 5)}
-
-
-class _Unused(Function):
-    pass
-
-
-_writing_functions: list[weakref.ref[type]] = []
-
-
-def count_custom_writes(*, search: bool = False) -> int:
-    """How many nodes exist of `Function`s that call `mark_dirty`.
-
-    Without `search` it counts only the classes that the last search found, which is quick.
-    """
-    if search:
-        _writing_functions[:] = map(weakref.ref, _that_write(Function))
-    count = 0
-    for reference in _writing_functions:
-        if (cls := reference()) is not None:  # each node holds a reference to its class
-            own, unused = (sys.getrefcount(vars(c)["_backward_cls"]) for c in (cls, _Unused))
-            count += own - unused
-    return count
-
-
-def has_writing_functions() -> bool:
-    """Whether the last search found any."""
-    return bool(_writing_functions)
-
-
-def _that_write(cls: type) -> Iterator[type]:
-    subclasses: list[type] = cls.__subclasses__()
-    for each in subclasses:
-        methods: list[Any] = [getattr(each, name, None) for name in ("forward", "setup_context")]
-        if any("mark_dirty" in m.__code__.co_names for m in methods if hasattr(m, "__code__")):
-            yield each
-        yield from _that_write(each)
 
 
 _OPERANDS = {"self", "other", "input", "weight", "bias", "mat1", "mat2", "indices"}

@@ -92,10 +92,14 @@ class Start:
             if node_of(alias) is not self.node and _reaches_trainable(node_of(alias)):
                 with unseen_write(original):
                     original.copy_(alias)
-                own = {id(view): original for view in views if _layout_of(view) == self.layout}
+                own = {id(view): original for view in views if self._is_second_name(view)}
             self.note_state()
         self.is_argument = len(own) == len({*map(id, views)})
         return own
+
+    def _is_second_name(self, view: Tensor) -> bool:
+        """Whether a view is one of ours. The model's own may have any `backward`."""
+        return vars(view) is vars(self.alias) and _layout_of(view) == self.layout
 
     def has_come_apart(self, model: nn.Module) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""

@@ -10,8 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 
-Program = namedtuple("Program", "bodies kind frozen shares_modules")
-"""`kind` is "first order", or one of those that the oracle leaves out: see `EXTRAS`."""
+Program = namedtuple("Program", "bodies kind frozen shares_modules has_functions")
+"""`kind` is "first order", or one of those that the oracle leaves out: see `EXTRAS`.
+
+With `has_functions`, custom `Function`s do one kind of write and, outside the oracle, one of view.
+"""
 
 Body = namedtuple("Body", "steps results packing call_style hooks factor mixin")
 Step = namedtuple("Step", "operation a b callee how")
@@ -35,6 +38,29 @@ class Cut(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad, None
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class Reverse(torch.autograd.Function):
+    """Gives a view, whose gradient is not that of a view."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
 
 
 def as_view(tensor):
@@ -122,9 +148,8 @@ def generate(seed):
     *inner, top = [body(number) for number in range(draw.randint(2, 4))]
     opening = [Step("scale", 0, 0, 0, ""), Step("call", 0, operand(), len(inner) - 1, "plain")]
     frozen = {at for at in range(len(inner) + 3) if kind == "frozen" and draw.random() < 0.7}
-    return Program(
-        [*inner, top._replace(steps=opening + top.steps)], kind, frozen, draw.random() < 0.3
-    )
+    bodies = [*inner, top._replace(steps=opening + top.steps)]
+    return Program(bodies, kind, frozen, draw.random() < 0.3, draw.random() < 0.3)
 
 
 def smaller(program):
@@ -327,8 +352,10 @@ class Machine:
         return hk.on_grad(a, hook) if self.is_hooked else a
 
     def view(self, operation, a):
-        result = VIEWS[operation](a)
-        if operation in ("chunk", "unbind") or hasattr(a, "is_one_of_several"):
+        is_custom = self.program.has_functions and self.program.kind != "first order"
+        is_custom = is_custom and operation == "alias"
+        result = Reverse.apply(a) if is_custom else VIEWS[operation](a)
+        if is_custom or operation in ("chunk", "unbind") or hasattr(a, "is_one_of_several"):
             result.is_one_of_several = True  # torch lets nobody write into those
         return result
 
@@ -344,4 +371,9 @@ class Machine:
 
     def write(self, operation, a, b, weight):
         self.done.add(operation)
-        UNMODELLED[operation](a) if operation in UNMODELLED else WRITES[operation][0](a, b, weight)
+        if operation in UNMODELLED:
+            UNMODELLED[operation](a)
+        elif operation == "double_" and self.program.has_functions:
+            Double.apply(a)
+        else:
+            WRITES[operation][0](a, b, weight)

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
-from tests.backward.programs import Cut
 from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten
 
 ARGUMENTS = {"tensor": lambda x: 1 * x, "view": lambda x: x.repeat(2)[:2]}
@@ -125,38 +124,11 @@ def test_a_write_in_a_checkpoint_with_a_gradient_penalty(make, passed_through):
 
 
 def test_a_write_does_not_pass_the_backward_of_a_custom_view_of_its_memory(make):
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.view_as(x)
-
-        @staticmethod
-        def backward(ctx, grad):
-            return -grad
-
     module, x = make(lambda view, base: base.mul_(2)), leaf(1.0, 2.0)
     make.backward(module, nothing)
     h = 3 * x
     with pytest.warns(hk.HookWarning, match="shares memory with another argument"):
         module(Reverse.apply(h), h).sum().backward()
-    assert x.grad.tolist() == [6, 6]
-
-
-def test_a_custom_write_into_a_passed_argument_is_not_taken_for_a_reshape(make):
-    class Double(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.mark_dirty(x.mul_(2))
-            return x
-
-        @staticmethod
-        def backward(ctx, grad):
-            return 2 * grad
-
-    module, x, log = make.like(nn.Identity), leaf(1.0, 2.0), Log()
-    make.grad(module, log.grad)
-    h = x * 3
-    Double.apply(module(h)).sum().backward()  # a warning would be an error
     assert x.grad.tolist() == [6, 6]
 
 
@@ -349,52 +321,6 @@ def test_a_reshaped_view_that_is_still_alive_is_reported_when_the_hook_is_remove
     assert (y.dim(), hk.list_hooks(module)[:]) == (2, [])
 
 
-class Double(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        return x.mul_(2)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad
-
-
-@pytest.mark.parametrize("inside", [True, False])
-def test_zeros_that_a_custom_write_would_have_given_are_reported(make, inside):
-    module, x = make(Double.apply if inside else lambda x: x), leaf(1.0, 2.0)
-    make.grad(module, nothing, inputs=True)
-    y = module(1 * x)
-    loss = Cut.apply(leaf(1.0), y if inside else Double.apply(y))
-    with pytest.warns(hk.HookWarning, match="None as their gradient in place of zeros"):
-        loss.backward()
-
-
-def test_an_older_custom_write_does_not_hide_a_reshape(make):
-    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
-    make.grad(module, nothing)
-    older = Double.apply(module(1 * leaf(1.0))).sum()
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
-        module(h).mul_(2).unsqueeze_(0)
-    older.backward()
-
-
-@pytest.mark.parametrize("first", ["reshape", "custom write"])
-@pytest.mark.parametrize("through", ["view", "base"])
-def test_a_custom_write_does_not_hide_a_reshape(make, first, through):
-    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
-    make.backward(module, nothing)
-
-    def program():
-        y = module(h)
-        steps = [lambda: y.unsqueeze_(0), lambda: Double.apply(y if through == "view" else h)]
-        for step in steps if first == "reshape" else steps[::-1]:
-            step()
-
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
-        program()
-
-
 def test_forward_reshapes_its_argument_under_another_name(make):
     x, weights = torch.ones(2, 2, requires_grad=True), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
     h = 1 * x
@@ -470,9 +396,22 @@ def test_a_view_made_during_a_call_misses_the_reshape_of_its_argument_and_says_s
         parent(h)
 
 
-def test_a_use_by_the_old_name_after_forward_has_reshaped_its_argument_is_told(make):
-    h = 1 * leaf(1.0, 2.0)
-    module = make(lambda x: (x.unsqueeze_(0), 2 * h)[1])
+@arguments
+@pytest.mark.parametrize("depth", [0, 1])
+@pytest.mark.parametrize("then", [lambda x: x, torch.relu_], ids=["nothing", "write"])
+def test_a_use_by_the_old_name_after_forward_has_reshaped_its_argument_is_told(
+    make, argument, depth, then
+):
+    h = argument(leaf(1.0, 2.0))
+    module = make(lambda x: (then(x.unsqueeze_(0)), 2 * h)[1])
     make.backward(module, nothing)
     with pytest.warns(hk.HookWarning, match="still had the old shape"):
-        module(h)
+        hooked_parents(make, module, "backward", depth)(h)
+
+
+@arguments
+def test_a_reshape_and_a_write_under_one_name_are_quiet(make, argument):
+    module, x = make(lambda x: 3 * x.unsqueeze_(0).relu_()), leaf(-1.0, 2.0)
+    make.backward(module, nothing)
+    module(h := argument(x)).sum().backward()
+    assert listed([h, x.grad]) == [[[0, 2]], [0, 3]]

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from tests.backward.programs import Double
 from tests.helpers import grad_times_ten, leaf, listed, state_of, tiny_gpt2, tiny_llama
 
 # Dynamo reads `.grad` of each tensor that it is handed, and hides this warning only when shown.
@@ -398,6 +399,25 @@ def test_a_backward_hook_under_compiled_autograd(make, root, traced):
     with torch._dynamo.compiled_autograd._enable(compiler if traced else lambda graph: graph):
         model(ids).sum().backward()
     assert seen == [seen[0]] * 2
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("is_custom", [False, True])
+def test_a_write_into_an_argument_under_compiled_autograd(make, is_custom, traced):
+    def times_ten(module, grad_input, grad_output):
+        seen.append(listed([*grad_input, *grad_output]))
+        return (10 * grad_input[0],)
+
+    earlier = make(lambda x: (3 * x)[:1])
+    module = make(lambda h: 5 * (Double.apply(h) if is_custom else h.mul_(2)))
+    x, seen = leaf(), []
+    make.grad(earlier, lambda m, path, grad: seen.append(listed(grad)))
+    make.backward(module, times_ten)
+    y = module(earlier(x))
+    compiler = lambda graph: torch.compile(graph, backend="aot_eager")  # noqa: E731
+    with torch._dynamo.compiled_autograd._enable(compiler if traced else lambda graph: graph):
+        y.sum().backward()
+    assert (seen, listed(x.grad)) == ([[[10], [1]], [100]], [300, 0])
 
 
 def test_a_traced_grad_hook_reads_its_flag_in_forward(make):

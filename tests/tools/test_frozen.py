@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from tests.backward.programs import Reverse
 from tests.helpers import leaf, listed
 
 
@@ -210,3 +211,10 @@ def test_the_output_of_a_model_that_is_not_selected_may_contain_itself():
     with hk.capture(model, "layer", at="input.0", grads=True) as acts:
         model(torch.ones(2))[0].sum().backward()
     assert torch.equal(acts.grads["layer"], model.layer.weight[0])
+
+
+def test_a_custom_view_of_a_written_frozen_argument_keeps_its_backward(make):
+    module, w = make(lambda buffer, w: Reverse.apply(buffer.copy_(2 * w))), leaf()
+    with hk.capture(module, at="input", grads=True):
+        module(torch.zeros(2), w).sum().backward()
+    assert listed(w.grad) == [-2, -2]

@@ -7,9 +7,11 @@ view's own node, and any hook on that:
     y.relu_()        # recorded on the base             Addmm <- CopySlices    (View is never run)
 
     written_arguments  `forward` wrote into one of the views that it was given
+    carrying_back      it reshaped one, and the caller's tensor has to follow
     written_outputs    someone writes into an output that is a view
     reshapes           the same where nobody else can reach the base, which is far easier
     kept_aliases       a view of ours outlives the call, and one of the two names is reshaped
+    custom_writes      a custom autograd `Function` writes through a view
     argument           an argument's views, and what they looked like before `forward`
     counter            counts the writes to some memory
     region             a view's part of its base's gradient

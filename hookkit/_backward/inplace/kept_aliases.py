@@ -24,18 +24,12 @@ from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.counter import chain_with_witness, witness_of
+from hookkit._backward.inplace.custom_writes import BEFORE_CUSTOM_WRITE
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import first_inputs, nodes_of
 from hookkit._errors import describe, warn
 from hookkit._torch.checkpoints import allow_second_unpack
-from hookkit._torch.engine import (
-    WRITE_THROUGH_VIEW,
-    backward_pass_id,
-    count_custom_writes,
-    has_writing_functions,
-    metadata_of,
-    node_number,
-)
+from hookkit._torch.engine import metadata_of, node_number
 from hookkit._torch.tensors import base_of, in_func_transform, is_held_by_others, version_of
 
 REMEDY = "Make that write out of place, or clone the output before it."
@@ -70,24 +64,9 @@ def watch(
         shapes = ShapeCheck(original, base, Region.of(alias, base), call, path)
         shapes.between = _gone if between is None else weakref.ref(between)
         shapes.follow(alias)
-        chain = chain_with_witness(base)
-        chain.after_write.append((now(), shapes.on_gradient))
-        chain.if_none.append(shapes.on_no_gradient)
+        chain_with_witness(base).after_write.append((now(), shapes.on_gradient))
         return shapes
     return None
-
-
-def warn_of_lost_zeros(module: object) -> None:
-    """A custom `Function` that wrote through one of our views may have been given no gradient.
-
-    It would turn that into zeros. But autograd wraps a write through a view in a node that hands
-    `None` straight on, and no hook may put a tensor in its place.
-    """
-    warn(
-        f"A tensor that passed {describe(module)} was written in place, it seems by a custom "
-        "autograd Function, and got no gradient. Because of the hooks there, earlier weights may "
-        "have None as their gradient in place of zeros. Write out of place."
-    )
 
 
 class _WriteCheck:
@@ -112,14 +91,13 @@ class ShapeCheck:
     between: Callable[[], Tensor | None]
     was_freed_in_time = False
     """Whether the view, and all made from it, were gone before anything was written."""
-    _had_custom_write = _had_pass = False
 
     def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
         self._base = weakref.ref(base)
         # The sooner after a reshape we look, the fewer other writes there are to confuse it with.
         self._original = self._base if base is original else weakref.ref(original, self._look)
         self.region, self._version = region, version_of(base)
-        self._number, self._custom_writes = node_number(base.grad_fn), count_custom_writes()
+        self._number = node_number(base.grad_fn)
         self._module, self._complaints = weakref.ref(call.owner()), call.owner.complaints
         self._path: str | None = path
 
@@ -150,16 +128,8 @@ class ShapeCheck:
                 self.follow(stored)
 
     def on_gradient(self, grad: Tensor) -> None:
-        self._had_pass = True
         postpone_wrapped_nodes(grad)
         self.check()
-
-    def on_no_gradient(self) -> None:
-        self._had_pass = True
-        if (base := self._base()) is not None:
-            self._explain_writes(base)
-        if self._had_custom_write:
-            warn_of_lost_zeros(self._module())
 
     def check(self, reshaped: Tensor | None = None) -> None:
         """`reshaped` is a tensor that we have reshaped ourselves, which counts as no write."""
@@ -187,28 +157,15 @@ class ShapeCheck:
 
     def _explain_writes(self, base: Tensor) -> bool:
         """False if one is left over. Reshaping a view counts as a write, but leaves no node."""
-        unexplained, through_views = version_of(base) - self._version, 0
+        unexplained = version_of(base) - self._version
         for node in first_inputs(base.grad_fn):
-            if node_number(node) == self._number:
-                # A custom write counts twice, and through a view its own node cannot be seen.
-                custom = self._count_custom_writes(through_views)
-                self._had_custom_write |= custom > 0
-                return unexplained <= custom
-            if metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK)):
+            metadata = metadata_of(node)
+            unexplained -= BEFORE_CUSTOM_WRITE in metadata  # a custom write counts twice
+            if unexplained <= 0 or node_number(node) == self._number:
+                return unexplained <= 0
+            if metadata.keys().isdisjoint((LATER, CARRIED_BACK)):
                 unexplained -= 1 + isinstance(node, BackwardCFunction)
-                through_views += node.name() == WRITE_THROUGH_VIEW
-            if unexplained <= 0:
-                break
         return True
-
-    def _count_custom_writes(self, most: int) -> int:
-        if not most:
-            return 0
-        count = count_custom_writes(search=True) - self._custom_writes
-        # A backward pass frees the Function's node, and then only its class is left.
-        if (self._had_pass or backward_pass_id() != -1) and has_writing_functions():
-            return most
-        return max(0, min(count, most))
 
 
 def _gone() -> None:

@@ -16,8 +16,7 @@ that was computed from the view's old node:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 
@@ -37,12 +36,9 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.kept_aliases import (
-    CARRIED_BACK,
-    after_carrying_back,
-    warn_of_lost_zeros,
-)
-from hookkit._backward.inplace.region import Layout, Region
+from hookkit._backward.inplace.carrying_back import carry_back, warn_if_used_by_old_name
+from hookkit._backward.inplace.custom_writes import makes_zeros
+from hookkit._backward.inplace.region import Region
 from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
 from hookkit._backward.nodes import (
     Grads,
@@ -55,19 +51,16 @@ from hookkit._backward.nodes import (
 )
 from hookkit._errors import warn
 from hookkit._torch.checkpoints import allow_second_unpack
+from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
     ALIAS,
-    RENEWED_VIEW,
-    WRITE_THROUGH_VIEW,
-    count_custom_writes,
     is_latest,
     leaf_of,
     metadata_of,
-    next_node_number,
     node_number,
     will_run,
 )
-from hookkit._torch.tensors import base_of, layers_of, owner_of, set_versions
+from hookkit._torch.tensors import set_versions
 
 
 def follow(
@@ -87,18 +80,19 @@ def follow(
     regions = [None if each.base is None else each.old_region() for each in written]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
     returned = {id(tensor) for tensor in outputs.values()}
-    reshaped = [each for each in tops if _carry_back(each, is_returned=id(each.inner) in returned)]
+    reshaped = [each for each in tops if carry_back(each, is_returned=id(each.inner) in returned)]
     for argument in reshaped:
-        _warn_if_used_by_old_name(call, argument, ends, start)
+        warn_if_used_by_old_name(call, argument, ends, start)
     for argument, region in zip(written, regions, strict=True):
         argument.collect.register_prehook(partial(before_collect, call, argument.slot))
-        argument.release.register_prehook(partial(_before_release, call, argument.slot))
+        writes: list[int] = []
+        argument.release.register_prehook(partial(_before_release, call, argument.slot, writes))
         if argument.base is None or _is_custom_view(argument):
             continue  # it was another name that was written, and no gradient of that passes here
         if region is None:
             _warn_inexact(call, argument, "is a view of a tensor that was reshaped in place")
         elif region.is_separable():
-            _reroute(call, argument, nodes, region, ends, start)
+            writes += _reroute(call, argument, nodes, region, ends, start)
         else:
             _warn_inexact(call, argument, "is an expanded or reinterpreted view")
 
@@ -117,36 +111,6 @@ def _is_custom_view(argument: Argument) -> bool:
     return argument.base is not None and any(isinstance(n, BackwardCFunction) for n in views)
 
 
-def _carry_back(argument: Argument, *, is_returned: bool) -> bool:
-    """Repeat on the caller's tensor what only ours has undergone. True if that is a reshape."""
-    if base_of(layers_of(argument.outer)[-1]) is None:  # an `unlinked_alias`
-        with torch.set_grad_enabled(argument.has_new_history()), unseen_write(argument.original):
-            argument.original.copy_(argument.inner)
-        return False
-    layout = Layout.of(argument.inner)
-    if layout == Layout.of(argument.outer):
-        return False
-    original = argument.original
-    with _carrying_back(original):
-        original.as_strided_(layout.size, layout.stride, layout.offset)
-    # This copies no data, but leads its later uses through the reshape in the call.
-    if is_returned and not layout.repeats_elements():
-        with _carrying_back(original):
-            original.copy_(argument.inner)
-    after_carrying_back(original)
-    return True
-
-
-@contextmanager
-def _carrying_back(tensor: Tensor) -> Iterator[None]:
-    start = next_node_number()
-    with unseen_write(tensor):
-        yield
-    for _, node in nodes_of(owner_of(tensor)):
-        if node_number(node) >= start:
-            metadata_of(node)[CARRIED_BACK] = True
-
-
 def _reroute(
     call: Call,
     argument: Argument,
@@ -154,15 +118,18 @@ def _reroute(
     region: Region,
     ends: Sequence[Node],
     start: int,
-) -> None:
+) -> list[int]:
+    """Gives the tags of the nodes that have a stray edge."""
     own = argument.slot, argument.collect, argument.release
-    for node, position in _stray_edges(ends, argument, start):
+    edges = _stray_edges(ends, argument, start)
+    for node, position in edges:
         node.register_hook(partial(_divert, call, own, nodes, region, position))
         rerouting = Rerouting(start, _views_below(argument.release))
         metadata_of(node).setdefault(REROUTED, []).append(rerouting)
     if argument.base_node is not None:
         recover = partial(_recover, call, argument.slot, region, argument.base_output)
         argument.base_node.register_prehook(recover)
+    return [tag_of(node) for node, _ in edges]
 
 
 def _nodes_of_all(tensors: Sequence[Tensor | None]) -> list[Node]:
@@ -173,6 +140,8 @@ def _stray_edges(ends: Sequence[Node], argument: Argument, start: int) -> list[t
     """The edges that lead from inside the call to the base's old node."""
 
     def is_old_base(node: Node | None, output: int) -> bool:
+        if makes_zeros(node):
+            node, output = node.next_functions[0]  # type: ignore[union-attr]
         if argument.base_node is None:
             return leaf_of(node) is argument.base
         return node is argument.base_node and output == argument.base_output
@@ -184,7 +153,7 @@ def _stray_edges(ends: Sequence[Node], argument: Argument, start: int) -> list[t
         (node, position)
         for node in walk(ends, is_inside)
         for position, edge in enumerate(node.next_functions)
-        if is_old_base(*edge)
+        if is_old_base(*edge) and not makes_zeros(node)
     ]
 
 
@@ -221,6 +190,7 @@ def _tie_to_release(argument: Argument, outputs: Sequence[Tensor], start: int) -
 # --- In backward ------------------------------------------------------------------------------
 
 
+@always_eager
 def _divert(
     call: Call,
     own: ArgumentNodes,
@@ -233,8 +203,6 @@ def _divert(
     """After the node of a stray edge: take the argument's part off that edge."""
     grad, (slot, _collect, release) = grads[position], own
     if grad is None:
-        if count_custom_writes(search=True):
-            warn_of_lost_zeros(call.owner())
         return None
     postpone_wrapped_nodes(grad)
     running = current_pass()
@@ -246,13 +214,18 @@ def _divert(
     if not gradients.collect(slot, part):
         return None
     # With no release to come in this pass, this edge is the share's only way out.
-    left = torch.zeros_like(part) if will_run(release) else gradients.release(slot, running)
+    has_release = will_run(release) and not in_compiled_autograd()
+    left = torch.zeros_like(part) if has_release else gradients.release(slot, running)
     assert left is not None
     return (*grads[:position], region.put(grad, left), *grads[position + 1 :])
 
 
-def _before_release(call: Call, slot: int, grads: Grads) -> Grads | None:
+@always_eager
+def _before_release(call: Call, slot: int, writes: list[int], grads: Grads) -> Grads | None:
     """The share takes the place of what the release was given. With none, a tie's zero goes too."""
+    if in_compiled_autograd() and any(map(current_pass().graph.find, writes)):
+        # It does not go by node numbers, so the write may be yet to come. The share leaves there.
+        return None if grads[0] is None else (torch.zeros_like(grads[0]),)
     result = before_release(call, slot, False, grads)
     if result is not None and grads[0] is None:  # autograd lets no hook replace `None`
         current_pass().notes[call, slot] = result[0]
@@ -260,6 +233,7 @@ def _before_release(call: Call, slot: int, grads: Grads) -> Grads | None:
     return result
 
 
+@always_eager
 def _recover(call: Call, slot: int, region: Region, output: int, grads: Grads) -> Grads | None:
     """Before the base's old node: hand it a share that could not go out through its release."""
     share, grad = current_pass().notes.pop((call, slot), None), grads[output]
@@ -271,19 +245,6 @@ def _recover(call: Call, slot: int, region: Region, output: int, grads: Grads) -
     )
     grad = grad + region.put(torch.zeros_like(grad), share)
     return (*grads[:output], grad, *grads[output + 1 :])
-
-
-def _warn_if_used_by_old_name(
-    call: Call, argument: Argument, ends: Sequence[Node], start: int
-) -> None:
-    """The caller's tensor kept its shape until now. Our views reach it by renewals and writes."""
-    users = {node.name() for node, _ in _stray_edges(ends, argument, start)}
-    if argument.base is argument.original and users - {RENEWED_VIEW, WRITE_THROUGH_VIEW}:
-        warn(
-            f"{call.name_of(call.inputs.paths[argument.slot])} was reshaped in place, and forward "
-            "also used it under another name, which still had the old shape. Make that change out "
-            "of place."
-        )
 
 
 def _warn_of_shared_memory(call: Call, written: Sequence[Argument]) -> None:

@@ -37,7 +37,7 @@ from hookkit._backward.inplace.kept_aliases import REMEDY, ShapeCheck
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import Layers, can_view, first_inputs, tag_of
 from hookkit._errors import HookError, describe, warn
-from hookkit._torch.dynamo import always_eager
+from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
     ALIAS,
     COMPILED_GRAPH,
@@ -355,7 +355,7 @@ class ViewDetour:
 
     def _is_rerouted(self, graph: Graph, write: Node) -> bool:
         """Whether a later call that was given this view sends the write's gradient through it."""
-        return any(
+        return not in_compiled_autograd() and any(
             graph.find(views[0]) is not None and self._view_tag in views
             for _, views in metadata_of(write).get(REROUTED, ())
         )

@@ -1,0 +1,254 @@
+"""Custom autograd Functions that write, with `mark_dirty`, through the views that hooks need."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import hookkit as hk
+from tests.backward.programs import Cut, Double
+from tests.helpers import Log, leaf, listed
+
+
+def nothing(module, a, b):
+    return None
+
+
+def test_an_older_custom_write_does_not_hide_a_reshape(make):
+    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    make.grad(module, nothing)
+    older = Double.apply(module(1 * leaf(1.0))).sum()
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        module(h).mul_(2).unsqueeze_(0)
+    older.backward()
+
+
+@pytest.mark.parametrize("first", ["reshape", "custom write"])
+@pytest.mark.parametrize("through", ["view", "base"])
+def test_a_custom_write_does_not_hide_a_reshape(make, first, through):
+    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    make.backward(module, nothing)
+
+    def program():
+        y = module(h)
+        steps = [lambda: y.unsqueeze_(0), lambda: Double.apply(y if through == "view" else h)]
+        for step in steps if first == "reshape" else steps[::-1]:
+            step()
+
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        program()
+
+
+class DoubleWithSetup(Double):
+    @staticmethod
+    def forward(x):
+        return x.mul_(2)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(output)
+
+
+class Stop(Double):
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.exp_())
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class TakesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        ctx.set_materialize_grads(False)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, other):
+        ctx.mark_dirty(x.add_(other))
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad
+
+
+WRITES = {
+    "alone": lambda h, w: Double.apply(h),
+    "setup_context": lambda h, w: DoubleWithSetup.apply(h),
+    "saves its result": lambda h, w: Exp.apply(h),
+    "twice": lambda h, w: Double.apply(Double.apply(h)),
+    "after another": lambda h, w: Double.apply(h.add_(w)),
+    "before another": lambda h, w: Double.apply(h).add_(w),
+    "then computed on": lambda h, w: Double.apply(h) * w,
+    "through the model's view": lambda h, w: Double.apply(h[:]),
+}
+LOSSES = {
+    "a gradient": lambda y: y.square().sum(),
+    "None": lambda y: Cut.apply(leaf(1.0), y),
+    "None from a checkpoint": lambda y: checkpoint(
+        lambda a, b: 1 * a, leaf(1.0), y, use_reentrant=True, preserve_rng_state=False
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*comes only through an in-place write")  # zeros, here
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("place", ["inside", "after"])
+def test_the_gradients_are_those_without_hooks(make, write, loss, place):
+    def gradients(*, is_hooked):
+        x, w = leaf(1.0, 2.0), leaf(3.0, 4.0)
+        module = make(lambda h: write(h, w) if place == "inside" else h)
+        if is_hooked:
+            make.backward(module, nothing)
+        y = module(1 * x)
+        total = loss(y if place == "inside" else write(y, w))
+        total.backward(retain_graph=True)
+        total.backward()
+        return listed([x.grad, w.grad])
+
+    assert gradients(is_hooked=True) == gradients(is_hooked=False)
+
+
+def test_a_write_under_no_grad_adds_nothing_to_the_graph(make):
+    module, x = make(lambda h: (torch.no_grad()(Double.apply)(h), h)[1]), leaf(1.0)
+    make.grad(module, nothing, inputs=True)
+    Cut.apply(leaf(1.0), module(1 * x)).backward()
+    assert x.grad is None
+
+
+def test_zeros_come_through_on_grad_too():
+    x = leaf(1.0, 2.0)
+    Cut.apply(leaf(1.0), Double.apply(hk.on_grad(1 * x, lambda path, grad: None))).backward()
+    assert listed(x.grad) == [0, 0]
+
+
+@pytest.mark.parametrize("place", ["inside", "after"])
+def test_hooks_see_and_edit_the_gradient(make, place):
+    module, x, log = make(Double.apply if place == "inside" else lambda h: h), leaf(1.0), Log()
+    make.grad(module, log.grad, inputs=True)
+    make.grad(module, lambda m, path, grad: 10 * grad, inputs=True)
+    y = module(3 * x)
+    (y if place == "inside" else Double.apply(y)).backward()
+    assert ([grad for _, grad in log], listed(x.grad)) == ([[2]], [60])
+
+
+def test_a_none_that_the_function_returns_stays(make):
+    module, x = make(Stop.apply), leaf(1.0)
+    make.backward(module, nothing)
+    module(1 * x).backward()
+    assert x.grad is None
+
+
+def test_each_pass_is_judged_by_itself(make):
+    module, x = make(Double.apply), leaf(1.0)
+    make.backward(module, nothing)
+    y = module(1 * x)
+    losses = y, Cut.apply(leaf(1.0), y), y
+    found = [torch.autograd.grad(loss, x, retain_graph=True)[0] for loss in losses]
+    assert listed(found) == [[2], [0], [2]]
+
+
+@pytest.mark.parametrize("write", [TakesNone.apply, lambda h: Add.apply(h, leaf(1.0))])
+def test_zeros_that_cannot_be_made_up_for_are_told(make, write):
+    module = make(write)
+    make.backward(module, nothing)
+    module(1 * leaf(1.0)).backward()  # quiet while there is a gradient
+    with pytest.warns(hk.HookWarning, match="^(TakesNone|Add) wrote.*None as their gradient"):
+        Cut.apply(leaf(1.0), module(1 * leaf(1.0))).backward()
+
+
+def test_torchs_refusal_of_a_second_result_is_explained(make):
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x, x + 1
+
+    module = make(Both.apply)
+    assert listed(module(1 * leaf(1.0))[1]) == [2]
+    make.backward(module, nothing)
+    with (
+        pytest.warns(hk.HookWarning, match="Both wrote.*only one tensor"),
+        pytest.raises(RuntimeError, match="cannot return more than one"),
+    ):
+        module(1 * leaf(1.0))
+
+
+def test_what_the_function_saved_is_freed_by_the_pass(make):
+    saved = []
+
+    class Saves(Double):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(copy := x.clone())
+            saved.append(weakref.ref(copy))
+            ctx.mark_dirty(x)
+            return x
+
+    module = make(Saves.apply)
+    make.backward(module, nothing)
+    y = module(1 * leaf(1.0))
+    assert saved[0]() is not None
+    y.backward()
+    assert saved[0]() is None
+
+
+def test_forward_mode_and_torch_func(make):
+    class Both(DoubleWithSetup):
+        @staticmethod
+        def jvp(ctx, tangent):
+            return tangent.mul_(2)
+
+    module, x = make(Both.apply), leaf(1.0)
+    make.backward(module, nothing)
+    with torch.autograd.forward_ad.dual_level():
+        y = module(3 * torch.autograd.forward_ad.make_dual(x, torch.ones(1)))
+        assert listed(torch.autograd.forward_ad.unpack_dual(y).tangent) == [6]
+    assert listed(torch.func.grad(lambda x: module(3 * x).sum())(x)) == [6]
+
+
+# Dynamo causes both of these by itself.
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_function_that_writes(make, backend):
+    module, x = make(torch.compile(lambda h: Double.apply(h).sum(), backend=backend)), leaf(1.0)
+    make.backward(module, nothing)
+    module(h := 3 * x).backward()
+    assert listed([h, x.grad]) == [[6], [6]]
+
+
+def test_a_custom_write_elsewhere_does_not_hide_a_reshape(make):
+    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    make.grad(module, nothing)
+    views = [module(h), Double.apply((1 * leaf(1.0))[:])]
+    views[0].mul_(2).unsqueeze_(0)
+    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+        del views[0]
+
+
+def test_a_write_through_a_view_that_is_not_ours_gets_no_node():
+    hk.on_grad(leaf(), lambda path, grad: None)  # from here on, such writes are noticed
+    h = 1 * leaf()
+    before = h.grad_fn
+    Double.apply(h[...])
+    assert h.grad_fn.next_functions[0][0] is before
