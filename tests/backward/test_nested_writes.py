@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from tests.backward.programs import Reverse
 from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten
 
 ARGUMENTS = {"tensor": lambda x: 1 * x, "view": lambda x: x.repeat(2)[:2]}
