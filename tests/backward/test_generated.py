@@ -194,6 +194,7 @@ def shrunk(program):
         3026560,
         3093550,
         3204897,
+        20024652,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

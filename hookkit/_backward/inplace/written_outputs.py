@@ -55,6 +55,7 @@ REROUTED = "hookkit.rerouted"
 """On a write whose gradient `written_arguments` sends through views: a `Rerouting` per call."""
 
 _SECOND_NAME = "hookkit.second_name"
+"""On the node of a tensor in whose place a caller got our view: its version at that time."""
 
 
 class Rerouting(NamedTuple):
@@ -135,9 +136,10 @@ def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> 
         return False
     if leaving.call.hooks.has_backward and LATER not in metadata_of(base_node):
         return False  # at the write itself, uses inside the call would count as from outside
-    is_ours = vars(view) is vars(base)
+    is_ours, version = vars(view) is vars(base), version_of(view)
     for below in first_inputs(base_node):
-        if node_number(below) not in made or (is_ours and _SECOND_NAME in metadata_of(below)):
+        had_second_name = is_ours and metadata_of(below).get(_SECOND_NAME, version) != version
+        if node_number(below) not in made or had_second_name:
             return True
         if below.name() != WRITE_THROUGH_VIEW and LATER not in metadata_of(below):
             return False
@@ -147,7 +149,7 @@ def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> 
 def note_second_name(leaving: Leaving, layers: Layers) -> None:
     """The caller gets our view in place of a tensor that the call made, and that has others."""
     for layer, node in layers:
-        metadata_of(node)[_SECOND_NAME] = True
+        metadata_of(node)[_SECOND_NAME] = version_of(layer)
         for base, detour in leaving.view_detours:
             detour.base_has_alias |= base is layer
 
