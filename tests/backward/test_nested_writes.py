@@ -416,3 +416,15 @@ def test_a_reshape_and_a_write_under_one_name_are_quiet(make, argument):
     make.backward(module, nothing)
     module(h := argument(x)).sum().backward()
     assert listed([h, x.grad]) == [[[0, 2]], [0, 3]]
+
+
+@arguments
+def test_the_total_of_an_argument_that_one_child_passes_on_and_the_next_writes(make, argument):
+    first, second = make(lambda h: h), make(lambda h: (h.mul_(2), 3 * h))
+    parent, x, log = make(lambda h: second(first(h))), leaf(1.0, 2.0), Log()
+    for module in (first, second, parent):
+        make.backward(module, nothing)
+    make.grad(parent, log.grad)
+    written, tripled = parent(argument(x))
+    (written + 10 * tripled).sum().backward()
+    assert (log, listed(x.grad)) == ([("output.1", [10, 10]), ("output.0", [31, 31])], [62, 62])
