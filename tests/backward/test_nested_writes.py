@@ -428,3 +428,16 @@ def test_the_total_of_an_argument_that_one_child_passes_on_and_the_next_writes(m
     written, tripled = parent(argument(x))
     (written + 10 * tripled).sum().backward()
     assert (log, listed(x.grad)) == ([("output.1", [10, 10]), ("output.0", [31, 31])], [62, 62])
+
+
+@pytest.mark.parametrize("is_freed", [False, True])
+def test_a_write_into_other_memory_is_not_taken_for_one_into_the_output(make, is_freed):
+    module, x, log = make(lambda h: h), leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    views = [module(h := 1 * x)]
+    other = 3 * h
+    views[0].mul_(2).mul_(2)  # the loss does not depend on this
+    other[:].mul_(5)
+    del views[:is_freed], h
+    other.sum().backward()
+    assert (log, listed(x.grad)) == ([], [15, 15])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.helpers import Log, grad_times_ten, leaf, listed, settle, times_ten, total
@@ -324,3 +325,43 @@ def test_clearing_half_of_the_tables_is_reported(make, table):
     getattr(module, table).clear()
     with pytest.warns(hk.HookWarning, match="Net do not run"):
         assert listed(module(leaf())) == [3, 6]
+
+
+class DoublesInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul_(2)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("writer", ["backward", "checkpoint"])
+def test_a_write_into_a_waiting_grad_output_is_told_once_and_then_avoided(make, writer, outputs):
+    def forward(x):
+        if writer == "backward":
+            return (DoublesInPlace.apply(x), 1 * x)[:outputs]
+        y = checkpoint(lambda x: x * w, x, use_reentrant=True, preserve_rng_state=False)
+        return (2 * y + w.view(2), 1 * x)[:outputs]
+
+    def step():
+        w.grad = None
+        (3 * module(leaf())[0]).sum().backward()
+
+    module, w, seen = make(forward), leaf(), []
+    make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output[0])))
+    with pytest.warns(hk.HookWarning, match="written in place since it arrived"):
+        step()
+    step()
+    assert seen[1:] == [[3, 3]]
+
+
+def test_a_pass_in_inference_mode(make):
+    module, seen = make(lambda x: 2 * x), []
+    make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output)))
+    loss = (3 * module(leaf())).sum()
+    with torch.inference_mode():
+        loss.backward()
+    assert seen == [([3, 3],)]

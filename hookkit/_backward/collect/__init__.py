@@ -2,6 +2,7 @@
 
 gradients  one call in one pass, from the first gradient at its output to its hooks
 simple     the same for the commonest calls, with less bookkeeping
+held       keeps an output's gradient until then
 running    calls the hooks
 edits      checks what a hook returned
 totals     a tensor's total gradient, when a backward hook has given it a second node

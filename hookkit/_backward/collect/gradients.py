@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from hookkit._backward.call import Call
 from hookkit._backward.collect import workers
+from hookkit._backward.collect.held import Held, hold, take
 from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.collect.running import apply_changes, run_backward_hooks, run_on_share
 from hookkit._backward.nodes import Grads
@@ -41,7 +42,7 @@ class CallGradients:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.outputs: dict[int, Tensor] = {}
+        self.outputs: dict[int, Held] = {}
         self.shares: dict[int, Tensor] = {}
         """The call's share of each argument's gradient."""
         self.is_second_order = call.has_second_order_graph
@@ -54,7 +55,7 @@ class CallGradients:
             self.nodes = nodes
             if len(nodes) > 1 or self.call.has_second_order_graph:
                 self.expect(nodes)
-        self.outputs[slot] = grad
+        self.outputs[slot] = hold(self.call, grad)
 
     def expect(self, nodes: Sequence[ArgumentNodes]) -> None:
         """Node order holds only within one device and thread, and not for writes. So count too."""
@@ -122,9 +123,8 @@ class CallGradients:
         """Run the backward hooks."""
         self.done = True
         if self.outputs or self.shares:
-            run_backward_hooks(
-                self.call, self.shares, self.outputs, self.released, self.is_second_order
-            )
+            outputs = {slot: take(self.call, held) for slot, held in self.outputs.items()}
+            run_backward_hooks(self.call, self.shares, outputs, self.released, self.is_second_order)
         self.outputs.clear()
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
 from torch.autograd.graph import Node
 
+from hookkit._backward.collect.held import Held
 from hookkit._backward.nodes import TAG, walk
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
@@ -56,7 +56,7 @@ class Pass:
 
     has_workers: bool
     notes: dict[object, Any]
-    waiting: dict[object, Tensor]
+    waiting: dict[object, Held]
     """By simple call, the gradient of its output, until its release."""
     unfinished: dict[int, Callable[[], None]]
     """What remains to be done at the end, latest first. A call's key is its moment."""

@@ -19,6 +19,7 @@ from hookkit._backward.collect.gradients import (
     before_release,
     on_output,
 )
+from hookkit._backward.collect.held import hold, take
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.running import run_backward_hooks
 from hookkit._backward.nodes import Grads
@@ -43,7 +44,7 @@ def before_output_node(
     if shape is not None:
         grad = grad.reshape(*shape or ((),))  # torch reads a `Size` at twice the cost
     if call.is_one_to_one and not is_grad_enabled() and will_run(nodes[0][2]):
-        current_pass().waiting[call] = grad
+        current_pass().waiting[call] = hold(call, grad)
     else:
         on_output(call, slot, nodes, grad)
 
@@ -58,5 +59,5 @@ def at_only_release(call: Call, slot: int, grad: Tensor | None) -> Tensor | None
     if running.unfinished or running.has_workers:
         before_hooks(call, running, grad)
     shares = {} if grad is None else {slot: grad}
-    run_backward_hooks(call, shares, {0: grad_output})
+    run_backward_hooks(call, shares, {0: take(call, grad_output)})
     return None if (share := shares.get(slot)) is grad else share

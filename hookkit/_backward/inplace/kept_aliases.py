@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from itertools import takewhile
 from sys import getrefcount
 from typing import Any
 
@@ -91,6 +92,7 @@ class ShapeCheck:
     between: Callable[[], Tensor | None]
     was_freed_in_time = False
     """Whether the view, and all made from it, were gone before anything was written."""
+    _first_write: int | None = None
 
     def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
         self._base = weakref.ref(base)
@@ -118,6 +120,7 @@ class ShapeCheck:
         if base is not None and version_of(base) == self._version:
             self.was_freed_in_time = not is_held_by_others(base, but=1)  # the view that is going
         try:
+            self.first_write()  # while the base is still there
             self.check()
         finally:
             stored, self.between = self.between(), _gone
@@ -126,6 +129,16 @@ class ShapeCheck:
                 self._original = self._base  # the old one's callback refers to us
             else:
                 self.follow(stored)
+
+    def first_write(self) -> int | None:
+        """The number of the base's next node, if it had one by the time that it was last seen."""
+        base = self._base()
+        if self._first_write is None and base is not None and version_of(base) != self._version:
+            later = takewhile(lambda n: node_number(n) != self._number, first_inputs(base.grad_fn))
+            for node in later:
+                if LATER not in metadata_of(node):
+                    self._first_write = node_number(node)
+        return self._first_write
 
     def on_gradient(self, grad: Tensor) -> None:
         postpone_wrapped_nodes(grad)

@@ -340,7 +340,7 @@ class ViewDetour:
 
     def _is_gone_around(self, graph: Graph, base: Edge) -> bool:
         """Whether any view of this memory took part in a write, or was used after one."""
-        versions = [base]
+        versions, first = [base], self.shapes and self.shapes.first_write()
         for writes_left in range(self._writes(), -1, -1):
             # An in-place operation has the old value as its first input.
             users = [n for edge in versions for n, at in _users(graph, edge) if at == 0]
@@ -348,7 +348,9 @@ class ViewDetour:
             names = {node.name() for node in users}
             if RENEWED_VIEW in names or (writes_left and WRITE_THROUGH_VIEW in names):
                 return True
-            versions = [(node, 0) for node in dict.fromkeys(users)]
+            # A node does not show whether it wrote in place, so all may have, if we cannot know.
+            versions = [(n, 0) for n in dict.fromkeys(users) if first in (None, node_number(n))]
+            first = None
         return False
 
     def _is_later(self, node: Node) -> bool:
