@@ -101,7 +101,7 @@ class Start:
         """Whether a view is one of ours. The model's own may have any `backward`."""
         return vars(view) is vars(self.alias) and _layout_of(view) == self.layout
 
-    def has_come_apart(self, model: nn.Module) -> bool:
+    def has_come_apart(self) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""
         original, owner = self.original(), self.owner()
         if _layout_of(self.alias) != (self.layout if original is None else _layout_of(original)):
@@ -120,7 +120,7 @@ class Start:
                 return False
             if _reaches_trainable(self.node):
                 return True
-        return has_trainable_weights(model) if owner is None else _reaches_trainable(node_of(owner))
+        return owner is None or _reaches_trainable(node_of(owner))  # once freed, it cannot tell
 
 
 def _layout_of(tensor: Tensor) -> object:
@@ -179,8 +179,8 @@ class StartedGraphs:
                 region.contexts[id(self)] = partial(noticing_overwritten_tensors, report)
 
     def settle(self, key: int) -> None:
-        start, model = self._starts.pop(key, None), self._model()
-        if start is not None and model is not None and start.has_come_apart(model):
+        start = self._starts.pop(key, None)
+        if start is not None and start.has_come_apart():
             self._problems[
                 f"capture started a graph at {start.place}, which needed no gradient, by going on "
                 "with an alias. One of the two was then written in place, which autograd did not "

@@ -252,3 +252,12 @@ def test_a_write_through_a_view_that_is_not_ours_gets_no_node():
     before = h.grad_fn
     Double.apply(h[...])
     assert h.grad_fn.next_functions[0][0] is before
+
+
+def test_the_share_of_a_view_whose_memory_an_earlier_call_wrote(make):
+    first, second = make(lambda h: (h[0], Double.apply(h))), make(lambda row: 3 * row.mul_(2))
+    x, seen = torch.ones(2, 2, requires_grad=True), []
+    make.backward(first, nothing)
+    make.backward(second, lambda m, grad_input, grad_output: seen.append(listed(grad_input[0])))
+    second(first(1 * x)[0]).sum().backward()
+    assert (seen, listed(x.grad)) == ([[6, 6]], [[12, 12], [0, 0]])

@@ -199,6 +199,8 @@ def shrunk(program):
         20024652,
         21037131,
         21064789,
+        23021605,
+        23050678,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

@@ -218,3 +218,17 @@ def test_a_custom_view_of_a_written_frozen_argument_keeps_its_backward(make):
     with hk.capture(module, at="input", grads=True):
         module(torch.zeros(2), w).sum().backward()
     assert listed(w.grad) == [-2, -2]
+
+
+@pytest.mark.filterwarnings("ignore:.*reshaped in place")  # a write with no node looks the same
+def test_a_trainable_input_that_is_written_into_a_frozen_original_is_told(make):
+    def forward(x):
+        h = torch.ones(2)
+        y = model.passes(h)
+        h.add_(x)
+        return y
+
+    model = make(forward)
+    model.passes = make(lambda h: h)
+    with pytest.warns(hk.HookWarning, match="may differ"), hk.capture(model, "passes", grads=True):
+        model(leaf())

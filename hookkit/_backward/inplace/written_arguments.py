@@ -38,6 +38,7 @@ from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.carrying_back import carry_back, warn_if_used_by_old_name
 from hookkit._backward.inplace.custom_writes import makes_zeros
+from hookkit._backward.inplace.kept_aliases import CARRIED_BACK
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
 from hookkit._backward.nodes import (
@@ -126,7 +127,12 @@ def _under_own_name(argument: Argument, outputs: dict[int, Tensor]) -> dict[int,
 
 def _is_custom_view(argument: Argument) -> bool:
     """Whether a custom `Function`, whose backward may do anything, lies between it and its base."""
-    views = takewhile(lambda node: node is not argument.base_node, first_inputs(argument.release))
+    own = []  # a view may lead to a node that the base had before we gave it later ones
+    for node in first_inputs(argument.base_node):
+        own.append(node)
+        if metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK)):
+            break
+    views = takewhile(lambda node: node not in own, first_inputs(argument.release))
     return argument.base is not None and any(isinstance(n, BackwardCFunction) for n in views)
 
 
