@@ -202,6 +202,14 @@ def test_a_renewed_view_tells_where_it_lies():
     assert engine.window_of(view.grad_fn) == ((1, 2), (3, 1), 4)
 
 
+def test_reentrant_checkpoints_are_counted():
+    before = checkpoints.count_reentrant()
+    outputs = [checkpoint(torch.neg, leaf(), use_reentrant=kind) for kind in (True, False, True)]
+    assert checkpoints.count_reentrant() == before + 2
+    outputs.clear()
+    assert checkpoints.count_reentrant() == before
+
+
 def test_subclasses_and_modes():
     class Tagged(torch.Tensor):
         pass

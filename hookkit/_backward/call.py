@@ -62,6 +62,7 @@ class Call:
     """For each argument of which the output holds views, the ways around those views."""
     is_one_to_one = False
     """Whether gradients can only come in at one output, and leave by one unwritten argument."""
+    has_reentrant_checkpoint = False
     has_second_order_graph = False
     has_nodes_from_worker = False
     """Whether that graph was made on a thread of the engine, which numbers nodes by itself."""

@@ -6,6 +6,7 @@ find it on the stack and wrap the function that will recompute it.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils.checkpoint import CheckpointFunction
 
 from hookkit._torch import frames, function
 from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
@@ -23,6 +25,11 @@ from hookkit._torch.tensors import forward_ad_enabled, version_of
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
 )
+
+count_reentrant: Callable[[], int] = partial(
+    sys.getrefcount, vars(CheckpointFunction).get("_backward_cls")
+)
+"""Goes up by one for each node of a reentrant checkpoint, which holds a reference to its class."""
 
 
 class Recomputation:

@@ -34,7 +34,6 @@ WARNINGS = {
     "comes only through an in-place write": ARGUMENT,
     "arrived after the hooks had run": ARGUMENT,
     "shares memory with another argument": TWO,
-    "written in place since it arrived": "reentrant",
     "reshaped in place": "a reshape",
     "capture started a graph": "a frozen part",
     "these modules never ran": "a frozen part",
@@ -125,7 +124,6 @@ def check(program):
     if plain.done & {"t_", "unsqueeze_"} or (wrote and program.kind == "frozen"):
         situations.add("a reshape")
     situations |= {"a frozen part"} if program.kind == "frozen" else set()
-    situations |= plain.done & {"reentrant"}
     told = [str(each.message) for each in caught if each.category is hk.HookWarning]
     found = [next((when for text, when in WARNINGS.items() if text in each), None) for each in told]
     assert {*found} <= situations, told

@@ -338,24 +338,25 @@ class DoublesInPlace(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-@pytest.mark.parametrize("writer", ["backward", "checkpoint"])
-def test_a_write_into_a_waiting_grad_output_is_told_once_and_then_avoided(make, writer, outputs):
+def test_a_write_into_a_waiting_grad_output_is_told_once_and_then_avoided(make, outputs):
+    module, seen = make(lambda x: (DoublesInPlace.apply(x), 1 * x)[:outputs]), []
+    make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output[0])))
+    with pytest.warns(hk.HookWarning, match="written in place since it arrived"):
+        (3 * module(leaf())[0]).sum().backward()
+    (3 * module(leaf())[0]).sum().backward()
+    assert seen[1:] == [[3, 3]]
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_grad_output_whose_memory_a_weight_takes_and_a_checkpoint_adds_to(make, outputs):
     def forward(x):
-        if writer == "backward":
-            return (DoublesInPlace.apply(x), 1 * x)[:outputs]
         y = checkpoint(lambda x: x * w, x, use_reentrant=True, preserve_rng_state=False)
         return (2 * y + w.view(2), 1 * x)[:outputs]
 
-    def step():
-        w.grad = None
-        (3 * module(leaf())[0]).sum().backward()
-
-    module, w, seen = make(forward), leaf(), []
+    module, w, seen = make(forward), leaf(1.0, 1.0), []
     make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output[0])))
-    with pytest.warns(hk.HookWarning, match="written in place since it arrived"):
-        step()
-    step()
-    assert seen[1:] == [[3, 3]]
+    (3 * module(leaf(1.0, 1.0))[0]).sum().backward()
+    assert (seen, listed(w.grad)) == ([[3, 3]], [9, 9])
 
 
 def test_a_pass_in_inference_mode(make):

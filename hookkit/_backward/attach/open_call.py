@@ -17,6 +17,7 @@ from hookkit._backward.inplace import written_arguments
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.leaves import index_arguments, index_if_simple, index_output
 from hookkit._backward.nodes import node_of
+from hookkit._torch.checkpoints import count_reentrant
 from hookkit._torch.engine import next_node_number
 from hookkit._torch.tensors import base_of, without_torch_function
 from hookkit._tree.mirror import Mirror
@@ -37,6 +38,8 @@ class OpenCall:
     start: int
     """The number of the first node that `forward` makes."""
     end: int
+    checkpoints = 0
+    """The count of reentrant checkpoints as the call began, if it has hooks on its inputs."""
     older: Sequence[Node | None] = ()
     """The nodes of the arguments. Numbers are per thread, so one of these may seem to be new."""
     arguments: Sequence[Argument] = ()
@@ -56,6 +59,7 @@ class OpenCall:
                     older.append(node_of(value))
         else:
             self.call = call = Call(owner, hooks)
+            self.checkpoints = count_reentrant()
             if (index := index_if_simple(args, kwargs)) and (only := simple.open_argument(args[0])):
                 call.inputs, self.arguments = index, (only,)
                 args = only.inner, *args[1:]
@@ -89,6 +93,8 @@ class OpenCall:
     def leave(self, output: Any) -> Any:
         """Attach every hook of the call, and give the output for the caller."""
         self.end = next_node_number()
+        if self.checkpoints and count_reentrant() > self.checkpoints:
+            self.call.has_reentrant_checkpoint = True
         if not self.is_simple:
             with without_torch_function():
                 if self.write_back is not None:

@@ -1,12 +1,12 @@
 """Keeping an output's gradient from its arrival until the call's backward hooks run.
 
-A copy of each would cost too much, and others hardly ever write into one. But a custom `backward`
-may, and a weight may take that very memory as its `.grad`, to which a reentrant checkpoint adds:
+A copy of each would cost too much, and others hardly ever write into one. But a weight may take
+that very memory as its `.grad`, to which a reentrant checkpoint adds, so such a call keeps a copy:
 
     def forward(x):
         return checkpoint(lambda x: x * w, x, use_reentrant=True) + w.view_as(x)
 
-So we notice such a write, tell the user, and keep copies for that module from then on.
+Any other write cannot be foreseen. We tell the user, and keep copies for that module from then on.
 """
 
 from __future__ import annotations
@@ -20,14 +20,13 @@ Held = tuple[Tensor, int | None]
 """A gradient, and the count of its writes as it arrived."""
 
 _OVERWRITTEN = (
-    "were given a grad_output that had been written in place since it arrived: by a hook, a custom "
-    "backward, or a reentrant checkpoint. Later passes copy it first. To see it as it arrives, use "
-    "a grad hook."
+    "were given a grad_output that had been written in place since it arrived, as by a hook or a "
+    "custom backward. Later passes copy it first. To see it as it arrives, use a grad hook."
 )
 
 
 def hold(call: Call, grad: Tensor) -> Held:
-    if _OVERWRITTEN in call.owner.complaints:
+    if call.has_reentrant_checkpoint or _OVERWRITTEN in call.owner.complaints:
         return grad.clone(), None
     try:
         return grad, version_of(grad)
