@@ -31,6 +31,12 @@ count_reentrant: Callable[[], int] = partial(
 )
 """Goes up by one for each node of a reentrant checkpoint, which holds a reference to its class."""
 
+_WITH_NO_NODE = count_reentrant()
+
+
+def any_reentrant() -> bool:
+    return count_reentrant() > _WITH_NO_NODE
+
 
 class Recomputation:
     """Stands in for the function that recomputes one region, and runs it inside some contexts."""

@@ -199,6 +199,9 @@ def shrunk(program):
         21064789,
         23021605,
         23050678,
+        25010664,
+        25072280,
+        25096000,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

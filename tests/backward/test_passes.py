@@ -359,6 +359,14 @@ def test_a_grad_output_whose_memory_a_weight_takes_and_a_checkpoint_adds_to(make
     assert (seen, listed(w.grad)) == ([[3, 3]], [9, 9])
 
 
+def test_the_same_with_the_checkpoint_before_a_call_that_only_returns_the_weight(make):
+    module, w, seen = make(lambda: w.view(2)), leaf(1.0, 1.0), []
+    make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output[0])))
+    y = checkpoint(lambda x: x * w, leaf(1.0, 1.0), use_reentrant=True, preserve_rng_state=False)
+    (2 * y + 3 * module()).sum().backward()
+    assert (seen, listed(w.grad)) == ([[3, 3]], [5, 5])
+
+
 def test_a_pass_in_inference_mode(make):
     module, seen = make(lambda x: 2 * x), []
     make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output)))

@@ -17,6 +17,7 @@ from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.collect.running import apply_changes, run_backward_hooks, run_on_share
 from hookkit._backward.nodes import Grads
 from hookkit._errors import warn
+from hookkit._torch.checkpoints import any_reentrant
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import will_run
 
@@ -55,7 +56,9 @@ class CallGradients:
             self.nodes = nodes
             if len(nodes) > 1 or self.call.has_second_order_graph:
                 self.expect(nodes)
-        self.outputs[slot] = hold(self.call, grad)
+        # With no release to come, it waits while the checkpoints before the call run as well.
+        must_copy = any_reentrant() and not any(will_run(release) for _, _, release in nodes)
+        self.outputs[slot] = hold(self.call, grad, must_copy)
 
     def expect(self, nodes: Sequence[ArgumentNodes]) -> None:
         """Node order holds only within one device and thread, and not for writes. So count too."""

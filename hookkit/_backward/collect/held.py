@@ -25,8 +25,8 @@ _OVERWRITTEN = (
 )
 
 
-def hold(call: Call, grad: Tensor) -> Held:
-    if call.has_reentrant_checkpoint or _OVERWRITTEN in call.owner.complaints:
+def hold(call: Call, grad: Tensor, must_copy: bool = False) -> Held:
+    if must_copy or call.has_reentrant_checkpoint or _OVERWRITTEN in call.owner.complaints:
         return grad.clone(), None
     try:
         return grad, version_of(grad)

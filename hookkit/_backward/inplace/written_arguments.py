@@ -82,7 +82,7 @@ def follow(
     _warn_of_shared_memory(call, tops)
     regions = [None if each.base is None else each.old_region() for each in written]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
-    for argument in tops:
+    for argument in tops if call.hooks.has_backward else ():
         outputs = _under_own_name(argument, outputs)
     returned = {id(tensor) for tensor in outputs.values()}
     reshaped = [each for each in tops if carry_back(each, is_returned=id(each.inner) in returned)]
@@ -113,7 +113,8 @@ def follow(
 def _under_own_name(argument: Argument, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
     """The argument in place of a child's view of it, if a write has led around that view's node.
 
-    With several such outputs none is replaced, since each has hooks to run.
+    A backward hook would give the caller a further view of it, at which grad hooks miss the uses
+    inside. With several such outputs none is replaced, since each has hooks to run.
     """
     inner = argument.inner
     slots = [slot for slot, tensor in outputs.items() if vars(tensor) is vars(inner)]
