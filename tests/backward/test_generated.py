@@ -202,6 +202,8 @@ def shrunk(program):
         25010664,
         25072280,
         25096000,
+        26019214,
+        26045637,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):
