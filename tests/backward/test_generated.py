@@ -204,6 +204,7 @@ def shrunk(program):
         25096000,
         26019214,
         26045637,
+        27043395,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

@@ -151,7 +151,7 @@ class ShapeCheck:
             return
         if reshaped is None and version_of(base) == self._version:
             return
-        if reshaped is base and Layout.of(base) == self.region.view:  # it has followed the view
+        if reshaped is self._base() and Layout.of(base) == self.region.view:  # it has followed
             self.region = Region(self.region.view, self.region.view)
         if reshaped is not None and reshaped is not self._original():
             return

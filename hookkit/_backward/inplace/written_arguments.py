@@ -150,7 +150,8 @@ def _reroute(
     edges = _stray_edges(ends, argument, start)
     for node, position in edges:
         node.register_hook(partial(_divert, call, own, nodes, region, position))
-        rerouting = Rerouting(start, _views_below(argument.release))
+        ids = id(argument.base), id(vars(argument.inner))
+        rerouting = Rerouting(start, _views_below(argument.release), *ids)
         metadata_of(node).setdefault(REROUTED, []).append(rerouting)
     if argument.base_node is not None:
         recover = partial(_recover, call, argument.slot, region, argument.base_output)

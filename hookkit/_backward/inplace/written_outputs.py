@@ -62,6 +62,9 @@ class Rerouting(NamedTuple):
     call_start: int
     views: list[int]
     """The tags of the views that the gradient is sent through."""
+    base_id: int
+    argument_id: int
+    """That of the argument's `__dict__`, which all its names share."""
 
 
 class Leaving(Protocol):
@@ -128,7 +131,7 @@ _MOST_REMEMBERED = 64
 
 
 def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> bool:
-    """Whether the call wrote into this view, which stands for an argument or a child's output."""
+    """Whether the call wrote into this view: its own or a child's argument, or a child's output."""
     base: Any = base_of(view)
     base_node = base.grad_fn
     made = range(leaving.start, next_node_number())
@@ -138,7 +141,10 @@ def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> 
         return False  # at the write itself, uses inside the call would count as from outside
     is_ours, version = vars(view) is vars(base), version_of(view)
     for below in first_inputs(base_node):
-        had_second_name = is_ours and metadata_of(below).get(_SECOND_NAME, version) != version
+        if is_ours:
+            had_second_name = metadata_of(below).get(_SECOND_NAME, version) != version
+        else:  # a hooked child was given a view of it
+            had_second_name = id(vars(view)) in (each.argument_id for each in _reroutings(below))
         if node_number(below) not in made or had_second_name:
             return True
         if below.name() != WRITE_THROUGH_VIEW and LATER not in metadata_of(below):
@@ -261,7 +267,8 @@ class ViewDetour:
         self._witness, self.first_version = witness, version_of(witness)
         self._is_plain = type(view) is Tensor or not has_own_kernels(view)
         self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
-        self._base_output = base_of(view).output_nr  # type: ignore[union-attr]
+        base: Any = base_of(view)
+        self._base_output, self._base_id = base.output_nr, id(base)
 
     def is_taken(self) -> bool:
         """Whether, in this pass, the gradient is to be found at the base."""
@@ -345,6 +352,7 @@ class ViewDetour:
             # An in-place operation has the old value as its first input.
             users = [n for edge in versions for n, at in _users(graph, edge) if at == 0]
             users = [n for n in users if self._is_later(n) and not self._is_rerouted(graph, n)]
+            users = [n for n in users if all(r.base_id == self._base_id for r in _reroutings(n))]
             names = {node.name() for node in users}
             if RENEWED_VIEW in names or (writes_left and WRITE_THROUGH_VIEW in names):
                 return True
@@ -360,13 +368,13 @@ class ViewDetour:
     def _is_rerouted(self, graph: Graph, write: Node) -> bool:
         """Whether a later call that was given this view sends the write's gradient through it."""
         return not in_compiled_autograd() and any(
-            graph.find(views[0]) is not None and self._view_tag in views
-            for _, views in metadata_of(write).get(REROUTED, ())
+            graph.find(each.views[0]) is not None and self._view_tag in each.views
+            for each in _reroutings(write)
         )
 
     def _is_write_of_enclosing_call(self, user: Node) -> bool:
-        reroutings = metadata_of(user).get(REROUTED, ())
-        return self._is_later(user) and any(r.call_start <= self._call_start for r in reroutings)
+        starts = [each.call_start for each in _reroutings(user)]
+        return self._is_later(user) and any(start <= self._call_start for start in starts)
 
     def _is_only_use(self, graph: Graph, base: Edge) -> bool:
         """Whether all of the base's gradient comes from the view's node and from one write."""
@@ -395,6 +403,11 @@ class LeafViewDetour(ViewDetour):
         # We live as long as the view's node. A view that outlives it has been given a new one.
         if self._view() is not None:
             self._lose()
+
+
+def _reroutings(node: Node) -> Sequence[Rerouting]:
+    found: Sequence[Rerouting] = metadata_of(node).get(REROUTED, ())
+    return found
 
 
 def _users(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
