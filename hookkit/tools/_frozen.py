@@ -15,7 +15,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from sys import getrefcount
 from typing import Any
@@ -69,6 +69,8 @@ class Start:
     def __init__(self, original: Tensor, alias: Tensor, place: str) -> None:
         self.original, self.alias, self.place = weakref.ref(original), alias, place
         self.owner: Any = None
+        self.may_be_trainable = True
+        """What is known of the owner of its memory, for when that has been freed."""
         self.is_argument = False
         """Whether the alias was only for one `forward`, which has returned no view of it."""
         self.note_state()
@@ -120,7 +122,7 @@ class Start:
                 return False
             if _reaches_trainable(self.node):
                 return True
-        return owner is None or _reaches_trainable(node_of(owner))  # once freed, it cannot tell
+        return self.may_be_trainable if owner is None else _reaches_trainable(node_of(owner))
 
 
 def _layout_of(tensor: Tensor) -> object:
@@ -135,7 +137,7 @@ class StartedGraphs:
         self._places: dict[str, None] = {}
         self._starts: dict[int, Start] = {}
         self._problems: dict[str, None] = {}
-        self._kept_until_backward: list[Tensor] = []
+        self._kept_until_backward: list[tuple[Start, Tensor]] = []
         self._has_new_starts = False
 
     def start(self, tensors: Iterable[tuple[str, Tensor]], module: str) -> dict[int, Start]:
@@ -146,10 +148,16 @@ class StartedGraphs:
             if is_frozen(tensor) and id(tensor) not in starts:
                 start = self._start(tensor, f"{path!r} of {module_label(module)!r}")
                 starts[id(tensor)] = start
-                # Two aliases of one memory can come apart though all originals are gone.
-                if owners.setdefault(id(owner := owner_of(tensor)), start) is not start:
-                    self._kept_until_backward.append(owner)
+                # Two aliases of one memory can come apart though all originals are gone. And a
+                # frozen model is seldom given anything trainable, so there a guess will not do.
+                is_second = owners.setdefault(id(owner := owner_of(tensor)), start) is not start
+                if is_second or self._is_all_frozen:
+                    self._kept_until_backward.append((start, owner))
         return starts
+
+    @cached_property
+    def _is_all_frozen(self) -> bool:
+        return (model := self._model()) is None or not has_trainable_weights(model)
 
     def _start(self, tensor: Tensor, place: str) -> Start:
         source = torch.empty(0, device="cpu", requires_grad=True)
@@ -189,7 +197,9 @@ class StartedGraphs:
 
     def check_checkpoints(self) -> None:
         running, model = current_pass(), self._model()
-        self._kept_until_backward = []
+        kept, self._kept_until_backward = self._kept_until_backward, []
+        for start, owner in kept if self._is_all_frozen else ():
+            start.may_be_trainable = _reaches_trainable(node_of(owner))
         if self in running.notes or model is None:
             return
         running.notes[self] = None
