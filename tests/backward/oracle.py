@@ -28,6 +28,7 @@ class Name:
         self.value, self.parent, self.view, self.born = value, parent, view, born
         self.root = parent.root if parent else self
         self.serial = next(serials)
+        self.is_argument = False  # without hooks, it would be its parent itself
         self.writes = 0
         self.version = self.root.writes
         self.watchers = []  # on a root: (name, module, since when) for each hook on its memory
@@ -99,7 +100,8 @@ class Oracle:
     def read(self, name):
         if name.version != name.root.writes:
             self.undefined |= name.root.onlookers
-            name.value, name.version = self._from_root(name), name.root.writes
+            value = self.read(name.parent).clone() if name.is_argument else self._from_root(name)
+            name.value, name.version = value, name.root.writes
         return name.value
 
     def _from_root(self, name):
@@ -182,6 +184,7 @@ class Oracle:
         if hooks & {"backward", "inputs"}:
             for name in given:
                 given[name] = inner = self._derive(name)
+                inner.is_argument = True
                 inner.born = start - 0.5  # older than this call, but made by the enclosing one
                 if "inputs" in hooks:
                     self.records.append(((number, "inputs"), [self._watch(number, inner, True)]))

@@ -205,6 +205,10 @@ def shrunk(program):
         26019214,
         26045637,
         27043395,
+        28000294,
+        28004216,
+        28005492,
+        28011366,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

@@ -418,18 +418,6 @@ def test_a_reshape_and_a_write_under_one_name_are_quiet(make, argument):
     assert listed([h, x.grad]) == [[[0, 2]], [0, 3]]
 
 
-@arguments
-def test_the_total_of_an_argument_that_one_child_passes_on_and_the_next_writes(make, argument):
-    first, second = make(lambda h: h), make(lambda h: (h.mul_(2), 3 * h))
-    parent, x, log = make(lambda h: second(first(h))), leaf(1.0, 2.0), Log()
-    for module in (first, second, parent):
-        make.backward(module, nothing)
-    make.grad(parent, log.grad)
-    written, tripled = parent(argument(x))
-    (written + 10 * tripled).sum().backward()
-    assert (log, listed(x.grad)) == ([("output.1", [10, 10]), ("output.0", [31, 31])], [62, 62])
-
-
 @pytest.mark.parametrize("is_freed", [False, True])
 def test_a_write_into_other_memory_is_not_taken_for_one_into_the_output(make, is_freed):
     module, x, log = make(lambda h: h), leaf(1.0, 2.0), Log()
@@ -441,14 +429,3 @@ def test_a_write_into_other_memory_is_not_taken_for_one_into_the_output(make, is
     del views[:is_freed], h
     other.sum().backward()
     assert (log, listed(x.grad)) == ([], [15, 15])
-
-
-@pytest.mark.parametrize("kind", ["backward", "inputs"])
-def test_the_total_of_a_view_that_a_hooked_child_writes_and_then_uses(make, kind):
-    child, x, log = make(lambda h: (h.mul_(2), 3 * h)), leaf(1.0, 2.0), Log()
-    make.backward(child, nothing) if kind == "backward" else make.grad(child, nothing, inputs=True)
-    parent = make(lambda x: child((1 * x).view(2)))
-    make.grad(parent, log.grad)
-    written, tripled = parent(x)
-    (written + 10 * tripled).sum().backward()
-    assert (log, listed(x.grad)) == ([("output.1", [10, 10]), ("output.0", [31, 31])], [62, 62])

@@ -13,7 +13,7 @@ from hookkit._backward.attach import arguments, outputs, simple
 from hookkit._backward.call import Call, Owner
 from hookkit._backward.collect.gradients import ArgumentNodes
 from hookkit._backward.hooks import CallHooks
-from hookkit._backward.inplace import written_arguments
+from hookkit._backward.inplace import child_uses, written_arguments
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.leaves import index_arguments, index_if_simple, index_output
 from hookkit._backward.nodes import node_of
@@ -142,6 +142,8 @@ class OpenCall:
             tensor = outputs.attach(self, slot, returned[slot], is_new=slot in renewed)
             if tensor is not given[slot]:
                 changed[id(given[slot])] = tensor
+        for argument in self.written:
+            child_uses.link(argument)
         return replace_leaves(output, changed) if changed else output
 
     def complain_if_hidden(self, what: str, value: object) -> None:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.collect.chain import has_chain
+from hookkit._backward.collect.chain import Listener, has_chain
 from hookkit._backward.collect.running import run_grad_hooks
 from hookkit._backward.collect.simple import before_output_node
 from hookkit._backward.collect.totals import LATER, listen_to_total
@@ -61,14 +61,16 @@ def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False)
         layers = nodes_of(tensor)
 
     for layer, node in layers:
-        run_hooks = detour = None
+        run_hooks: Listener | None = None
+        detour = None
         if hooks.on_output:
             path = call.outputs.paths[slot]
             run_hooks = partial(run_grad_hooks, call.owner, hooks.on_output, path)
         if base_of(layer) is not None:  # a later write would lead its gradient around `node`
-            detour = written_outputs.prepare(open_call, slot, layer, node, shapes, run_hooks)
+            where = open_call, slot, layer, node
+            detour, run_hooks = written_outputs.prepare(*where, shapes, run_hooks)
         if run_hooks is not None:
-            listen_to_total(layer, node, run_hooks if detour is None else detour.at_view)
+            listen_to_total(layer, node, run_hooks)
         if hooks.has_backward:
             # Unlike a tensor hook, this is skipped by a pass that stops at the output.
             place = open_call.nodes, layer.output_nr, None, detour

@@ -9,7 +9,9 @@ view's own node, and any hook on that:
     written_arguments  `forward` wrote into one of the views that it was given
     carrying_back      it reshaped one, and the caller's tensor has to follow
     written_outputs    someone writes into an output that is a view
-    reshapes           the same where nobody else can reach the base, which is far easier
+    detours            whether, in one pass, that view's gradient is at its base
+    child_uses         a hooked child wrote into that view, and went on using it
+    reshapes           a written output whose base nobody else can reach, which is far easier
     kept_aliases       a view of ours outlives the call, and one of the two names is reshaped
     custom_writes      a custom autograd `Function` writes through a view
     argument           an argument's views, and what they looked like before `forward`

@@ -38,14 +38,13 @@ from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.carrying_back import carry_back, warn_if_used_by_old_name
 from hookkit._backward.inplace.custom_writes import makes_zeros
+from hookkit._backward.inplace.detours import REROUTED, Rerouting
 from hookkit._backward.inplace.kept_aliases import CARRIED_BACK
-from hookkit._backward.inplace.region import Layout, Region
-from hookkit._backward.inplace.written_outputs import REROUTED, Rerouting
+from hookkit._backward.inplace.region import Region
 from hookkit._backward.nodes import (
     Grads,
     can_rebase,
     first_inputs,
-    node_of,
     nodes_of,
     tag_of,
     unseen_write,
@@ -56,7 +55,6 @@ from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
     ALIAS,
-    RENEWED_VIEW,
     is_latest,
     leaf_of,
     metadata_of,
@@ -82,8 +80,6 @@ def follow(
     _warn_of_shared_memory(call, tops)
     regions = [None if each.base is None else each.old_region() for each in written]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
-    for argument in tops if call.hooks.has_backward else ():
-        outputs = _under_own_name(argument, outputs)
     returned = {id(tensor) for tensor in outputs.values()}
     reshaped = [each for each in tops if carry_back(each, is_returned=id(each.inner) in returned)]
     for argument in reshaped:
@@ -110,22 +106,6 @@ def follow(
     return {slot: own.get(id(tensor), tensor) for slot, tensor in outputs.items()}, renewed
 
 
-def _under_own_name(argument: Argument, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
-    """The argument in place of a child's view of it, if a write has led around that view's node.
-
-    A backward hook would give the caller a further view of it, at which grad hooks miss the uses
-    inside. With several such outputs none is replaced, since each has hooks to run.
-    """
-    inner = argument.inner
-    slots = [slot for slot, tensor in outputs.items() if vars(tensor) is vars(inner)]
-    if len(slots) != 1 or (view := outputs[slots[0]]) is inner or not argument.has_new_history():
-        return outputs
-    node = node_of(view)
-    if node is None or node.name() != RENEWED_VIEW or Layout.of(view) != Layout.of(inner):
-        return outputs
-    return {**outputs, slots[0]: inner}
-
-
 def _is_custom_view(argument: Argument) -> bool:
     """Whether a custom `Function`, whose backward may do anything, lies between it and its base."""
     own = []  # a view may lead to a node that the base had before we gave it later ones
@@ -150,8 +130,7 @@ def _reroute(
     edges = _stray_edges(ends, argument, start)
     for node, position in edges:
         node.register_hook(partial(_divert, call, own, nodes, region, position))
-        ids = id(argument.base), id(vars(argument.inner))
-        rerouting = Rerouting(start, _views_below(argument.release), *ids)
+        rerouting = Rerouting(start, _views_below(argument.release), id(argument.base))
         metadata_of(node).setdefault(REROUTED, []).append(rerouting)
     if argument.base_node is not None:
         recover = partial(_recover, call, argument.slot, region, argument.base_output)
