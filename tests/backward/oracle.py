@@ -7,6 +7,7 @@ name and for each name that it was derived from, so the gradient of an old value
 from collections import Counter
 from functools import reduce
 from itertools import count
+from math import inf
 
 import torch
 
@@ -28,7 +29,7 @@ class Name:
         self.value, self.parent, self.view, self.born = value, parent, view, born
         self.root = parent.root if parent else self
         self.serial = next(serials)
-        self.is_argument = False  # without hooks, it would be its parent itself
+        self.argument_until = 0  # up to this count of writes, its uses are its parent's too
         self.writes = 0
         self.version = self.root.writes
         self.watchers = []  # on a root: (name, module, since when) for each hook on its memory
@@ -100,7 +101,8 @@ class Oracle:
     def read(self, name):
         if name.version != name.root.writes:
             self.undefined |= name.root.onlookers
-            value = self.read(name.parent).clone() if name.is_argument else self._from_root(name)
+            is_argument = name.root.writes <= name.argument_until
+            value = self.read(name.parent).clone() if is_argument else self._from_root(name)
             name.value, name.version = value, name.root.writes
         return name.value
 
@@ -184,7 +186,7 @@ class Oracle:
         if hooks & {"backward", "inputs"}:
             for name in given:
                 given[name] = inner = self._derive(name)
-                inner.is_argument = True
+                inner.argument_until = inf
                 inner.born = start - 0.5  # older than this call, but made by the enclosing one
                 if "inputs" in hooks:
                     self.records.append(((number, "inputs"), [self._watch(number, inner, True)]))
@@ -195,7 +197,10 @@ class Oracle:
         results = interpret(self, self.program, number, [given[name] for name in inputs], site)
         self.open_arguments.pop()
 
-        self.past_arguments |= {inner for name, inner in given.items() if inner is not name}
+        for name, inner in given.items():
+            if inner is not name:
+                self.past_arguments.add(inner)
+                inner.argument_until = name.root.writes
         written = {root for root, version in versions.items() if root.writes != version}
         callers = {inner: name for name, inner in given.items() if name.root in written}
         results = [callers.get(name, name) for name in results]

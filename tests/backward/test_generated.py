@@ -209,6 +209,8 @@ def shrunk(program):
         28004216,
         28005492,
         28011366,
+        29030350,
+        30002740,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):
