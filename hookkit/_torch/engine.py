@@ -43,7 +43,7 @@ def set_node_number(node: Node, number: int) -> None:
     node._set_sequence_nr(number)  # type: ignore[attr-defined]
 
 
-def window_of(node: Any) -> tuple[object, ...]:
+def window_of(node: Any) -> tuple[Any, Any, Any]:
     """The size, strides and offset of the view that a `RENEWED_VIEW` node stands for."""
     return node._saved_size, node._saved_stride, node._saved_storage_offset
 

@@ -211,6 +211,7 @@ def shrunk(program):
         28011366,
         29030350,
         30002740,
+        31064987,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

@@ -429,3 +429,18 @@ def test_a_write_into_other_memory_is_not_taken_for_one_into_the_output(make, is
     del views[:is_freed], h
     other.sum().backward()
     assert (log, listed(x.grad)) == ([], [15, 15])
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("forward", [lambda v: v, lambda v: v[:]], ids=["passed on", "view"])
+def test_a_view_that_an_earlier_write_left_behind_is_not_taken_for_the_output(
+    make, forward, is_used
+):
+    module, x, log = make(forward), leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    whole = (h := 1 * x)[:]
+    y = module(h[:1].mul_(2))
+    loss = 10 * whole.sum() + (y.sum() if is_used else 0)
+    h.mul_(3)  # the loss does not depend on this
+    loss.backward()
+    assert (log, listed(x.grad)) == ([("output", [1])] * is_used, [20 + 2 * is_used, 10])

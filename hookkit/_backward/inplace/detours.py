@@ -22,7 +22,7 @@ from hookkit._backward.collect.passes import Edge, Graph, current_pass
 from hookkit._backward.collect.totals import LATER, has_total
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.kept_aliases import REMEDY, ShapeCheck
-from hookkit._backward.inplace.region import Region
+from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import first_inputs, tag_of
 from hookkit._errors import HookError, describe, warn
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
@@ -36,6 +36,7 @@ from hookkit._torch.engine import (
     next_node_number,
     node_number,
     will_run,
+    window_of,
 )
 from hookkit._torch.tensors import base_of, has_own_kernels, version_of
 
@@ -204,6 +205,8 @@ class ViewDetour:
             users = [n for edge in versions for n, at in users_of(graph, edge) if at == 0]
             users = [n for n in users if self._is_later(n) and not self._is_rerouted(graph, n)]
             users = [n for n in users if all(r.base_id == self._base_id for r in _reroutings(n))]
+            if versions == [base]:  # a view that an earlier write left behind is renewed here too
+                users = [n for n in users if not self._is_other_view(n)]
             names = {node.name() for node in users}
             if RENEWED_VIEW in names or (writes_left and WRITE_THROUGH_VIEW in names):
                 return True
@@ -211,6 +214,13 @@ class ViewDetour:
             versions = [(n, 0) for n in dict.fromkeys(users) if first in (None, node_number(n))]
             first = None
         return False
+
+    def _is_other_view(self, node: Node) -> bool:
+        """Whether it renews a view that reaches outside this one, and so was not made from it."""
+        if node.name() != RENEWED_VIEW or None in (window := window_of(node)):
+            return False
+        ours, theirs = self.region.view.span(), Layout(*window, kind=None).span()
+        return theirs.start < ours.start or theirs.stop > ours.stop
 
     def _is_later(self, node: Node) -> bool:
         """Whether a node was made after the call. A write has the number of the node inside it."""

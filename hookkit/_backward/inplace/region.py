@@ -33,6 +33,11 @@ class Layout(NamedTuple):
             reach += stride * (size - 1)
         return False
 
+    def span(self) -> range:
+        """The addresses from its first element to its last."""
+        reach = sum(step * (n - 1) for n, step in zip(self.size, self.stride, strict=True))
+        return range(self.offset, self.offset + reach + 1)
+
     def is_contiguous(self) -> bool:
         steps = [prod(self.size[dim + 1 :]) for dim in range(len(self.size))]
         return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, steps, strict=True))
