@@ -179,6 +179,20 @@ def test_node_names():
     )
 
 
+def test_the_nodes_of_reshapes_in_place():
+    h = 2 * leaf()
+    reshapes = [
+        lambda: h.unsqueeze_(0),
+        lambda: h.t_(),
+        lambda: h.transpose_(0, 1),
+        lambda: h.squeeze_(0),
+        lambda: h.squeeze_((0,)),
+        lambda: h.squeeze_(),
+        lambda: h.as_strided_((1,), (1,)),
+    ]
+    assert {reshape().grad_fn.name() for reshape in reshapes} == engine.RESHAPES_IN_PLACE
+
+
 def test_a_base_is_known_to_have_no_other_name():
     view = (2 * leaf()).view(-1)
     assert (view.grad_fn.name(), tensors.is_only_way_to_base(view)) == (engine.RESHAPE, True)

@@ -27,6 +27,11 @@ RENEWED_VIEW: Final = "AsStridedBackward0"
 """Of a view that is used after a write into its memory. It leads straight to the base."""
 WRITE_THROUGH_VIEW: Final = "torch::autograd::CopySlices"
 """Of a base, after a write into one of its views."""
+RESHAPES_IN_PLACE: Final = frozenset(
+    {"TBackward1", "TransposeBackward1", "UnsqueezeBackward1", "AsStridedBackward1"}
+    | {"SqueezeBackward3", "SqueezeBackward4", "SqueezeBackward5"}
+)
+"""Of a tensor that is no view, after `t_`, `squeeze_` and the like."""
 COMPILED_GRAPH: Final = "CompiledFunctionBackward"
 
 metadata_of: Callable[[Node], dict[Any, Any]] = attrgetter("metadata")

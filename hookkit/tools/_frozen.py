@@ -44,7 +44,7 @@ from hookkit._torch.checkpoints import (
     recomputations_for,
     recomputed_by,
 )
-from hookkit._torch.engine import leaf_of, metadata_of
+from hookkit._torch.engine import RESHAPES_IN_PLACE, leaf_of, metadata_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
 from hookkit._tree.walk import leaves
@@ -106,14 +106,17 @@ class Start:
     def has_come_apart(self) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""
         original, owner = self.original(), self.owner()
-        if _layout_of(self.alias) != (self.layout if original is None else _layout_of(original)):
+        nodes = [*takewhile(lambda n: n is not self.node, first_inputs(node_of(self.alias)))]
+        # A second reshape may have undone the first, after the original was used in between.
+        was_reshaped = any(node.name() in RESHAPES_IN_PLACE for node in nodes)
+        layout = self.layout if original is None else _layout_of(original)
+        if was_reshaped or _layout_of(self.alias) != layout:
             return original is None or not original.is_inference()
         if not self.is_written():
             return False
         if node_of(self.alias) is not self.node:
             if _reaches_trainable(node_of(self.alias)):
                 return True
-            nodes = takewhile(lambda n: n is not self.node, first_inputs(node_of(self.alias)))
             writes = sum(LATER not in metadata_of(node) for node in nodes)
             if writes >= version_of(self.alias) - self.version:
                 return False  # the original had none of its own

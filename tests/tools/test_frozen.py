@@ -232,3 +232,32 @@ def test_a_trainable_input_that_is_written_into_a_frozen_original_is_told(make):
     model.passes = make(lambda h: h)
     with pytest.warns(hk.HookWarning, match="may differ"), hk.capture(model, "passes", grads=True):
         model(leaf())
+
+
+@pytest.mark.parametrize(
+    ("reshape", "undo"),
+    [
+        (torch.Tensor.t_, torch.Tensor.t_),
+        (lambda t: t.unsqueeze_(0), lambda t: t.squeeze_(0)),
+    ],
+)
+@pytest.mark.parametrize("at", ["input", "output"])
+def test_a_reshape_that_the_original_misses_is_told_though_it_is_undone(make, at, reshape, undo):
+    module, buffer = make(reshape if at == "input" else lambda: buffer), torch.ones(2, 2)
+    with pytest.warns(hk.HookWarning, match="started a graph.*may differ"):
+        with hk.capture(module, at=at, grads=True):
+            y = module(buffer) if at == "input" else reshape(module())
+            buffer[0].sum()
+            undo(y)
+
+
+def test_a_frozen_argument_that_forward_reshapes_and_restores_is_quiet(make):
+    def forward(x):
+        y = 3 * x.unsqueeze_(0)
+        x.squeeze_(0)
+        return y
+
+    module, x = make(forward), torch.ones(2)
+    with hk.capture(module, at="input.x", grads=True) as acts:
+        module(x).sum().backward()
+    assert listed([x, acts.grads[""]]) == [[1, 1], [3, 3]]
