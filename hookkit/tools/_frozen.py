@@ -106,9 +106,10 @@ class Start:
     def has_come_apart(self) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""
         original, owner = self.original(), self.owner()
-        nodes = [*takewhile(lambda n: n is not self.node, first_inputs(node_of(self.alias)))]
+        nodes = takewhile(lambda n: n is not self.node, first_inputs(node_of(self.alias)))
+        writes = [node for node in nodes if LATER not in metadata_of(node)]
         # A second reshape may have undone the first, after the original was used in between.
-        was_reshaped = any(node.name() in RESHAPES_IN_PLACE for node in nodes)
+        was_reshaped = any(node.name() in RESHAPES_IN_PLACE for node in writes)
         layout = self.layout if original is None else _layout_of(original)
         if was_reshaped or _layout_of(self.alias) != layout:
             return original is None or not original.is_inference()
@@ -117,8 +118,7 @@ class Start:
         if node_of(self.alias) is not self.node:
             if _reaches_trainable(node_of(self.alias)):
                 return True
-            writes = sum(LATER not in metadata_of(node) for node in nodes)
-            if writes >= version_of(self.alias) - self.version:
+            if len(writes) >= version_of(self.alias) - self.version:
                 return False  # the original had none of its own
         if self.is_argument:
             if getrefcount(self.alias) <= 2:  # `forward` has not stored it, or a view of it

@@ -261,3 +261,15 @@ def test_a_frozen_argument_that_forward_reshapes_and_restores_is_quiet(make):
     with hk.capture(module, at="input.x", grads=True) as acts:
         module(x).sum().backward()
     assert listed([x, acts.grads[""]]) == [[1, 1], [3, 3]]
+
+
+@pytest.mark.parametrize("register", [hk.register_grad_hook, hk.register_backward_hook])
+def test_a_hook_on_a_frozen_output_is_not_taken_for_a_reshape(make, register):
+    buffer = torch.ones(2)
+    inner = make(lambda: buffer)
+    model = make(lambda: (y := model.inner(), 3 * y))
+    model.inner = inner
+    register(model, lambda module, first, second: None)
+    with hk.capture(model, "inner", grads=True) as acts:
+        sum(model()).sum().backward()
+    assert listed(acts.grads["inner"]) == [4, 4]
