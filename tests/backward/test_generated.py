@@ -212,6 +212,7 @@ def shrunk(program):
         29030350,
         30002740,
         31064987,
+        35000156,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

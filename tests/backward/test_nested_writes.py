@@ -444,3 +444,28 @@ def test_a_view_that_an_earlier_write_left_behind_is_not_taken_for_the_output(
     h.mul_(3)  # the loss does not depend on this
     loss.backward()
     assert (log, listed(x.grad)) == ([("output", [1])] * is_used, [20 + 2 * is_used, 10])
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_an_older_view_of_the_same_elements_is_not_taken_for_ours(make, is_used):
+    module, x, log = make(lambda v: v), leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    older = (h := 1 * x)[:]
+    y = module(h[:].mul_(2))
+    loss = 10 * older.sum() + (y.sum() if is_used else 0)
+    h.mul_(3)
+    loss.backward()
+    assert (log, listed(x.grad)) == ([("output", [1, 1])] * is_used, [20 + 2 * is_used] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*reshaped in place")  # a write with no node looks the same
+def test_a_use_between_an_unrecorded_write_and_a_recorded_one_counts(make):
+    module, x, log = make(lambda v: v), leaf(1.0, 2.0), Log()
+    make.grad(module, log.grad)
+    y = module(h := 1 * x)
+    with torch.no_grad():
+        h.add_(1)
+    loss = 5 * y.sum()
+    h.mul_(3)
+    loss.backward()
+    assert log == [("output", [5, 5])]

@@ -216,8 +216,12 @@ class ViewDetour:
         return False
 
     def _is_other_view(self, node: Node) -> bool:
-        """Whether it renews a view that reaches outside this one, and so was not made from it."""
-        if node.name() != RENEWED_VIEW or None in (window := window_of(node)):
+        """Whether this user of the base's old node renews a view that was not made from ours."""
+        if node.name() != RENEWED_VIEW:
+            return False
+        if self.shapes is not None and self.shapes.was_first_write_recorded:
+            return True  # ours is renewed only after a write, and then leads to that write's node
+        if None in (window := window_of(node)):
             return False
         ours, theirs = self.region.view.span(), Layout(*window, kind=None).span()
         return theirs.start < ours.start or theirs.stop > ours.stop

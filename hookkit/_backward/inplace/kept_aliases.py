@@ -92,6 +92,8 @@ class ShapeCheck:
     between: Callable[[], Tensor | None]
     was_freed_in_time = False
     """Whether the view, and all made from it, were gone before anything was written."""
+    was_first_write_recorded = False
+    """Whether `first_write` is known to have come before any write that left no node."""
     _first_write: int | None = None
 
     def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
@@ -138,6 +140,7 @@ class ShapeCheck:
             for node in later:
                 if LATER not in metadata_of(node):
                     self._first_write = node_number(node)
+            self.was_first_write_recorded = self._explain_writes(base)
         return self._first_write
 
     def on_gradient(self, grad: Tensor) -> None:
