@@ -213,6 +213,7 @@ def shrunk(program):
         30002740,
         31064987,
         35000156,
+        37022011,
     ],
 )
 def test_rare_programs_that_long_runs_have_found(seed):

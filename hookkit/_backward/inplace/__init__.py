@@ -10,6 +10,7 @@ view's own node, and any hook on that:
     carrying_back      it reshaped one, and the caller's tensor has to follow
     written_outputs    someone writes into an output that is a view
     detours            whether, in one pass, that view's gradient is at its base
+    later_writes       which writes came after a view was returned
     child_uses         a hooked child wrote into that view, and went on using it
     reshapes           a written output whose base nobody else can reach, which is far easier
     kept_aliases       a view of ours outlives the call, and one of the two names is reshaped

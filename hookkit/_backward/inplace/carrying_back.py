@@ -19,7 +19,8 @@ from torch.autograd.graph import Node
 from hookkit._backward.call import Call
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.kept_aliases import CARRIED_BACK, after_carrying_back
+from hookkit._backward.inplace.kept_aliases import after_carrying_back
+from hookkit._backward.inplace.later_writes import CARRIED_BACK
 from hookkit._backward.inplace.region import Layout
 from hookkit._backward.nodes import first_inputs, nodes_of, unseen_write, walk
 from hookkit._errors import warn

@@ -22,6 +22,7 @@ from hookkit._backward.collect.passes import Edge, Graph, current_pass
 from hookkit._backward.collect.totals import LATER, has_total
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.kept_aliases import REMEDY, ShapeCheck
+from hookkit._backward.inplace.later_writes import LaterWrites
 from hookkit._backward.inplace.region import Layout, Region
 from hookkit._backward.nodes import first_inputs, tag_of
 from hookkit._errors import HookError, describe, warn
@@ -38,7 +39,7 @@ from hookkit._torch.engine import (
     will_run,
     window_of,
 )
-from hookkit._torch.tensors import base_of, has_own_kernels, version_of
+from hookkit._torch.tensors import base_of, has_own_kernels, in_func_transform, version_of
 
 REROUTED = "hookkit.rerouted"
 """On a write whose gradient `written_arguments` sends through views: a `Rerouting` per call."""
@@ -92,8 +93,9 @@ LOSS = (
 class ViewDetour:
     """The way around one view's node. Little is done until a pass finds that it was written."""
 
-    shapes: ShapeCheck | None = None
+    _shapes: ShapeCheck | None = None
     """If the view is our own."""
+    _later_writes: LaterWrites | None = None
     has_any_name = False
     """The call wrote into it as an argument or our alias, so uses under any name count."""
     base_has_alias = False
@@ -118,6 +120,14 @@ class ViewDetour:
         self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
         base: Any = base_of(view)
         self._base_output, self._base_id = base.output_nr, id(base)
+
+    def follow(self, view: Tensor, shapes: ShapeCheck | None) -> None:
+        """Find out which node is the next write. `shapes` does so already, for a view of ours."""
+        if shapes is not None:
+            self._shapes, self._later_writes = shapes, shapes.writes
+        elif self._is_plain and not in_func_transform():
+            self._later_writes = LaterWrites(base_of(view))
+            self._on_freed = weakref.ref(view, self._later_writes.look)
 
     def is_taken(self) -> bool:
         """Whether, in this pass, the gradient is to be found at the base."""
@@ -160,7 +170,7 @@ class ViewDetour:
         return route
 
     def _find_route(self, graph: Graph) -> Route:
-        if self.shapes is not None and self.shapes.was_freed_in_time:
+        if self._shapes is not None and self._shapes.was_freed_in_time:
             return Route.DIRECT
         base = graph.find(self._base_tag)
         if not graph.nodes:  # it could not be read
@@ -199,7 +209,10 @@ class ViewDetour:
 
     def _is_gone_around(self, graph: Graph, base: Edge) -> bool:
         """Whether any view of this memory took part in a write, or was used after one."""
-        versions, first = [base], self.shapes and self.shapes.first_write()
+        versions, first = [base], None
+        if self._later_writes is not None:
+            self._later_writes.look()
+            first = self._later_writes.first
         for writes_left in range(self._writes(), -1, -1):
             # An in-place operation has the old value as its first input.
             users = [n for edge in versions for n, at in users_of(graph, edge) if at == 0]
@@ -219,7 +232,7 @@ class ViewDetour:
         """Whether this user of the base's old node renews a view that was not made from ours."""
         if node.name() != RENEWED_VIEW:
             return False
-        if self.shapes is not None and self.shapes.was_first_write_recorded:
+        if self._later_writes is not None and self._later_writes.is_first_recorded:
             return True  # ours is renewed only after a write, and then leads to that write's node
         if None in (window := window_of(node)):
             return False

@@ -12,30 +12,24 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from itertools import takewhile
 from sys import getrefcount
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from hookkit._backward.call import Call, now, public_path
 from hookkit._backward.collect.chain import chain_at
-from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.counter import chain_with_witness, witness_of
-from hookkit._backward.inplace.custom_writes import BEFORE_CUSTOM_WRITE
+from hookkit._backward.inplace.later_writes import LaterWrites
 from hookkit._backward.inplace.region import Layout, Region
-from hookkit._backward.nodes import first_inputs, nodes_of
+from hookkit._backward.nodes import nodes_of
 from hookkit._errors import describe, warn
 from hookkit._torch.checkpoints import allow_second_unpack
-from hookkit._torch.engine import metadata_of, node_number
 from hookkit._torch.tensors import base_of, in_func_transform, is_held_by_others, version_of
 
 REMEDY = "Make that write out of place, or clone the output before it."
-CARRIED_BACK = "hookkit.carried_back"
-"""In the metadata of a node that we made to repeat a reshape, and that stands for no write."""
 
 
 def is_kept(argument: Argument) -> bool:
@@ -92,16 +86,12 @@ class ShapeCheck:
     between: Callable[[], Tensor | None]
     was_freed_in_time = False
     """Whether the view, and all made from it, were gone before anything was written."""
-    was_first_write_recorded = False
-    """Whether `first_write` is known to have come before any write that left no node."""
-    _first_write: int | None = None
 
     def __init__(self, original: Tensor, base: Any, region: Region, call: Call, path: str) -> None:
-        self._base = weakref.ref(base)
+        self.writes = writes = LaterWrites(base)
+        self.region, self._base, self._version = region, writes.base, writes.version
         # The sooner after a reshape we look, the fewer other writes there are to confuse it with.
         self._original = self._base if base is original else weakref.ref(original, self._look)
-        self.region, self._version = region, version_of(base)
-        self._number = node_number(base.grad_fn)
         self._module, self._complaints = weakref.ref(call.owner()), call.owner.complaints
         self._path: str | None = path
 
@@ -122,7 +112,7 @@ class ShapeCheck:
         if base is not None and version_of(base) == self._version:
             self.was_freed_in_time = not is_held_by_others(base, but=1)  # the view that is going
         try:
-            self.first_write()  # while the base is still there
+            self.writes.look()  # while the base is still there
             self.check()
         finally:
             stored, self.between = self.between(), _gone
@@ -131,17 +121,6 @@ class ShapeCheck:
                 self._original = self._base  # the old one's callback refers to us
             else:
                 self.follow(stored)
-
-    def first_write(self) -> int | None:
-        """The number of the base's next node, if it had one by the time that it was last seen."""
-        base = self._base()
-        if self._first_write is None and base is not None and version_of(base) != self._version:
-            later = takewhile(lambda n: node_number(n) != self._number, first_inputs(base.grad_fn))
-            for node in later:
-                if LATER not in metadata_of(node):
-                    self._first_write = node_number(node)
-            self.was_first_write_recorded = self._explain_writes(base)
-        return self._first_write
 
     def on_gradient(self, grad: Tensor) -> None:
         postpone_wrapped_nodes(grad)
@@ -164,7 +143,7 @@ class ShapeCheck:
         names = view, original, self.between()
         is_apart = any(each is not None and Layout.of(each) != self.region.view for each in names)
         if not is_apart and (view is None or original is None):  # it may have been reshaped first
-            is_apart = Layout.of(base) != self.region.base or not self._explain_writes(base)
+            is_apart = Layout.of(base) != self.region.base or not self.writes.all_have_nodes(base)
         if is_apart:
             path, self._path = public_path(self._module(), self._path), None
             warn(
@@ -172,18 +151,6 @@ class ShapeCheck:
                 "and one of the two may have been reshaped in place (as by unsqueeze_ or t_), "
                 "which the other missed. Make that change out of place."
             )
-
-    def _explain_writes(self, base: Tensor) -> bool:
-        """False if one is left over. Reshaping a view counts as a write, but leaves no node."""
-        unexplained = version_of(base) - self._version
-        for node in first_inputs(base.grad_fn):
-            metadata = metadata_of(node)
-            unexplained -= BEFORE_CUSTOM_WRITE in metadata  # a custom write counts twice
-            if unexplained <= 0 or node_number(node) == self._number:
-                return unexplained <= 0
-            if metadata.keys().isdisjoint((LATER, CARRIED_BACK)):
-                unexplained -= 1 + isinstance(node, BackwardCFunction)
-        return True
 
 
 def _gone() -> None:

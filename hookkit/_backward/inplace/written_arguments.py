@@ -39,7 +39,7 @@ from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.carrying_back import carry_back, warn_if_used_by_old_name
 from hookkit._backward.inplace.custom_writes import makes_zeros
 from hookkit._backward.inplace.detours import REROUTED, Rerouting
-from hookkit._backward.inplace.kept_aliases import CARRIED_BACK
+from hookkit._backward.inplace.later_writes import CARRIED_BACK
 from hookkit._backward.inplace.region import Region
 from hookkit._backward.nodes import (
     Grads,

@@ -82,7 +82,7 @@ def prepare(
     chain = chain_with_witness(base)
     common = leaving, slot, view, region, chain.witness
     detour = ViewDetour(*common, node, base_node, run_hooks)
-    detour.shapes = shapes
+    detour.follow(view, shapes)
     if len(call.outputs.distinct) > 1:
         leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
 
