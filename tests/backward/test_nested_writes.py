@@ -469,3 +469,15 @@ def test_a_use_between_an_unrecorded_write_and_a_recorded_one_counts(make):
     h.mul_(3)
     loss.backward()
     assert log == [("output", [5, 5])]
+
+
+def test_a_write_into_a_result_of_the_base_is_not_taken_for_one_into_the_base(make):
+    module, x, log = make(lambda v: v[:2]), leaf(1.0, 2.0, 3.0), Log()
+    make.grad(module, log.grad)
+    y = module(h := 1 * x)
+    result = h + 1
+    result[:1].mul_(2)
+    loss = result.sum() + 5 * y.sum()
+    h.mul_(3).add_(1)  # the loss does not depend on these
+    loss.backward()
+    assert (log, listed(x.grad)) == ([("output", [5, 5])], [7, 6, 1])
