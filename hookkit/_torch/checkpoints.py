@@ -45,12 +45,17 @@ class Recomputation:
         self.recompute = recompute
         self.contexts: dict[object, Callable[[], AbstractContextManager[object]]] = {}
         """What to enter, by whoever asked for it."""
+        self.observers: dict[object, Callable[[tuple[Any, ...], Any], None]] = {}
+        """Who is shown the arguments and the output."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for context in [*self.contexts.values()]:
                 stack.enter_context(context())
-            return self.recompute(*args, **kwargs)
+            output = self.recompute(*args, **kwargs)
+        for observer in [*self.observers.values()]:
+            observer(args, output)
+        return output
 
 
 def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputation | Node]:
@@ -75,6 +80,10 @@ def recomputations_for(nodes: Iterable[Node]) -> set[Recomputation]:
                 hooks |= {getattr(one, "unpack_hook", None) for one in each}
     regions = [region for hook in hooks if (region := _region_of(hook)) is not None]
     return {_wrapped(region, "recompute_fn") for region in regions}
+
+
+def reentrant_recomputation(node: Node) -> Recomputation | None:
+    return None if recomputed_by(node) is None else _wrapped(node, "run_function")
 
 
 @lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import compress, takewhile
 from sys import getrefcount
 from typing import Any
 
@@ -39,15 +39,19 @@ from hookkit._errors import HookError, add_note, warn
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import (
     Recomputation,
+    any_reentrant,
     enclosing_recomputations,
     noticing_overwritten_tensors,
     recomputations_for,
     recomputed_by,
+    reentrant_recomputation,
 )
+from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import RESHAPES_IN_PLACE, leaf_of, metadata_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
 from hookkit._tree.walk import leaves
+from hookkit._types import Args
 from hookkit.tools._block import ModelBlock, in_backward
 
 _SOURCE = "hookkit_source"
@@ -178,10 +182,32 @@ class StartedGraphs:
 
     def after_model(self, output: object) -> None:
         """Find the checkpoints that came after a start, which also save more than they did."""
-        if self._has_new_starts:
+        # Inside a reentrant checkpoint, a graph is started only in backward.
+        if self._has_new_starts or any_reentrant():
             self._has_new_starts = False
-            ends = [node for _, tensor in leaves(output) if (node := node_of(tensor)) is not None]
-            self._check_in(recomputations_for(walk(ends, lambda _: True)))
+            self._watch_checkpoints(_nodes_behind(output))
+
+    def after_recomputation(self, is_ours: list[bool], args: Args, output: object) -> None:
+        """The checkpoints inside a reentrant one get their nodes only now.
+
+        It ran on detached inputs, which are new leaves. Those from a started graph become sources.
+        """
+        inputs = [arg for arg in args if isinstance(arg, Tensor)]
+        for tensor in compress(inputs, is_ours):
+            setattr(tensor, _SOURCE, True)
+        nodes = _nodes_behind(output)
+        if self._places and not self._is_all_frozen:
+            self._check_reentrant(nodes)
+        self._watch_checkpoints(nodes)
+
+    def _watch_checkpoints(self, nodes: list[Node]) -> None:
+        if self._places:
+            self._check_in(recomputations_for(nodes))
+        for node in nodes:
+            if (region := reentrant_recomputation(node)) is not None:
+                edges = node.next_functions if self._places else ()
+                is_ours = [_has_only_our_sources(below) for below, _ in edges]
+                region.observers[id(self)] = partial(_recomputed, weakref.ref(self), is_ours)
 
     def _check_in(self, regions: Iterable[object]) -> None:
         report = partial(_report_overwritten, weakref.ref(self))
@@ -199,14 +225,17 @@ class StartedGraphs:
             ] = None
 
     def check_checkpoints(self) -> None:
-        running, model = current_pass(), self._model()
+        running = current_pass()
         kept, self._kept_until_backward = self._kept_until_backward, []
         for start, owner in kept if self._is_all_frozen else ():
             start.may_be_trainable = _reaches_trainable(node_of(owner))
-        if self in running.notes or model is None:
-            return
-        running.notes[self] = None
-        for node in running.graph.nodes if has_trainable_weights(model) else ():
+        if self not in running.notes:
+            running.notes[self] = None
+            if (model := self._model()) is not None and has_trainable_weights(model):
+                self._check_reentrant(running.graph.nodes)
+
+    def _check_reentrant(self, nodes: list[Node]) -> None:
+        for node in nodes:
             run = recomputed_by(node)
             if run is not None and _may_train(run) and not _reaches_trainable(node):
                 self._problems[
@@ -278,9 +307,23 @@ def _check_checkpoints(graphs: weakref.ref[StartedGraphs], _: object) -> None:
         alive.check_checkpoints()
 
 
+@always_eager
+def _recomputed(
+    graphs: weakref.ref[StartedGraphs], is_ours: list[bool], args: Args, output: object
+) -> None:
+    if (alive := graphs()) is not None:
+        with suppress(HookError):  # an output that we cannot walk
+            alive.after_recomputation(is_ours, args, output)
+
+
 def _report_overwritten(graphs: weakref.ref[StartedGraphs]) -> None:
     if (alive := graphs()) is not None:
         alive.report_overwritten()
+
+
+def _nodes_behind(output: object) -> list[Node]:
+    ends = [node for _, tensor in leaves(output) if (node := node_of(tensor)) is not None]
+    return [*walk(ends, lambda _: True)]
 
 
 def _reaches_trainable(node: Node | None) -> bool:
@@ -288,7 +331,7 @@ def _reaches_trainable(node: Node | None) -> bool:
     return any(not hasattr(leaf, _SOURCE) for leaf in _leaves_below(node))
 
 
-def _has_only_our_sources(node: Node) -> bool:
+def _has_only_our_sources(node: Node | None) -> bool:
     return next(_leaves_below(node), None) is not None and not _reaches_trainable(node)
 
 

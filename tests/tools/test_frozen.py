@@ -93,6 +93,33 @@ def test_a_frozen_layer_that_feeds_a_reentrant_checkpoint(make, trained):
     assert_close(acts.grads["0"], head.weight.sum(0) @ second.weight)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("start_inside", [False, True])
+@pytest.mark.parametrize("feeds", ["frozen", "trainable"])
+def test_nested_reentrant_checkpoints_are_told_only_if_a_gradient_changes(
+    make, depth, start_inside, feeds
+):
+    first, inner = make.like(nn.Linear, 2, 2).requires_grad_(False), make.like(nn.Linear, 2, 2)
+    reentrant = partial(checkpoint, use_reentrant=True)
+
+    def region(left, trainable, frozen):
+        if start_inside and left == depth:
+            frozen = first(frozen)
+        if left > 1:
+            return reentrant(region, left - 1, trainable, frozen)
+        return reentrant(inner, frozen if feeds == "frozen" else trainable) + trainable * frozen
+
+    model = make(lambda w, x: reentrant(region, depth, w, x if start_inside else first(x)))
+    model.first, model.inner = first, inner
+    model(leaf(), torch.ones(2)).sum().backward()
+    assert (inner.weight.grad is None) == (feeds == "frozen")
+    told = partial(pytest.warns, hk.HookWarning, match="started a graph at .* reentrant checkpoint")
+    with told() if feeds == "frozen" else torch.enable_grad():
+        with hk.capture(model, "first", grads=True):
+            model(leaf(), torch.ones(2)).sum().backward()
+
+
 def test_attribution_on_a_frozen_model_with_in_place_layers_is_quiet(make):
     layers = nn.Linear(2, 2), nn.Identity(), nn.ReLU(inplace=True), nn.Linear(2, 1)
     model, x = make.like(nn.Sequential, *layers), torch.ones(3, 2)
@@ -175,17 +202,23 @@ def test_a_trainable_write_into_one_of_two_frozen_views_is_reported():
         (first.add_(weight) + second).sum().backward()
 
 
-def test_a_later_checkpoint_that_now_goes_past_a_write_is_reported():
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_later_checkpoint_that_now_goes_past_a_write_is_reported(nested):
     class Overwrites(nn.Module):
         def __init__(self):
             super().__init__()
             self.weight = nn.Parameter(torch.ones(2))
 
         def forward(self, x):
-            return checkpoint(self.region, x, use_reentrant=False)
+            if nested:
+                return checkpoint(self.outer, x, self.weight, use_reentrant=True)
+            return self.outer(x, self.weight)
 
-        def region(self, x):
-            y = (h := 1 * x) * self.weight
+        def outer(self, x, weight):
+            return checkpoint(self.region, x, weight, use_reentrant=False)[:1]
+
+        def region(self, x, weight):
+            y = (h := 1 * x) * weight
             return y, h.mul_(2).sin()
 
     model = Overwrites()
