@@ -19,7 +19,8 @@ from tests.helpers import ROOT, run_python
 
 SOURCES = sorted((ROOT / "hookkit").rglob("*.py"))
 LAYERS = [
-    *("__init__", "tools", "_inside", "_parallel", "_module", "_listing", "_register", "_pipeline"),
+    *("__init__", "tools", "_calls", "_inside", "_parallel", "_module", "_listing", "_register"),
+    "_pipeline",
     *("_backward", "_adapters", "_handle", "_local", "_around", "_pausing", "_tables"),
     *("_signature", "_tree", "_text", "_torch", "_types", "_errors"),
 ]

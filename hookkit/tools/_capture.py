@@ -13,6 +13,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from hookkit._calls import paths
+from hookkit._calls.paths import Path, Place
+from hookkit._calls.traced import Channel
 from hookkit._errors import HookError, PathError, UsageError, add_note, name_of, warn
 from hookkit._signature import ForwardParameters, forward_parameters, requires_two_arguments
 from hookkit._text import module_label
@@ -23,17 +26,20 @@ from hookkit._tree.containers import contents_of
 from hookkit._tree.mirror import Mirror
 from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
 from hookkit._types import Args, Kwargs
-from hookkit.tools import _paths as paths
-from hookkit.tools._frozen import ModelCalls, Start, StartedGraphs, has_trainable_weights, is_frozen
-from hookkit.tools._observer import Observed, Observer, Plan, resolve
-from hookkit.tools._paths import Path, Place
+from hookkit.tools._recording.frozen import (
+    ModelCalls,
+    Start,
+    StartedGraphs,
+    has_trainable_weights,
+    is_frozen,
+)
+from hookkit.tools._recording.observer import Observed, Observer, Plan, resolve
+from hookkit.tools._recording.stopping import Stop, Stopper
 from hookkit.tools._records import Capture, Record
 from hookkit.tools._select import Where
-from hookkit.tools._stopping import Stop, Stopper
 from hookkit.tools._storage.passes import Passes
 from hookkit.tools._storage.writer import Destination, Writer
 from hookkit.tools._stores import Memory, Reduce, detached, holds_tensors
-from hookkit.tools._traced import Channel
 
 
 def capture(

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hookkit._errors import UsageError, name_of
 from hookkit._text import Rows
-from hookkit.tools import _figures as figures
-from hookkit.tools._numbers import numbers_in, shape_of, widened
 from hookkit.tools._records import Capture, Step, has_grads, steps_of
+from hookkit.tools._reports import figures
 from hookkit.tools._select import plain_name
+from hookkit.tools._statistics.numbers import numbers_in, shape_of, widened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hookkit._calls.block import Block, in_backward, inside
 from hookkit._signature import forward_parameters
 from hookkit._text import Rows
 from hookkit._tree.walk import leaves_under
 from hookkit._types import Args, Kwargs
-from hookkit.tools._block import Block, in_backward, inside
-from hookkit.tools._numbers import shape_of
 from hookkit.tools._select import Where, select
+from hookkit.tools._statistics.numbers import shape_of
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request, Source

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, distributed, nn
 
+from hookkit._calls.block import in_backward
 from hookkit._errors import UsageError
 from hookkit._handle import GroupHandle, Handle
 from hookkit._text import Rows, module_label
 from hookkit._tree.walk import Outline, leaves_under
-from hookkit.tools._block import in_backward
-from hookkit.tools._moments import Moments, Total, read_all
-from hookkit.tools._observer import Observed, Observer, Plan, resolve
+from hookkit.tools._recording.observer import Observed, Observer, Plan, resolve
 from hookkit.tools._records import Record
+from hookkit.tools._reports.summary import plot_scales
 from hookkit.tools._select import Modules, Where
+from hookkit.tools._statistics.moments import Moments, Total, read_all
 from hookkit.tools._stores import Reduce
-from hookkit.tools._summary import plot_scales
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

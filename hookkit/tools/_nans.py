@@ -21,15 +21,21 @@ import torch
 from torch import Tensor, nn
 
 from hookkit._backward.collect.passes import Pass, current_pass
+from hookkit._calls.block import Block, in_backward, inside
 from hookkit._errors import NonFiniteError, Phase
 from hookkit._signature import forward_parameters
 from hookkit._text import module_label
 from hookkit._torch.tables import is_compiled
 from hookkit._tree.walk import is_under, leaves_under
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._block import Block, in_backward, inside
-from hookkit.tools._extremes import Extremes, Found, Operations, read_together, tensors_in
 from hookkit.tools._select import select
+from hookkit.tools._statistics.extremes import (
+    Extremes,
+    Found,
+    Operations,
+    read_together,
+    tensors_in,
+)
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request

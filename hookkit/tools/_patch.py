@@ -15,6 +15,10 @@ from torch.autograd.graph import Node
 
 from hookkit._adapters import users_hook
 from hookkit._backward.inplace.region import Layout
+from hookkit._calls import paths
+from hookkit._calls.block import Block, ToolHook, in_backward, inside
+from hookkit._calls.paths import Path, Place
+from hookkit._calls.traced import Channel
 from hookkit._errors import HookError, UsageError, name_of, warn
 from hookkit._signature import forward_parameters, requires_two_arguments
 from hookkit._tables import AROUND_ID, tables_of
@@ -24,11 +28,7 @@ from hookkit._torch.dynamo import break_graph
 from hookkit._torch.tensors import write_detector
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
-from hookkit.tools import _paths as paths
-from hookkit.tools._block import Block, ToolHook, in_backward, inside
-from hookkit.tools._paths import Path, Place
 from hookkit.tools._select import Where, select
-from hookkit.tools._traced import Channel
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request

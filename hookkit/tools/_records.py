@@ -15,8 +15,8 @@ from torch import Tensor
 from hookkit._errors import HookError, SelectionError
 from hookkit._text import module_label
 from hookkit.tools._calls import CallList
+from hookkit.tools._reports.summary import Leaf, Summary, leaves_of, summarize
 from hookkit.tools._select import plain_name
-from hookkit.tools._summary import Leaf, Summary, leaves_of, summarize
 
 At = str | list[str]
 """A path, which gives the value there, or a list of paths, which gives a dict."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hookkit._tree.containers import SCALARS, builder_for, contents_of, is_cache
+from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
 from hookkit._tree.state import hidden_tensors
 from hookkit._tree.walk import Ancestors, Outline, descend, fill, join
 from hookkit.tools._records import Record, Records, Selection
@@ -93,16 +93,6 @@ def from_pickle(version: int, selection: tuple[Any, ...], calls: list[tuple[Any,
         record.grad_shapes = {path: (0, [path]) for path in grads}
         memory.add(record)
     return memory
-
-
-@dataclass(frozen=True)
-class NotCaptured:
-    """Stands for an object that could not be copied, such as a key-value cache. Pickles name it."""
-
-    type_name: str
-
-    def __repr__(self) -> str:
-        return f"<{self.type_name}, not captured>"
 
 
 def snapshot(

@@ -20,7 +20,7 @@ from torch import Tensor
 from hookkit._torch.tensors import is_fake
 from hookkit._tree.containers import contents_of, field_names
 from hookkit._tree.walk import Ancestors, descend, join
-from hookkit.tools._numbers import local
+from hookkit.tools._statistics.numbers import local
 from hookkit.tools._stores import NotCaptured
 
 Json = Any

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from hookkit.tools._block import ModelBlock, in_backward
+from hookkit._calls.block import ModelBlock, in_backward
+from hookkit._calls.traced import Channel
 from hookkit.tools._storage.writer import Writer
-from hookkit.tools._traced import Channel
 
 
 class Passes(ModelBlock[int]):

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from hookkit._backward.nodes import Grads, node_of, walk
+from hookkit._calls.paths import all_paths
 from hookkit._torch.engine import next_node_number, node_number
 from hookkit._torch.operations import outside_modes
 from hookkit._tree.containers import SCALARS, contents_of, is_cache
 from hookkit._tree.state import attributes_of
 from hookkit._tree.walk import Leaves, join, leaves
-from hookkit.tools._numbers import stored_numbers
-from hookkit.tools._paths import all_paths
+from hookkit.tools._statistics.numbers import stored_numbers
 
 Found = dict[str, str]
 """For each kind of bad number ("NaN", "inf", "-inf"), the first path that holds one."""

@@ -31,11 +31,11 @@ from hookkit._text import module_label
 from hookkit._torch import dynamo
 from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.containers import contents_of
+from hookkit._tree.placeholder import NotCaptured
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._stores import NotCaptured
 
 if TYPE_CHECKING:
-    from hookkit.tools._block import Block
+    from hookkit._calls.block import Block
 
 Shape = tuple[Any, ...]
 """A value's structure, in constants: a kind, and what that kind needs."""

@@ -35,6 +35,7 @@ from hookkit._backward.nodes import (
     walk,
     with_class_of,
 )
+from hookkit._calls.block import ModelBlock, in_backward
 from hookkit._errors import HookError, add_note, warn
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import (
@@ -52,7 +53,6 @@ from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
 from hookkit._tree.walk import leaves
 from hookkit._types import Args
-from hookkit.tools._block import ModelBlock, in_backward
 
 _SOURCE = "hookkit_source"
 _REMEDY = "Leave out grads=True there, or make the model's input require a gradient."

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from hookkit._backward.hooks import Kind
+from hookkit._calls import paths
+from hookkit._calls.block import Block, inside
+from hookkit._calls.paths import Path
 from hookkit._errors import UsageError, warn
 from hookkit._signature import forward_parameters
 from hookkit._text import module_label
 from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.walk import Leaves, leaves_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools import _paths as paths
-from hookkit.tools._block import Block, inside
-from hookkit.tools._paths import Path
 from hookkit.tools._records import At, Record, Selection
 from hookkit.tools._select import Modules, Where, one_name_each, select_every_name
 from hookkit.tools._stores import Reduce, Store, detached

@@ -27,6 +27,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._adapters import PreAdapter, Spent, TemporaryHook
 from hookkit._around import notice_late_hook
 from hookkit._backward.hooks import GradientHook, Kind
+from hookkit._calls.traced import Channel
 from hookkit._errors import UsageError, checks_after_removal, run_checks_after_removal, warn
 from hookkit._handle import remove_hook
 from hookkit._local import Scope, current_scope
@@ -38,7 +39,6 @@ from hookkit._torch.checkpoints import Recomputation, enclosing_recomputations
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.replicas import replica_of_this_thread
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._traced import Channel
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request

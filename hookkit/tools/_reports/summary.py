@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hookkit._calls.paths import all_paths
 from hookkit._text import Rows
 from hookkit._tree.walk import is_under
-from hookkit.tools import _figures as figures
-from hookkit.tools._numbers import numbers_in, shape_of, widened
-from hookkit.tools._paths import all_paths
+from hookkit.tools._reports import figures
+from hookkit.tools._statistics.numbers import numbers_in, shape_of, widened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

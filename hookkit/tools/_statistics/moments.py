@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hookkit._torch.operations import outside_modes
-from hookkit.tools._numbers import numbers_in
+from hookkit.tools._statistics.numbers import numbers_in
 
 _MOST_ROWS = 64
 _CHUNK = 1 << 24  # elements, which bounds the memory for their copy in double precision

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from hookkit._around import AroundEntry
+from hookkit._calls.block import ToolHook, dropping_unfinished_calls
 from hookkit._register import add_around_hook, free_id, open_tables
 from hookkit._tables import lock
 from hookkit._torch.dynamo import always_eager
-from hookkit.tools._block import ToolHook, dropping_unfinished_calls
 
 if TYPE_CHECKING:
     from hookkit.tools._capture import _Capturing

@@ -1,0 +1,1 @@
+"""What `capture` and `monitor` share: taking values and gradients as they pass."""

@@ -1,0 +1,1 @@
+"""Reducing tensors of any kind to a few numbers, without waiting for their device."""
