@@ -70,6 +70,9 @@ class Request:
     """A grad hook, whose paths begin with `side`."""
     on_operation: OnOperation | None = None
     on_part: OnPart | None = None
+    withhold: Callable[[str], None] | None = None
+    """For a tool that only watches: gets the reason why a value would be wrong, and the model runs
+    on. Without it, that reason is raised."""
     client: Client = field(init=False)
 
     @staticmethod

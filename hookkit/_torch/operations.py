@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +14,52 @@ from hookkit._torch import function, require
 from hookkit._torch.tables import weights_under
 
 _INSIDE = "paths inside a forward"
+_TOOLS = "gradient hooks and the tools"
 
-outside_modes: Callable[[], Any] = function(
-    "torch._C.DisableTorchFunction", "gradient hooks and the tools"
-)
-"""A context in which no mode and no subclass sees what we compute."""
+_without_torch_function = function("torch._C.DisableTorchFunction", _TOOLS)
+_push_dispatch_mode = function("torch._C._push_on_torch_dispatch_stack", _TOOLS)
+_pop_dispatch_mode = function("torch._C._pop_torch_dispatch_stack", _TOOLS)
+_dispatch_mode_at = function("torch._C._get_dispatch_stack_at", _TOOLS)
+_dispatch_depth = function("torch._C._len_torch_dispatch_stack", _TOOLS)
+_NOTHING = nullcontext()
+
+
+def outside_modes() -> AbstractContextManager[object]:
+    """A context in which no mode, and no `__torch_function__` of a subclass, sees what we do."""
+    return _without_both() if _dispatch_depth() else _without_torch_function()
+
+
+def outside_dispatch_modes() -> AbstractContextManager[object]:
+    """The same for dispatch modes alone, so that subclasses work as ever: for a user's `keep`.
+
+    Selective checkpointing is such a mode. It hands back saved results by operation and count, so
+    an operation of ours that ran in forward and not in the recomputation would shift them all.
+    """
+    return _without_dispatch_modes() if _dispatch_depth() else _NOTHING
+
+
+@contextmanager
+def _without_both() -> Iterator[None]:
+    with _without_torch_function(), _without_dispatch_modes():
+        yield
+
+
+@contextmanager
+def _without_dispatch_modes() -> Iterator[None]:
+    """torch's own modes for tracing and fake tensors lie below all others, and stay."""
+    removed = []
+    try:
+        while (depth := _dispatch_depth()) and not _is_torchs_own(_dispatch_mode_at(depth - 1)):
+            removed.append(_pop_dispatch_mode(None))
+        yield
+    finally:
+        while removed:
+            _push_dispatch_mode(removed.pop())
+
+
+def _is_torchs_own(mode: object) -> bool:
+    return hasattr(mode, "_mode_key")
+
 
 _push = function("torch._C._push_on_torch_function_stack", _INSIDE)
 _pop = function("torch._C._pop_torch_function_stack", _INSIDE)
