@@ -28,7 +28,7 @@ from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import AroundHook, BackwardHook, ForwardHook, GradHook, PreHook
 
 if TYPE_CHECKING:
-    from hookkit._backward.values import on_grad
+    from hookkit._backward import on_grad
     from hookkit.tools import (
         Capture,
         Monitor,
@@ -47,7 +47,7 @@ else:
     # The tools and the gradient engine are most of the package, so they are imported on first use.
     def __getattr__(name: str) -> object:
         if name == "on_grad":
-            globals()[name] = import_module("hookkit._backward.values").on_grad
+            globals()[name] = import_module("hookkit._backward").on_grad
             return globals()[name]
         if name not in __all__ and name != "tools":
             raise AttributeError(f"module 'hookkit' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -11,7 +11,6 @@ from torch.jit import ScriptModule
 from hookkit import _signature
 from hookkit._adapters import ForwardAdapter, LocalHook, LocalTableHook, PreAdapter
 from hookkit._around import AroundEntry, around_hooks_in, notice_late_hook
-from hookkit._backward.hooks import GradientHook, Kind
 from hookkit._errors import HookError, name_of
 from hookkit._handle import Handle, remove_hook
 from hookkit._local import current_scope
@@ -46,6 +45,9 @@ from hookkit._types import (
     TypedModule,
     Untyped,
 )
+
+if TYPE_CHECKING:
+    from hookkit._backward import GradientHook, Kind
 
 
 def register_forward_pre_hook(
@@ -222,6 +224,8 @@ def register_grad_hook(
 
 
 def _register_gradient_hook(module: Any, hook: AnyHook, kind: Kind, prepend: bool) -> Handle:
+    from hookkit._backward import GradientHook  # large, and many programs never need it
+
     def add(tables: Tables, key: int, function: AnyHook) -> None:
         add_gradient_hook(tables, key, GradientHook(function, kind), prepend=prepend)
 
@@ -255,7 +259,7 @@ def _register(
 def add_gradient_hook(
     tables: Tables, key: int, hook: GradientHook, *, prepend: bool = False
 ) -> None:
-    from hookkit._backward.watch import Watch  # large, and many programs never need it
+    from hookkit._backward import Watch  # large, and many programs never need it
 
     _add_to_group(tables, tables.group(WATCH_ID) or Watch(), key, hook, prepend)
 

@@ -130,7 +130,7 @@ def test_a_paused_hook_comes_back_in_its_place(make, kind):
 def test_pausing_the_only_hook(make, kind):
     hooked = Hooked(make, kind)
     before, handle = state_of(hooked.module), hooked.add("a")
-    with pytest.raises(ZeroDivisionError), handle.paused():  # noqa: PT012
+    with pytest.raises(ZeroDivisionError), handle.paused():
         assert state_of(hooked.module) == before
         hooked.add("b")
         hooked.add("z", prepend=True)

@@ -60,7 +60,7 @@ def test_blocks_nest_and_end_on_an_exception(make):
     module = make()
     with hk.local():
         make.forward(module, lambda m, args, y: y + 1)
-        with pytest.raises(ZeroDivisionError), hk.local():  # noqa: PT012
+        with pytest.raises(ZeroDivisionError), hk.local():
             make.forward(module, lambda m, args, y: 10 * y)
             assert module(1) == 40
             1 / 0  # noqa: B018

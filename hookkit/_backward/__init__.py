@@ -20,3 +20,39 @@ The model's own gradients stay right because every tensor that we hand out is th
 true view of it, so autograd goes on tracking writes by itself. What a write can do is lead the
 gradient *around* one of our nodes, and `inplace/` finds it again or says that it cannot.
 """
+
+from hookkit._backward.collect.passes import Pass, current_pass
+from hookkit._backward.collect.totals import is_later_node
+from hookkit._backward.hooks import GradientHook, Kind
+from hookkit._backward.inplace.region import Layout
+from hookkit._backward.nodes import (
+    Grads,
+    first_inputs,
+    node_of,
+    unlinked_alias,
+    unseen_write,
+    walk,
+    with_class_of,
+)
+from hookkit._backward.values import on_grad, watch_arguments, watch_value
+from hookkit._backward.watch import Watch
+
+__all__ = [
+    "GradientHook",
+    "Grads",
+    "Kind",
+    "Layout",
+    "Pass",
+    "Watch",
+    "current_pass",
+    "first_inputs",
+    "is_later_node",
+    "node_of",
+    "on_grad",
+    "unlinked_alias",
+    "unseen_write",
+    "walk",
+    "watch_arguments",
+    "watch_value",
+    "with_class_of",
+]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from torch import nn
 
+from hookkit._errors import HookError
 from hookkit._types import AnyHook, PerCallHook
 
 Kind = Literal["long", "short", "output", "input"]
@@ -22,9 +23,9 @@ class GradientHook:
         self.kind = kind
 
     @property
-    def wants_advice(self) -> bool:
-        """False for the hook of a tool that copes with hidden and late tensors by itself."""
-        return getattr(self.function, "wants_advice", True)
+    def withhold(self) -> Callable[[str], object] | None:
+        """A tool that only watches gives its function this attribute. See `refuse`."""
+        return getattr(self.function, "withhold", None)
 
 
 class _OneCallHook(GradientHook):
@@ -38,8 +39,21 @@ class _OneCallHook(GradientHook):
         return None if self._registered.function is None else self._function
 
     @property
-    def wants_advice(self) -> bool:
-        return self._registered.wants_advice
+    def withhold(self) -> Callable[[str], object] | None:
+        return super().withhold or self._registered.withhold
+
+
+def refuse(hooks: Iterable[GradientHook], reason: str) -> None:
+    """The gradient for these hooks would be wrong.
+
+    A tool that only watches is told through its `withhold`, and the model runs on. If any other
+    hook is still registered, this raises.
+    """
+    live = [hook.withhold for hook in hooks if hook.function is not None]
+    for withhold in filter(None, live):
+        withhold(reason)
+    if None in live:
+        raise HookError(reason)
 
 
 class CallHooks:
@@ -56,8 +70,9 @@ class CallHooks:
         self.varies = any([isinstance(hook.function, PerCallHook) for hook in self.all])  # noqa: C419
 
     @property
-    def wants_advice(self) -> bool:
-        return any(hook.wants_advice for hook in self.all)
+    def only_watch(self) -> bool:
+        """Whether all belong to tools that watch, which give their own advice."""
+        return all(hook.withhold for hook in self.all)
 
     def for_call(self, module: nn.Module) -> CallHooks | None:
         """Ask the hooks that decide call by call. `None` if no hook is left."""

@@ -26,7 +26,7 @@ from torch.compiler import is_dynamo_compiling
 
 from hookkit._adapters import PreAdapter, Spent, TemporaryHook
 from hookkit._around import notice_late_hook
-from hookkit._backward.hooks import GradientHook, Kind
+from hookkit._backward import GradientHook, Kind
 from hookkit._calls.traced import Channel
 from hookkit._errors import UsageError, checks_after_removal, run_checks_after_removal, warn
 from hookkit._handle import remove_hook
@@ -63,10 +63,6 @@ class ToolHook(TemporaryHook):
     @property
     def __name__(self) -> str:
         return self.block.tool
-
-    @property
-    def wants_advice(self) -> bool:
-        return self.block.wants_advice
 
     def adopt(self, spent: Spent) -> None:
         self.block.at_end.append(spent)
@@ -146,8 +142,6 @@ class Block(ABC, Generic[T]):
     """A tool's hooks on the selected modules. `T` is what it keeps for a call that is under way."""
 
     tool: ClassVar[str]
-    wants_advice = True
-    """Whether the user is told of what backward hooks miss."""
     can_be_traced = False
     """Whether, with its options, the tool works from inside a compiled graph."""
     is_users = True

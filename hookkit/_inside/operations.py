@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 
-from hookkit._backward.nodes import unseen_write
-from hookkit._backward.values import watch_arguments, watch_value
+from hookkit._backward import unseen_write, watch_arguments, watch_value
 from hookkit._errors import HookError, PathError, warn
 from hookkit._inside.attention import STEPS, Attention
 from hookkit._inside.names import name_of, parameters_of, written_argument

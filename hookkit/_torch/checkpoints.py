@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from hookkit._torch import frames, function
 from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
-from hookkit._torch.tensors import forward_ad_enabled, version_of
+from hookkit._torch.tensors import forward_ad_enabled
 
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
@@ -45,17 +45,12 @@ class Recomputation:
         self.recompute = recompute
         self.contexts: dict[object, Callable[[], AbstractContextManager[object]]] = {}
         """What to enter, by whoever asked for it."""
-        self.observers: dict[object, Callable[[tuple[Any, ...], Any], None]] = {}
-        """Who is shown the arguments and the output."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for context in [*self.contexts.values()]:
                 stack.enter_context(context())
-            output = self.recompute(*args, **kwargs)
-        for observer in [*self.observers.values()]:
-            observer(args, output)
-        return output
+            return self.recompute(*args, **kwargs)
 
 
 def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputation | Node]:
@@ -67,28 +62,6 @@ def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputati
     for region, attribute in enclosing_checkpoints(Recomputation.__call__, until):
         found[id(region)] = region if attribute is None else _wrapped(region, attribute)
     return [*found.values()]
-
-
-def recomputations_for(nodes: Iterable[Node]) -> set[Recomputation]:
-    """Those of the non-reentrant regions in which these nodes have saved tensors."""
-    hooks = set()
-    for node in nodes:
-        for name in _saved_names(type(node)):
-            with suppress(RuntimeError):  # a backward pass has freed them
-                saved = getattr(node, name)
-                each = saved if isinstance(saved, tuple) else (saved,)
-                hooks |= {getattr(one, "unpack_hook", None) for one in each}
-    regions = [region for hook in hooks if (region := _region_of(hook)) is not None]
-    return {_wrapped(region, "recompute_fn") for region in regions}
-
-
-def reentrant_recomputation(node: Node) -> Recomputation | None:
-    return None if recomputed_by(node) is None else _wrapped(node, "run_function")
-
-
-@lru_cache(maxsize=1024)
-def _saved_names(cls: type) -> list[str]:
-    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
 
 
 def _wrapped(region: Any, attribute: str) -> Recomputation:
@@ -177,27 +150,6 @@ def _region_of(hook: object) -> Any:
             if type(cell.cell_contents).__name__ == "_CheckpointFrame":
                 return cell.cell_contents
     return None
-
-
-@contextmanager
-def noticing_overwritten_tensors(report: Callable[[], None]) -> Iterator[None]:
-    """Around a recomputation: `report` if it writes into what it saved, which torch allows."""
-    if (hooks := _saved_tensor_hooks(False)) is None:  # a reentrant region, which is checked
-        yield
-        return
-    saved: list[tuple[torch.Tensor, int]] = []
-
-    def pack(tensor: torch.Tensor) -> Any:
-        saved.append((tensor, version_of(tensor)))
-        return hooks[0](tensor)
-
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]):
-            yield
-    finally:  # torch ends a recomputation by an exception
-        if any(version_of(tensor) != version for tensor, version in saved):
-            report()
-        saved.clear()
 
 
 def allow_second_unpack() -> None:

@@ -27,11 +27,11 @@ from hookkit._tree.mirror import Mirror
 from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._recording.frozen import (
-    ModelCalls,
     Start,
     StartedGraphs,
     has_trainable_weights,
     is_frozen,
+    may_start_graph,
 )
 from hookkit.tools._recording.observer import Observed, Observer, Plan, resolve
 from hookkit.tools._recording.stopping import Stop, Stopper
@@ -139,11 +139,6 @@ class _Capturing(Observer):
             passes = Passes(self._model, self.store)
             self.at_end.append(passes.end)
             passes.__enter__()
-        is_python = not isinstance(self._model, torch.jit.ScriptModule)
-        if self.grads and is_python and has_trainable_weights(self._model):
-            calls = ModelCalls(self._model, self._graphs)
-            self.at_end.append(calls.end)
-            calls.__enter__()
         if self._stopper is not None:
             self._stopper.install()
 
@@ -216,10 +211,11 @@ class _Capturing(Observer):
         # One output may feed another, and only a graph inside the call shows that.
         if (plan.outputs or plan.inside) and not any(t.requires_grad for _, t in every):
             wanted += [] if has_trainable_weights(module) else every[:1]
-        starts = self._graphs.start(wanted, name)
+        starts = self._graphs.start(wanted, name, [tensor for _, tensor in every])
         # A position bias with a graph would make attention choose another kernel, for no gain.
         has_graph = bool(starts) or any(tensor.requires_grad for _, tensor in every)
         vars(call)["needs_embeddings"] = bool(plan.outputs) or not has_graph
+        vars(call)["given"] = [tensor for _, tensor in every]
         if not starts:
             return None
         new = replace_leaves((args, kwargs), {key: each.alias for key, each in starts.items()})
@@ -256,7 +252,8 @@ class _Capturing(Observer):
         super().on_output(name, call, output)
         if not self.is_recomputation():
             self.finish(call)
-        return self._with_graph(_output_leaves(self.plans[name].outputs, output), output, name)
+        leaves = _output_leaves(self.plans[name].outputs, output)
+        return self._with_graph(leaves, output, name, vars(call).pop("given", ()))
 
     def on_failure(self, name: str, call: Observed) -> None:
         self._end_arguments(call, None)
@@ -282,8 +279,10 @@ class _Capturing(Observer):
     def _can_start_graph(self) -> bool:
         return self.grads and torch.is_grad_enabled() and not self.thread.in_graph
 
-    def _with_graph(self, leaves: Leaves, root: Any, name: str) -> Any:
-        starts = self._graphs.start(leaves, name) if self._can_start_graph() else {}
+    def _with_graph(
+        self, leaves: Leaves, root: Any, name: str, given: Sequence[Tensor] = ()
+    ) -> Any:
+        starts = self._graphs.start(leaves, name, given) if self._can_start_graph() else {}
         return (
             replace_leaves(root, {key: each.alias for key, each in starts.items()})
             if starts
@@ -291,7 +290,7 @@ class _Capturing(Observer):
         )
 
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
-        return self._with_graph(leaves_under(path.text, value), root, name)
+        return self._with_graph(may_start_graph(leaves_under(path.text, value)), root, name)
 
     def _end_arguments(self, call: Observed, output: Any) -> Any:
         """Carry what `forward` did to the aliases of its arguments back to the caller."""
@@ -400,12 +399,13 @@ def _leaves_at(
     found = []
     for path in at:
         named, within = paths.arguments_at(parameters, args, kwargs, path.text)
-        found += leaves_under(path.text, paths.value_at(named, within, ""))
+        found += may_start_graph(leaves_under(path.text, paths.value_at(named, within, "")))
     return found
 
 
 def _output_leaves(at: Sequence[Path], output: Any) -> Leaves:
-    return [leaf for p in at for leaf in leaves_under(p.text, paths.value_at(output, p.text, ""))]
+    found = [leaves_under(path.text, paths.value_at(output, path.text, "")) for path in at]
+    return [leaf for leaves in found for leaf in may_start_graph(leaves)]
 
 
 def _break_if_frozen(leaves: Leaves) -> None:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from hookkit._backward.collect.passes import Pass, current_pass
+from hookkit._backward import Pass, current_pass
 from hookkit._calls.block import Block, in_backward, inside
 from hookkit._errors import NonFiniteError, Phase
 from hookkit._signature import forward_parameters
@@ -83,7 +83,6 @@ class _Forward(threading.local):
 
 class _NanFinder(Block[_Step]):
     tool = "find_nans"
-    wants_advice = False
 
     def __init__(
         self,
@@ -179,7 +178,9 @@ class _NanFinder(Block[_Step]):
     # --- Backward -----------------------------------------------------------------------------
 
     def gradient_hook(self, name: str, call: _Step, kind: Any) -> AnyHook:
-        return partial(self._on_backward, name, call.operations, call.is_outermost)
+        hook = partial(self._on_backward, name, call.operations, call.is_outermost)
+        vars(hook)["withhold"] = lambda reason: None  # a NaN there shows at the next module
+        return hook
 
     def _on_backward(
         self,

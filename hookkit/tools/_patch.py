@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from hookkit._adapters import users_hook
-from hookkit._backward.inplace.region import Layout
+from hookkit._backward import Layout
 from hookkit._calls import paths
 from hookkit._calls.block import Block, ToolHook, in_backward, inside
 from hookkit._calls.paths import Path, Place

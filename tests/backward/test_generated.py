@@ -110,6 +110,8 @@ def check(program):
             hooked_values = hooked.run()
             hooked.remove_hooks()
         except hk.HookError as error:
+            if "capture started a graph" in str(error):
+                return "a graph that capture started was refused"
             assert edits, error
             assert oracle.wrote, error
             assert re.search("cannot edit it|had to move on", str(error))

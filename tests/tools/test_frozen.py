@@ -1,6 +1,7 @@
 """`capture(grads=True)` where nothing needs a gradient."""
 
 import copy
+import weakref
 from functools import partial
 
 import pytest
@@ -65,9 +66,9 @@ def test_an_error_that_the_graph_causes_says_so(make, after):
 
 
 @pytest.mark.parametrize("written", ["alias", "original"])
-def test_a_trainable_write_into_a_frozen_output_with_two_names_is_told(make, written):
+def test_a_trainable_write_into_a_frozen_output_with_two_names_is_refused(make, written):
     module, buffer = make(lambda: buffer), torch.zeros(2)
-    with pytest.warns(hk.HookWarning, match="started a graph at 'output'.*written in place"):
+    with pytest.raises(hk.HookError, match="started a graph at 'output'.*written in place"):
         with hk.capture(module, grads=True):
             y = module()
             (y if written == "alias" else buffer).add_(leaf())
@@ -87,7 +88,7 @@ def test_a_trainable_write_into_a_frozen_result_is_right_and_quiet(make):
 def test_a_frozen_layer_that_feeds_a_reentrant_checkpoint(make, trained):
     first, second, head = (make.like(nn.Linear, 2, 2) for _ in range(3))
     model = nn.ModuleList([first.requires_grad_(False), second.requires_grad_(trained), head])
-    told = partial(pytest.warns, hk.HookWarning, match="started a graph at .* reentrant checkpoint")
+    told = partial(pytest.raises, hk.HookError, match="started a graph at .* reentrant checkpoint")
     with told() if trained else torch.enable_grad(), hk.capture(model, "0", grads=True) as acts:
         head(checkpoint(second, first(torch.ones(2)), use_reentrant=True)).sum().backward()
     assert_close(acts.grads["0"], head.weight.sum(0) @ second.weight)
@@ -96,10 +97,7 @@ def test_a_frozen_layer_that_feeds_a_reentrant_checkpoint(make, trained):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("depth", [1, 2, 3])
 @pytest.mark.parametrize("start_inside", [False, True])
-@pytest.mark.parametrize("feeds", ["frozen", "trainable"])
-def test_nested_reentrant_checkpoints_are_told_only_if_a_gradient_changes(
-    make, depth, start_inside, feeds
-):
+def test_a_start_that_feeds_a_nested_reentrant_checkpoint_is_refused(make, depth, start_inside):
     first, inner = make.like(nn.Linear, 2, 2).requires_grad_(False), make.like(nn.Linear, 2, 2)
     reentrant = partial(checkpoint, use_reentrant=True)
 
@@ -108,14 +106,13 @@ def test_nested_reentrant_checkpoints_are_told_only_if_a_gradient_changes(
             frozen = first(frozen)
         if left > 1:
             return reentrant(region, left - 1, trainable, frozen)
-        return reentrant(inner, frozen if feeds == "frozen" else trainable) + trainable * frozen
+        return reentrant(inner, frozen) + trainable * frozen
 
     model = make(lambda w, x: reentrant(region, depth, w, x if start_inside else first(x)))
     model.first, model.inner = first, inner
     model(leaf(), torch.ones(2)).sum().backward()
-    assert (inner.weight.grad is None) == (feeds == "frozen")
-    told = partial(pytest.warns, hk.HookWarning, match="started a graph at .* reentrant checkpoint")
-    with told() if feeds == "frozen" else torch.enable_grad():
+    assert inner.weight.grad is None
+    with pytest.raises(hk.HookError, match="started a graph at .* reentrant checkpoint"):
         with hk.capture(model, "first", grads=True):
             model(leaf(), torch.ones(2)).sum().backward()
 
@@ -130,19 +127,19 @@ def test_attribution_on_a_frozen_model_with_in_place_layers_is_quiet(make):
     assert_close(acts.grads["1"]["output"], expected)
 
 
-def test_a_buffer_that_joins_the_started_graph_is_told(make):
-    total = torch.zeros(2)
-    module = make(lambda x: 2 * total.add_(x))
-    module.register_buffer("total", total)
-    with pytest.warns(hk.HookWarning, match="into 'total', which now requires a gradient"):
-        with hk.capture(module, grads=True):
-            module(torch.ones(2)).sum().backward()
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t[:2]])
+def test_a_buffer_that_joins_the_started_graph_leaves_it_with_the_block(make, part):
+    module = make(lambda x: 2 * module.total.add_(x))
+    module.register_buffer("total", part(torch.zeros(2)))
+    with hk.capture(module, grads=True):
+        module(torch.ones(2)).sum().backward()
+    assert (listed(module.total), module.total.requires_grad) == ([1, 1], False)
 
 
-def test_a_write_that_misses_a_stored_argument_is_told(make):
+def test_a_write_that_misses_a_stored_argument_is_refused(make):
     weight, stored = leaf(1.0, 2.0), []
     module = make(lambda x: stored.append(x.add_(weight)) or x)
-    with pytest.warns(hk.HookWarning, match="started a graph.*written in place"):
+    with pytest.raises(hk.HookError, match="started a graph.*written in place"):
         with hk.capture(module, grads=True):
             (module(torch.ones(2)).mul_(2) + stored[0]).sum().backward()
 
@@ -155,25 +152,7 @@ def test_writes_into_a_frozen_argument_that_nobody_stores_are_quiet(make):
     assert weight.grad.tolist() == [2, 2]
 
 
-def test_a_recomputation_that_now_goes_past_a_write_is_reported():
-    class Overwrites(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.ones(2))
-
-        def forward(self, x):
-            y = x * self.weight
-            return y, x.mul_(2).sin()  # with no graph at x, recomputation ends before this line
-
-    model = Overwrites()
-    with (
-        pytest.warns(hk.HookWarning, match="started a graph.*recomputed more"),
-        hk.capture(model, "", at="input", grads=True),
-    ):
-        checkpoint(lambda x: model(1 * x), torch.ones(2), use_reentrant=False)[0].sum().backward()
-
-
-def test_a_stored_frozen_argument_that_later_becomes_trainable_is_reported():
+def test_a_stored_frozen_argument_that_later_becomes_trainable_is_refused():
     class Stores(nn.Module):
         def forward(self, x):
             self.stored = x
@@ -181,52 +160,25 @@ def test_a_stored_frozen_argument_that_later_becomes_trainable_is_reported():
 
     model, buffer, weight = Stores(), torch.ones(2), torch.ones(2, requires_grad=True)
     with (
-        pytest.warns(hk.HookWarning, match="started a graph.*written in place"),
+        pytest.raises(hk.HookError, match="started a graph.*written in place"),
         hk.capture(model, "", at="input", grads=True),
     ):
         model(buffer)
         buffer.add_(weight)
 
 
-def test_a_trainable_write_into_one_of_two_frozen_views_is_reported():
+def test_a_trainable_write_into_one_of_two_frozen_views_is_refused():
     class TwoNames(nn.Module):
         def forward(self, x):
             return (y := 2 * x.detach()), y.view(-1)
 
     model, weight = TwoNames(), torch.ones(2, requires_grad=True)
     with (
-        pytest.warns(hk.HookWarning, match="started a graph.*written in place"),
+        pytest.raises(hk.HookError, match="started a graph.*written in place"),
         hk.capture(model, "", grads=True),
     ):
         first, second = model(torch.ones(2))
         (first.add_(weight) + second).sum().backward()
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_later_checkpoint_that_now_goes_past_a_write_is_reported(nested):
-    class Overwrites(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.ones(2))
-
-        def forward(self, x):
-            if nested:
-                return checkpoint(self.outer, x, self.weight, use_reentrant=True)
-            return self.outer(x, self.weight)
-
-        def outer(self, x, weight):
-            return checkpoint(self.region, x, weight, use_reentrant=False)[:1]
-
-        def region(self, x, weight):
-            y = (h := 1 * x) * weight
-            return y, h.mul_(2).sin()
-
-    model = Overwrites()
-    with (
-        pytest.warns(hk.HookWarning, match="started a graph.*recomputed more"),
-        hk.capture(model, "", at="input", grads=True),
-    ):
-        model(torch.ones(2))[0].sum().backward()
 
 
 def test_the_output_of_a_model_that_is_not_selected_may_contain_itself():
@@ -253,8 +205,8 @@ def test_a_custom_view_of_a_written_frozen_argument_keeps_its_backward(make):
     assert listed(w.grad) == [-2, -2]
 
 
-@pytest.mark.filterwarnings("ignore:.*reshaped in place")  # a write with no node looks the same
-def test_a_trainable_input_that_is_written_into_a_frozen_original_is_told(make):
+@pytest.mark.filterwarnings("ignore:.*reshaped in place")
+def test_a_trainable_input_that_is_written_into_a_frozen_original_is_refused(make):
     def forward(x):
         h = torch.ones(2)
         y = model.passes(h)
@@ -263,7 +215,7 @@ def test_a_trainable_input_that_is_written_into_a_frozen_original_is_told(make):
 
     model = make(forward)
     model.passes = make(lambda h: h)
-    with pytest.warns(hk.HookWarning, match="may differ"), hk.capture(model, "passes", grads=True):
+    with pytest.raises(hk.HookError, match="may differ"), hk.capture(model, "passes", grads=True):
         model(leaf())
 
 
@@ -275,9 +227,9 @@ def test_a_trainable_input_that_is_written_into_a_frozen_original_is_told(make):
     ],
 )
 @pytest.mark.parametrize("at", ["input", "output"])
-def test_a_reshape_that_the_original_misses_is_told_though_it_is_undone(make, at, reshape, undo):
+def test_a_reshape_that_the_original_misses_is_refused_though_it_is_undone(make, at, reshape, undo):
     module, buffer = make(reshape if at == "input" else lambda: buffer), torch.ones(2, 2)
-    with pytest.warns(hk.HookWarning, match="started a graph.*may differ"):
+    with pytest.raises(hk.HookError, match="started a graph.*may differ"):
         with hk.capture(module, at=at, grads=True):
             y = module(buffer) if at == "input" else reshape(module())
             buffer[0].sum()
@@ -306,3 +258,31 @@ def test_a_hook_on_a_frozen_output_is_not_taken_for_a_reshape(make, register):
     with hk.capture(model, "inner", grads=True) as acts:
         sum(model()).sum().backward()
     assert listed(acts.grads["inner"]) == [4, 4]
+
+
+@pytest.mark.parametrize("at", ["output", "input"])
+def test_no_graph_starts_at_the_position_bias_of_a_trainable_t5(at):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 3, "num_heads": 4}
+    model = transformers.T5Model(transformers.T5Config(vocab_size=50, **sizes)).eval().bfloat16()
+    ids = torch.randint(50, (2, 24))
+
+    def run():
+        y = model(ids, decoder_input_ids=ids).last_hidden_state
+        grads = torch.autograd.grad(y.square().sum(), [*model.parameters()])
+        return (y, grads) if at == "output" else y  # a share is summed in another order
+
+    plain = run()
+    with hk.capture(model, "*.block.*", at=at, grads=True) as acts:
+        assert_close(run(), plain, rtol=0, atol=0)
+    bias = -1 if at == "output" else "encoder_decoder_position_bias"
+    assert acts["decoder.block.1"][bias].shape == (1, 4, 24, 24)
+    assert acts.grads["decoder.block.1"][bias] is None
+
+
+def test_a_loop_without_backward_keeps_only_its_latest_tensors(make, no_gc):
+    module = make()
+    with hk.capture(module, grads=True, keep=torch.sum):
+        inputs = [weakref.ref(x) for x in (torch.ones(2) for _ in range(200)) if module(x).any()]
+        assert sum(each() is not None for each in inputs) < 100
+    assert not any(each() is not None for each in inputs)

@@ -124,7 +124,7 @@ def test_resuming_drops_an_unfinished_call_of_the_model(make, folder, was_resuma
 
 def test_a_call_without_its_backward_pass_is_unfinished(make, folder):
     module = make()
-    with pytest.raises(ZeroDivisionError), hk.capture(module, to=folder, grads=True):  # noqa: PT012
+    with pytest.raises(ZeroDivisionError), hk.capture(module, to=folder, grads=True):
         module(leaf(1.0)).backward()
         module(leaf(2.0))
         1 / 0  # noqa: B018

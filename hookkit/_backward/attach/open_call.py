@@ -147,7 +147,7 @@ class OpenCall:
         return replace_leaves(output, changed) if changed else output
 
     def complain_if_hidden(self, what: str, value: object) -> None:
-        if self.call.hooks.wants_advice and any(
+        if not self.call.hooks.only_watch and any(
             tensor.requires_grad for tensor in hidden_tensors(value)
         ):
             self.call.owner.complain(

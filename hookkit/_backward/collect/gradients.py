@@ -140,7 +140,7 @@ def before_hooks(call: Call, running: Pass, share: Tensor | None) -> None:
             other = unfinished.get(moment)
             if isinstance(other, CallGradients) and other.waits_for_nothing(call.thread):
                 unfinished.pop(moment, _nothing)()
-    if running.has_workers and share is not None and call.hooks.wants_advice:
+    if running.has_workers and share is not None and not call.hooks.only_watch:
         workers.check_weights_elsewhere(running, call, share.device)
 
 

@@ -30,6 +30,11 @@ LATER = "hookkit.later"
 _LEVEL = "hookkit.level"
 
 
+def is_later_node(node: Node) -> bool:
+    """Whether we added this node, which stands for no operation of the model."""
+    return LATER in metadata_of(node)
+
+
 class _Level:
     """One of the nodes that a value has had. It does not hold the node, whose hooks hold it."""
 

@@ -5,57 +5,49 @@
 The model goes on with an alias of `y` that requires a gradient. That changes nothing, except:
 
 - Autograd does not link the alias to the original. If `forward` writes something trainable into an
-  argument's alias, we repeat that on the original. Other such writes can only be reported.
+  argument's alias, we repeat that on the original. Other such writes, and reshapes, are refused.
 - torch checks more once there is a graph, and may raise. The error then gets a note.
+- A buffer that is written from the graph joins it, and is detached when the block ends.
 - A reentrant checkpoint gives its weights gradients only if an input requires one, as now one does.
+  That is refused.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cached_property, partial
-from itertools import compress, takewhile
-from sys import getrefcount
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from hookkit._backward.collect.passes import current_pass
-from hookkit._backward.collect.totals import LATER
-from hookkit._backward.inplace.region import Layout
-from hookkit._backward.nodes import (
+from hookkit._backward import (
+    Layout,
+    current_pass,
     first_inputs,
+    is_later_node,
     node_of,
     unlinked_alias,
     unseen_write,
     walk,
     with_class_of,
 )
-from hookkit._calls.block import ModelBlock, in_backward
-from hookkit._errors import HookError, add_note, warn
+from hookkit._errors import HookError, add_note
 from hookkit._text import module_label
-from hookkit._torch.checkpoints import (
-    Recomputation,
-    any_reentrant,
-    enclosing_recomputations,
-    noticing_overwritten_tensors,
-    recomputations_for,
-    recomputed_by,
-    reentrant_recomputation,
-)
-from hookkit._torch.dynamo import always_eager
-from hookkit._torch.engine import RESHAPES_IN_PLACE, leaf_of, metadata_of
+from hookkit._torch.checkpoints import recomputed_by
+from hookkit._torch.engine import RESHAPES_IN_PLACE, leaf_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
-from hookkit._tree.walk import leaves
-from hookkit._types import Args
+from hookkit._tree.walk import Leaves
 
 _SOURCE = "hookkit_source"
 _REMEDY = "Leave out grads=True there, or make the model's input require a gradient."
+_MOST_UNCHECKED = 64
+"""A start keeps its tensor alive until it is checked, and a loop may never run backward."""
 
 
 def is_frozen(tensor: Tensor) -> bool:
@@ -67,69 +59,76 @@ def has_trainable_weights(module: nn.Module) -> bool:
     return any(weight.requires_grad for weight in weights_under(module))
 
 
+def may_start_graph(leaves: Leaves) -> Leaves:
+    """Of the tensors at one path, those that get a graph if they are frozen.
+
+    What comes after a tensor with a graph is a constant, as the bias is in T5's `(hidden, bias)`.
+    With a graph, it would make the next attention choose another kernel.
+    """
+    return leaves[:1] if any(tensor.requires_grad for _, tensor in leaves) else leaves
+
+
 class Start:
-    """One alias, for as long as the memory that it stands for has another name."""
+    """One alias, from its making until it is checked."""
 
-    def __init__(self, original: Tensor, alias: Tensor, place: str) -> None:
-        self.original, self.alias, self.place = weakref.ref(original), alias, place
-        self.owner: Any = None
-        self.may_be_trainable = True
-        """What is known of the owner of its memory, for when that has been freed."""
-        self.is_argument = False
-        """Whether the alias was only for one `forward`, which has returned no view of it."""
-        self.note_state()
+    def __init__(self, original: Tensor, alias: Tensor, place: str, is_shared: bool) -> None:
+        """`is_shared` says that the model is known to have another name for that memory."""
+        self.place = place
+        self._original, self._owner = weakref.ref(original), weakref.ref(owner_of(original))
+        self._alias = weakref.ref(alias)
+        self._kept = [alias, owner_of(original)] if is_shared else [alias]
+        """Only a live tensor shows what was written into it."""
+        self._layout = _layout_of(alias)
+        self._note_state()
 
-    def note_state(self) -> None:
-        self.node, self.version = node_of(self.alias), version_of(self.alias)
-        self.layout = _layout_of(self.alias)
+    @property
+    def alias(self) -> Tensor:
+        return self._kept[0]
 
-    def is_written(self) -> bool:
-        return version_of(self.alias) != self.version
+    def _note_state(self) -> None:
+        self._node, self._version = node_of(self.alias), version_of(self.alias)
 
     def carry_back(self, returned: list[Tensor]) -> dict[int, Tensor]:
         """After `forward`: repeat a trainable write into this argument on the caller's tensor.
 
         Gives that tensor, by the id of each `returned` one in whose place the caller must get it.
         """
-        original, alias = self.original(), self.alias
+        original, alias = self._original(), self.alias
         views = [tensor for tensor in returned if owner_of(tensor) is alias]
         own = {}
-        if original is not None and self.is_written() and _layout_of(alias) == self.layout:
-            if node_of(alias) is not self.node and _reaches_trainable(node_of(alias)):
+        if original is not None and _layout_of(alias) == self._layout:
+            if self._has_trainable_write(alias):
                 with unseen_write(original):
                     original.copy_(alias)
                 own = {id(view): original for view in views if self._is_second_name(view)}
-            self.note_state()
-        self.is_argument = len(own) == len({*map(id, views)})
+            self._note_state()
+            if all(id(view) in own for view in views):
+                del self._kept[0]  # it matters from here on only if `forward` has stored it
         return own
 
     def _is_second_name(self, view: Tensor) -> bool:
         """Whether a view is one of ours. The model's own may have any `backward`."""
-        return vars(view) is vars(self.alias) and _layout_of(view) == self.layout
+        return vars(view) is vars(self.alias) and _layout_of(view) == self._layout
+
+    def _has_trainable_write(self, alias: Tensor) -> bool:
+        node = node_of(alias)
+        is_written = version_of(alias) != self._version and node is not self._node
+        return is_written and _reaches_trainable(node)
 
     def has_come_apart(self) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""
-        original, owner = self.original(), self.owner()
-        nodes = takewhile(lambda n: n is not self.node, first_inputs(node_of(self.alias)))
-        writes = [node for node in nodes if LATER not in metadata_of(node)]
-        # A second reshape may have undone the first, after the original was used in between.
-        was_reshaped = any(node.name() in RESHAPES_IN_PLACE for node in writes)
-        layout = self.layout if original is None else _layout_of(original)
-        if was_reshaped or _layout_of(self.alias) != layout:
-            return original is None or not original.is_inference()
-        if not self.is_written():
+        alias, original, owner = self._alias(), self._original(), self._owner()
+        if alias is None or owner is None or owner.is_inference():
             return False
-        if node_of(self.alias) is not self.node:
-            if _reaches_trainable(node_of(self.alias)):
-                return True
-            if len(writes) >= version_of(self.alias) - self.version:
-                return False  # the original had none of its own
-        if self.is_argument:
-            if getrefcount(self.alias) <= 2:  # `forward` has not stored it, or a view of it
-                return False
-            if _reaches_trainable(self.node):
-                return True
-        return self.may_be_trainable if owner is None else _reaches_trainable(node_of(owner))
+        if any(t is not None and _layout_of(t) != self._layout for t in (alias, original)):
+            return True
+        if version_of(alias) == self._version:
+            return False
+        writes = takewhile(lambda node: node is not self._node, first_inputs(node_of(alias)))
+        # A second reshape may have undone the first, after the original was used in between.
+        if any(node.name() in RESHAPES_IN_PLACE and not is_later_node(node) for node in writes):
+            return True
+        return self._has_trainable_write(alias) or _reaches_trainable(node_of(owner))
 
 
 def _layout_of(tensor: Tensor) -> object:
@@ -137,126 +136,69 @@ def _layout_of(tensor: Tensor) -> object:
 
 
 class StartedGraphs:
-    """The graphs that one capture has started."""
+    """The graphs that one capture has started. They are checked in backward, or at its end."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._places: dict[str, None] = {}
-        self._starts: dict[int, Start] = {}
-        self._problems: dict[str, None] = {}
-        self._kept_until_backward: list[tuple[Start, Tensor]] = []
-        self._has_new_starts = False
+        self._unchecked: deque[Start] = deque()
 
-    def start(self, tensors: Iterable[tuple[str, Tensor]], module: str) -> dict[int, Start]:
-        """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf."""
-        starts: dict[int, Start] = {}
-        owners: dict[int, Start] = {}
-        for path, tensor in tensors:
-            if is_frozen(tensor) and id(tensor) not in starts:
-                start = self._start(tensor, f"{path!r} of {module_label(module)!r}")
-                starts[id(tensor)] = start
-                # Two aliases of one memory can come apart though all originals are gone. And a
-                # frozen model is seldom given anything trainable, so there a guess will not do.
-                is_second = owners.setdefault(id(owner := owner_of(tensor)), start) is not start
-                if is_second or self._is_all_frozen:
-                    self._kept_until_backward.append((start, owner))
+    def start(
+        self, tensors: Leaves, module: str, arguments: Iterable[Tensor] = ()
+    ) -> dict[int, Start]:
+        """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf.
+
+        `arguments` are the tensors that the module's call was given, which its caller has too.
+        """
+        frozen = {id(t): (path, t) for path, t in reversed(tensors) if is_frozen(t)}
+        owners = [id(owner_of(t)) for t in (*arguments, *(t for _, t in frozen.values()))]
+        starts = {}
+        for key, (path, tensor) in reversed(frozen.items()):
+            place = f"{path!r} of {module_label(module)!r}"
+            is_shared = owners.count(id(owner_of(tensor))) > 1
+            starts[key] = Start(tensor, self._alias(tensor), place, is_shared)
+            self._places[place] = None
+        self._check_starts(leave=_MOST_UNCHECKED)
+        self._unchecked += starts.values()
         return starts
 
-    @cached_property
-    def _is_all_frozen(self) -> bool:
-        return (model := self._model()) is None or not has_trainable_weights(model)
-
-    def _start(self, tensor: Tensor, place: str) -> Start:
+    def _alias(self, tensor: Tensor) -> Tensor:
         source = torch.empty(0, device="cpu", requires_grad=True)
         setattr(source, _SOURCE, True)
         usable = tensor.clone() if tensor.is_inference() else tensor
-        start = Start(tensor, with_class_of(usable, unlinked_alias(usable, source)), place)
-        self._places[place] = None
-        self._starts[id(start)] = start
-        start.owner = weakref.ref(owner_of(usable), partial(_settle, weakref.ref(self), id(start)))
-        if start.node is not None:
-            start.node.register_prehook(partial(_check_checkpoints, weakref.ref(self)))
-        self._check_in(enclosing_recomputations())
-        self._has_new_starts = True
-        return start
+        alias = with_class_of(usable, unlinked_alias(usable, source))
+        if (node := node_of(alias)) is not None:
+            node.register_prehook(partial(_before_start_node, weakref.ref(self)))
+        return alias
 
-    def after_model(self, output: object) -> None:
-        """Find the checkpoints that came after a start, which also save more than they did."""
-        # Inside a reentrant checkpoint, a graph is started only in backward.
-        if self._has_new_starts or any_reentrant():
-            self._has_new_starts = False
-            self._watch_checkpoints(_nodes_behind(output))
+    def _check_starts(self, leave: int = 0) -> None:
+        while len(self._unchecked) > leave:
+            if (start := self._unchecked.popleft()).has_come_apart():
+                self._unchecked.clear()
+                raise HookError(
+                    f"capture started a graph at {start.place}, which needed no gradient, by going "
+                    "on with an alias. One of the two was then written in place, which the other "
+                    f"missed, so the model's own results may differ. {_REMEDY}"
+                )
 
-    def after_recomputation(self, is_ours: list[bool], args: Args, output: object) -> None:
-        """The checkpoints inside a reentrant one get their nodes only now.
-
-        It ran on detached inputs, which are new leaves. Those from a started graph become sources.
-        """
-        inputs = [arg for arg in args if isinstance(arg, Tensor)]
-        for tensor in compress(inputs, is_ours):
-            setattr(tensor, _SOURCE, True)
-        nodes = _nodes_behind(output)
-        if self._places and not self._is_all_frozen:
-            self._check_reentrant(nodes)
-        self._watch_checkpoints(nodes)
-
-    def _watch_checkpoints(self, nodes: list[Node]) -> None:
-        if self._places:
-            self._check_in(recomputations_for(nodes))
-        for node in nodes:
-            if (region := reentrant_recomputation(node)) is not None:
-                edges = node.next_functions if self._places else ()
-                is_ours = [_has_only_our_sources(below) for below, _ in edges]
-                region.observers[id(self)] = partial(_recomputed, weakref.ref(self), is_ours)
-
-    def _check_in(self, regions: Iterable[object]) -> None:
-        report = partial(_report_overwritten, weakref.ref(self))
-        for region in regions:
-            if isinstance(region, Recomputation):
-                region.contexts[id(self)] = partial(noticing_overwritten_tensors, report)
-
-    def settle(self, key: int) -> None:
-        start = self._starts.pop(key, None)
-        if start is not None and start.has_come_apart():
-            self._problems[
-                f"capture started a graph at {start.place}, which needed no gradient, by going on "
-                "with an alias. One of the two was then written in place, which autograd did not "
-                f"record for the other, so the model's own results may differ. {_REMEDY}"
-            ] = None
-
-    def check_checkpoints(self) -> None:
+    def check_in_backward(self) -> None:
         running = current_pass()
-        kept, self._kept_until_backward = self._kept_until_backward, []
-        for start, owner in kept if self._is_all_frozen else ():
-            start.may_be_trainable = _reaches_trainable(node_of(owner))
-        if self not in running.notes:
-            running.notes[self] = None
-            if (model := self._model()) is not None and has_trainable_weights(model):
-                self._check_reentrant(running.graph.nodes)
-
-    def _check_reentrant(self, nodes: list[Node]) -> None:
-        for node in nodes:
+        if self in running.notes:
+            return
+        running.notes[self] = None
+        self._check_starts()
+        model = self._model()
+        is_trained = model is not None and has_trainable_weights(model)
+        for node in running.graph.nodes if is_trained else ():
             run = recomputed_by(node)
-            if run is not None and _may_train(run) and not _reaches_trainable(node):
-                self._problems[
-                    f"{self._where()}. So a reentrant checkpoint further on, none of whose inputs "
-                    "required a gradient, gave its weights gradients where they would have had "
-                    "none. Pass use_reentrant=False, with which they always get them."
-                ] = None
-
-    def report_overwritten(self) -> None:
-        self._problems[
-            f"{self._where()}. So a checkpoint recomputed more than before, and thereby "
-            f"wrote into a tensor that it had saved. The gradients may be wrong. {_REMEDY}"
-        ] = None
-
-    def _check_state(self, model: nn.Module) -> None:
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if (node := node_of(tensor)) is not None and _has_only_our_sources(node):
-                self._problems[
-                    f"{self._where()}. The model wrote from that graph into {name!r}, which now "
-                    "requires a gradient. Call detach_() on it, and write it under no_grad."
-                ] = None
+            inputs = [below for below, _ in node.next_functions] if run is not None else []
+            # One such input is enough: it may be the only one of a checkpoint inside this one.
+            if any(map(_has_only_our_sources, inputs)) and _may_train(run):
+                raise HookError(
+                    f"{self._where()}. So a reentrant checkpoint further on was given a tensor "
+                    "that requires a gradient, and its weights may have got gradients that they "
+                    "would not have had. Pass use_reentrant=False, with which they always get them."
+                )
 
     def _where(self) -> str:
         places = [*self._places]
@@ -264,66 +206,35 @@ class StartedGraphs:
         return f"capture started a graph at {', '.join(places[:3])}{more}, where the model had none"
 
     def end(self, error: BaseException | None) -> None:
-        for key in [*self._starts]:
-            self.settle(key)
-        self._kept_until_backward = []
-        if self._places and (model := self._model()) is not None:
-            self._check_state(model)
-        if self._places and isinstance(error, RuntimeError) and not isinstance(error, HookError):
+        """Leave the model with no part in our graphs. It may raise, so call it last."""
+        if not self._places:
+            return
+        if isinstance(error, RuntimeError) and not isinstance(error, HookError):
             add_note(error, f"{self._where()}, and torch checks more with a graph. {_REMEDY}")
-        problems, self._problems = self._problems, {}
-        if problems and error is None:
-            warn(next(iter(problems)))
+        try:
+            if error is None:
+                self._check_starts()
+        finally:
+            self._unchecked.clear()
+            if (model := self._model()) is not None:
+                _detach_state(model)
 
 
-class ModelCalls(ModelBlock[bool]):
-    """Shows each output of the model to the graphs that were started in it."""
-
-    def __init__(self, model: nn.Module, graphs: StartedGraphs) -> None:
-        super().__init__(model)
-        self._graphs = graphs
-
-    def begin(self, name: str) -> bool | None:
-        return None if in_backward() else True
-
-    def on_output(self, name: str, call: bool, output: Any) -> None:
-        with suppress(HookError):  # nobody asked for this output, so it may be one we cannot walk
-            self._graphs.after_model(output)
-
-    def trace_inputs(self, *_: object) -> None:
-        """A compiled graph starts none."""
-
-    def trace_output(self, *_: object) -> None:
-        pass
-
-
-def _settle(graphs: weakref.ref[StartedGraphs], key: int, _: object) -> None:
+def _before_start_node(graphs: weakref.ref[StartedGraphs], _: object) -> None:
     if (alive := graphs()) is not None:
-        alive.settle(key)
+        alive.check_in_backward()
 
 
-def _check_checkpoints(graphs: weakref.ref[StartedGraphs], _: object) -> None:
-    if (alive := graphs()) is not None:
-        alive.check_checkpoints()
-
-
-@always_eager
-def _recomputed(
-    graphs: weakref.ref[StartedGraphs], is_ours: list[bool], args: Args, output: object
-) -> None:
-    if (alive := graphs()) is not None:
-        with suppress(HookError):  # an output that we cannot walk
-            alive.after_recomputation(is_ours, args, output)
-
-
-def _report_overwritten(graphs: weakref.ref[StartedGraphs]) -> None:
-    if (alive := graphs()) is not None:
-        alive.report_overwritten()
-
-
-def _nodes_behind(output: object) -> list[Node]:
-    ends = [node for _, tensor in leaves(output) if (node := node_of(tensor)) is not None]
-    return [*walk(ends, lambda _: True)]
+def _detach_state(model: nn.Module) -> None:
+    """After `self.total += x`, a buffer requires a gradient, as it would not without us."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not _has_only_our_sources(node_of(tensor)):
+            continue
+        if owner_of(tensor) is tensor:
+            tensor.detach_()
+        else:  # torch detaches no view in place
+            parent, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(parent), attribute, tensor.detach())
 
 
 def _reaches_trainable(node: Node | None) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from hookkit._backward.hooks import Kind
+from hookkit._backward import Kind
 from hookkit._calls import paths
 from hookkit._calls.block import Block, inside
 from hookkit._calls.paths import Path

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookkit._backward.nodes import Grads, node_of, walk
+from hookkit._backward import Grads, node_of, walk
 from hookkit._calls.paths import all_paths
 from hookkit._torch.engine import next_node_number, node_number
 from hookkit._torch.operations import outside_modes
