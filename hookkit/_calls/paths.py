@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
 from hookkit._torch.dynamo import break_graph
 from hookkit._tree.containers import Contents, builder_for, contents_of
-from hookkit._tree.walk import Ancestors, descend, is_under, join
+from hookkit._tree.walk import all_paths, is_under, join
 from hookkit._types import ATTENTION_PARTS, Args, Kwargs
 
 Step = tuple[Any, Contents, int]
@@ -131,12 +131,3 @@ def _search(value: Any, rest: str) -> list[Step] | None:
                 if below is not None:
                     return [step, *below]
     return None
-
-
-def all_paths(value: Any, path: str, ancestors: Ancestors = ()) -> Iterator[tuple[str, Any]]:
-    """`value` and everything inside it, each with its path."""
-    yield path, value
-    if not isinstance(value, Tensor) and (contents := contents_of(value)) is not None:
-        ancestors = descend(value, path, ancestors)
-        for key, child in zip(*contents, strict=True):
-            yield from all_paths(child, join(path, key), ancestors)

@@ -15,11 +15,8 @@ for gradients uses up its key, and the message tells apart the calls within one 
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import weakref
-from collections import OrderedDict
-from collections.abc import Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -30,15 +27,11 @@ from hookkit._errors import warn
 from hookkit._text import module_label
 from hookkit._torch import dynamo
 from hookkit._torch.engine import backward_pass_id
-from hookkit._tree.containers import contents_of
-from hookkit._tree.placeholder import NotCaptured
+from hookkit._tree.constants import put_together, take_apart
 from hookkit._types import AnyHook, Args, Kwargs
 
 if TYPE_CHECKING:
     from hookkit._calls.block import Block
-
-Shape = tuple[Any, ...]
-"""A value's structure, in constants: a kind, and what that kind needs."""
 
 
 class Channel:
@@ -67,7 +60,7 @@ class Channel:
     def _report(self, event: str, value: Any) -> None:
         tensors: list[Tensor] = []
         numbers: list[int] = []
-        message = _new_message(event, _shape_of(value, tensors, numbers))
+        message = _new_message(event, take_apart(value, tensors, numbers))
         torch.ops.hookkit.report(self.key, message, [t.detach() for t in tensors], numbers)
 
     def gradient_hook(self, kind: str) -> AnyHook:
@@ -78,30 +71,6 @@ class Channel:
 
 def _report_gradient(key: Tensor, call: int, module: object, path: str, grad: Tensor) -> None:
     torch.ops.hookkit.report(key, _new_message("gradient", (call, path)), [grad], [])
-
-
-def _shape_of(value: Any, tensors: list[Tensor], numbers: list[int]) -> Shape:
-    if isinstance(value, Tensor):
-        for at, other in enumerate(tensors):
-            if other is value:
-                return "tensor", at
-        tensors.append(value)
-        return "tensor", len(tensors) - 1
-    if value is None or isinstance(value, (bool, str, torch.dtype, torch.device)):
-        return "constant", value
-    if isinstance(value, int):  # with dynamic shapes, it is known only when the graph runs
-        numbers.append(value)
-        return "int", len(numbers) - 1
-    if isinstance(value, float):
-        tensors.append(torch.full((), value, dtype=torch.float64, device="cpu"))
-        return "float", len(tensors) - 1
-    contents = (range(len(value)), value) if isinstance(value, torch.Size) else contents_of(value)
-    if contents is None:
-        return "omitted", type(value).__name__
-    if not (isinstance(value, (tuple, list, dict)) or dataclasses.is_dataclass(value)):
-        dynamo.break_graph("hookkit reads this kind of container as plain Python")
-    parts = tuple([_shape_of(child, tensors, numbers) for child in contents[1]])
-    return "container", type(value), tuple(contents[0]), parts
 
 
 _messages: list[tuple[str, Any]] = []
@@ -146,11 +115,11 @@ def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int
     thread.in_graph = True
     try:
         if event == "inputs":
-            block.open_call(name, block.modules.get(name), *_rebuilt(details, tensors, numbers))
+            block.open_call(name, block.modules.get(name), *put_together(details, tensors, numbers))
             thread.latest[name] = block.current(name)
         elif event == "output":
             thread.latest[name] = block.current(name)
-            block.close_call(name, _rebuilt(details, tensors, numbers))
+            block.close_call(name, put_together(details, tensors, numbers))
         elif event == "bind":
             _bind(run, channel, message, details)
         elif (hook := run.hooks.get(details[0])) is not None:
@@ -173,26 +142,3 @@ def _bind(run: _Run, channel: Channel, message: int, kind: Any) -> None:
         )
     run.hooks[message] = hook
     channel.renew_key()
-
-
-def _rebuilt(shape: Shape, tensors: list[Tensor], numbers: list[int]) -> Any:
-    kind, first = shape[:2]
-    if kind == "container":
-        return _container(first, shape[2], (_rebuilt(part, tensors, numbers) for part in shape[3]))
-    if kind in ("tensor", "float"):
-        return tensors[first] if kind == "tensor" else tensors[first].item()
-    return numbers[first] if kind == "int" else first if kind == "constant" else NotCaptured(first)
-
-
-def _container(cls: Any, keys: tuple[Any, ...], children: Iterator[Any]) -> Any:
-    """An instance with these children, made without running its constructor where that can be."""
-    if issubclass(cls, tuple):
-        return tuple.__new__(cls, children) if hasattr(cls, "_fields") else cls([*children])
-    new, items = cls.__new__(cls), dict(zip(keys, children, strict=True))
-    if issubclass(cls, list):
-        list.extend(new, items.values())
-    for key, child in items.items() if issubclass(cls, dict) else ():
-        (OrderedDict if issubclass(cls, OrderedDict) else dict).__setitem__(new, key, child)
-    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-        object.__setattr__(new, field.name, items.get(field.name))
-    return new

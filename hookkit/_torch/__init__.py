@@ -2,6 +2,7 @@
 
     tables       a module's hook tables, and how torch calls a module
     tensors      views, version counters and `torch.func` wrappers
+    transforms   taking a tensor out of a `torch.func` transform
     engine       autograd nodes and the running backward pass
     checkpoints  the regions that activation checkpointing runs again
     dynamo       what `torch.compile` traces, skips and guards

@@ -35,6 +35,9 @@ IS_REPLICA: Final = "_is_replica"
 ORIGINAL_MODULE: Final = "_orig_mod"
 """The name under which the result of `torch.compile(module)` holds the module."""
 
+WRAPPED_MODULES: Final = ORIGINAL_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+"""The same for `checkpoint_wrapper`, `offload_wrapper` and FSDP1 too."""
+
 _GLOBAL_PRE = module_globals._global_forward_pre_hooks
 _GLOBAL_FORWARD = module_globals._global_forward_hooks
 _GLOBAL_BACKWARD = module_globals._global_backward_hooks

@@ -116,10 +116,14 @@ _SEARCH_WIDTH = 1000
 
 
 def hidden_tensors(value: object) -> Iterable[Tensor]:
-    """Tensors that `value` refers to, found by a short search that runs none of its code."""
+    return (item for item in reachable_from(value) if isinstance(item, Tensor))
+
+
+def reachable_from(value: object) -> Iterable[object]:
+    """`value` and the data that it refers to, by a short search that runs none of its code."""
     level = [value]
     for _ in range(_SEARCH_DEPTH):
-        yield from (item for item in level if isinstance(item, Tensor))
+        yield from level
         data = [item for item in level if not isinstance(item, (Tensor, *_NOT_DATA))]
         level = gc.get_referents(*data)[:_SEARCH_WIDTH]
         if not level:

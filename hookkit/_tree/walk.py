@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from hookkit._errors import HookError
 from hookkit._tree.blueprint import Builder
-from hookkit._tree.containers import builder_for, contents_of
+from hookkit._tree.containers import Contents, builder_for, contents_of
 
 T = TypeVar("T")
 
@@ -78,6 +78,39 @@ def descend(container: object, path: str, ancestors: Ancestors) -> Ancestors:
     return (*ancestors, identity)
 
 
+def all_paths(value: Any, path: str, ancestors: Ancestors = ()) -> Iterator[tuple[str, Any]]:
+    """`value` and everything inside it, each with its path."""
+    yield path, value
+    if not isinstance(value, Tensor) and (contents := contents_of(value)) is not None:
+        ancestors = descend(value, path, ancestors)
+        for key, child in zip(*contents, strict=True):
+            yield from all_paths(child, join(path, key), ancestors)
+
+
+def fold(
+    value: Any,
+    path: str,
+    on_item: Callable[[Any, str], T],
+    on_container: Callable[[Any, Contents, list[T]], T],
+    ancestors: Ancestors = (),
+) -> T:
+    """Turn a value into something else, from the inside out.
+
+    `on_item(item, path)` is given each tensor and whatever else is no container.
+    `on_container(container, contents, results)` is given what its children were turned into.
+    """
+    contents = None if isinstance(value, Tensor) else contents_of(value)
+    if contents is None:
+        return on_item(value, path)
+    ancestors = descend(value, path, ancestors)
+    results = [
+        fold(child, join(path, key), on_item, on_container, ancestors)
+        for key, child in zip(*contents, strict=True)
+    ]
+    return on_container(value, contents, results)
+
+
+# `_collect` and `_map` run in every call of a hooked module, so they do without `fold`'s callbacks.
 def _collect(value: object, path: str, ancestors: Ancestors, found: Leaves) -> None:
     if isinstance(value, Tensor):
         found.append((path, value))

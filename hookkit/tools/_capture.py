@@ -90,7 +90,7 @@ def capture(
     if to is None:
         new_store = partial(Memory, selection, None if device is None else torch.device(device))
     else:
-        new_store = Destination(to, selection, resume=resume).open
+        new_store = Destination(to, model, selection, resume=resume).open
     return _Capturing(model, modules, plans, new_store, keep, grads=grads, detach=detach, stop=stop)
 
 
@@ -348,11 +348,6 @@ class _Capturing(Observer):
                 raise HookError(f"{failure} It raised: {error}") from error
             add_note(error, failure)
             raise
-        if kept is None:
-            raise UsageError(
-                f"capture: keep returned None for {path!r} of {module_label(record.module)!r}. "
-                "Return the part of the tensor to keep."
-            )
         if not isinstance(kept, Tensor):
             record.reduced = {*record.reduced, path}
         return kept

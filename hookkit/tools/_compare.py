@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from hookkit._errors import UsageError, name_of
-from hookkit._text import Rows
+from hookkit._errors import SelectionError, UsageError, name_of
+from hookkit._text import Rows, module_label
 from hookkit.tools._records import Capture, Step, has_grads, steps_of
 from hookkit.tools._reports import figures
-from hookkit.tools._select import plain_name
+from hookkit.tools._select import count_wildcards, plain_name, renamed
 from hookkit.tools._statistics.numbers import numbers_in, shape_of, widened
 
 if TYPE_CHECKING:
@@ -57,6 +58,24 @@ class Comparison(Rows[ComparisonRow]):
         """The first row that is not close, or `None`."""
         return next((row for row in self if row.status != "close"), None)
 
+    def assert_close(self) -> None:
+        """Raise an `AssertionError` with the first difference, or if nothing was compared."""
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        if not len(self):
+            raise AssertionError("Nothing was compared: neither capture holds a tensor.")
+        if (row := self.first) is not None:
+            count = sum(each.status != "close" for each in self)
+            raise AssertionError(
+                f"{count} of {len(self)} tensors are not close. The first is {row.path!r} of "
+                f"{module_label(row.module)!r}:\n{Comparison([row])}"
+            )
+
+    def __bool__(self) -> NoReturn:
+        raise UsageError(
+            "A comparison is a table, so `assert compare(a, b)` would pass whatever it holds. Call "
+            ".assert_close(), or test whether .first is None."
+        )
+
     def plot(self) -> Figure:
         """The relative error by layer. Needs the `plot` extra."""
         points = [figures.Point(r.module, r.phase, r.rel_error, r.status != "close") for r in self]
@@ -65,12 +84,20 @@ class Comparison(Rows[ComparisonRow]):
 
 
 def compare(
-    a: Capture, b: Capture, *, rtol: float | None = None, atol: float | None = None
+    a: Capture,
+    b: Capture,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> Comparison:
     """Compare two captures tensor by tensor, across dtypes and devices.
 
     Elements are close if `|a - b| <= atol + rtol * |b|`, or if both hold the same NaN or infinity.
     Each tolerance defaults to that of `torch.testing.assert_close` for the coarser dtype.
+
+    `names` pairs modules of `a` with those of `b` that have other names, as in
+    `{"h.*.mlp.act": "blocks.*.act"}`. Each wildcard stands for the same text on both sides.
     """
     for capture in a, b:
         if not isinstance(capture, Capture):
@@ -79,7 +106,7 @@ def compare(
         raise UsageError(
             f"Tolerances must be 0 or more, as numbers, but got rtol={rtol!r} and atol={atol!r}."
         )
-    return Comparison(list(_rows(a, b, rtol, atol)))
+    return Comparison(list(_rows(a, b, _partners(a, {} if names is None else names), rtol, atol)))
 
 
 def _is_tolerance(value: object) -> bool:
@@ -87,18 +114,54 @@ def _is_tolerance(value: object) -> bool:
     return value is None or (isinstance(value, Real) and float(value) >= 0)
 
 
+def _partners(a: Capture, names: Mapping[str, str]) -> dict[str, str]:
+    """For each module of `a` that `names` speaks of, its name in `b`. The first match counts."""
+    if not isinstance(names, Mapping) or not all(
+        isinstance(name, str) for pair in names.items() for name in pair
+    ):
+        raise UsageError(f"names must map names in a to names in b, but got {names!r}.")
+    own = [*map(plain_name, a)]
+    partners: dict[str, str] = {}
+    for pattern, target in names.items():
+        if count_wildcards(pattern) != len(re.findall(r"\*+", target)):
+            raise UsageError(
+                f"names pairs {pattern!r} with {target!r}. Give both as many wildcards."
+            )
+        found = {name: renamed(name, plain_name(pattern), plain_name(target)) for name in own}
+        matches = {name: other for name, other in found.items() if other is not None}
+        if not matches:
+            raise SelectionError(
+                f"No module in the first capture matches {pattern!r}. The keys of names= are for "
+                f"that capture, whose first modules are {own[:6]}."
+            )
+        partners = matches | partners
+    return partners
+
+
 def _by_plain_name(steps: list[Step]) -> dict[tuple[str, int, str], Step]:
     """A part that was compiled between two captures has another name, and two if both are taken."""
     return {(plain_name(step.module), step.call, step.phase): step for step in steps}
 
 
-def _rows(
-    a: Capture, b: Capture, rtol: float | None, atol: float | None
-) -> Iterator[ComparisonRow]:
+def _pairs(a: Capture, b: Capture, partners: dict[str, str]) -> Iterator[list[Step | None]]:
+    """In the order of `a`, and then what only `b` has."""
     with_grads = has_grads(a) and has_grads(b)
-    sides = [_by_plain_name(steps_of(capture, with_grads=with_grads)) for capture in (a, b)]
-    for key in sides[0] | sides[1]:
-        steps = [side.get(key) for side in sides]
+    left, right = (_by_plain_name(steps_of(each, with_grads=with_grads)) for each in (a, b))
+    unpaired, spoken_for = dict(right), {*partners.values()}
+    for (name, call, phase), step in left.items():
+        if name in spoken_for and name not in partners:  # its namesake is another's partner
+            yield [step, None]
+        else:
+            key = partners.get(name, name), call, phase
+            unpaired.pop(key, None)
+            yield [step, right.get(key)]
+    yield from ([None, step] for step in unpaired.values())
+
+
+def _rows(
+    a: Capture, b: Capture, partners: dict[str, str], rtol: float | None, atol: float | None
+) -> Iterator[ComparisonRow]:
+    for steps in _pairs(a, b, partners):
         module, call, phase, _ = next(filter(None, steps))
         left, right = ({} if step is None else step.read() for step in steps)
         for path in left | right:

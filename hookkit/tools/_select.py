@@ -12,7 +12,7 @@ from torch import nn
 
 from hookkit._errors import SelectionError, name_of
 from hookkit._register import check_module
-from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
+from hookkit._torch.tables import WRAPPED_MODULES, children_of, has_forward
 
 Modules: TypeAlias = dict[str, nn.Module]
 One: TypeAlias = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], object]
@@ -37,7 +37,7 @@ def select(model: nn.Module, *where: Where) -> dict[str, Any]:
             With none given, `"**"`.
 
     A module that has several names appears once, under the first that matched. A name works with
-    or without the `_orig_mod` that `torch.compile` adds.
+    or without the segment that `torch.compile`, `checkpoint_wrapper` or FSDP1 adds.
 
     Raises:
         SelectionError: One of `where` matches nothing.
@@ -57,8 +57,8 @@ def one_name_each(modules: Modules) -> Modules:
 
 
 def plain_name(name: str) -> str:
-    """A module's name as it would be if nothing were compiled."""
-    return ".".join(part for part in name.split(".") if part != ORIGINAL_MODULE)
+    """A module's name as it would be if nothing were compiled or wrapped."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES)
 
 
 def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
@@ -73,7 +73,7 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
     matched: set[str] = set()
     for one in choices:
         names = _matches(one, modules, names_by_id)
-        if isinstance(one, str) and (plain_names or ORIGINAL_MODULE in one):
+        if isinstance(one, str) and (plain_names or plain_name(one) != one):
             names = _with_plain_matches(one, names, modules, plain_names)
         if not names:
             raise SelectionError(_no_match(one, model, modules))
@@ -129,8 +129,9 @@ def _is_sliceable(module: nn.Module) -> bool:
 
 
 def _plain_names(modules: Modules) -> dict[str, str]:
-    """The full name for each plain one, or nothing if no part of the model is compiled."""
-    if ORIGINAL_MODULE not in "".join(modules):
+    """The full name for each plain one, or nothing if no part of the model is wrapped."""
+    names = "".join(modules)
+    if not any(segment in names for segment in WRAPPED_MODULES):
         return {}
     return {plain_name(name): name for name in reversed(modules)}
 
@@ -143,24 +144,43 @@ def _with_plain_matches(
     found = _matches(plain_name(pattern), plain, {})
     if found and pattern.endswith("*") and not pattern.endswith("**"):
         # `block.*` means the block's children, and not the block inside its wrapper.
-        matches = [name for name in matches if not name.endswith(ORIGINAL_MODULE)]
+        matches = [name for name in matches if not name.endswith(WRAPPED_MODULES)]
     covered = {*map(plain_name, matches)}
     return [*matches, *(full_names[name] for name in found if name not in covered)]
 
 
 @lru_cache(maxsize=256)
 def _compile(pattern: str) -> re.Pattern[str]:
-    """A regular expression for names in which every segment begins with a dot."""
+    """For names in which every segment begins with a dot. It has a group for each wildcard."""
     parts: list[str] = []
     for segment in pattern.split("."):
         if segment != "**":
-            parts.append(r"\." + "[^.]*".join(map(re.escape, re.split(r"\*+", segment))))
+            parts.append(r"\." + "([^.]*)".join(map(re.escape, re.split(r"\*+", segment))))
         elif parts[-1:] != [_ANY_SEGMENTS]:
             parts.append(_ANY_SEGMENTS)
     return re.compile("".join(parts))
 
 
-_ANY_SEGMENTS = r"(?:\.[^.]+)*"
+_ANY_SEGMENTS = r"((?:\.[^.]+)*)"
+
+
+def renamed(name: str, pattern: str, target: str) -> str | None:
+    """`target`, with what the wildcards of `pattern` stand for in `name`, if that matches.
+
+    Examples:
+        >>> renamed("h.3.mlp.act", "h.*.mlp.**", "block_*.**")
+        'block_3.act'
+    """
+    match = _compile(pattern).fullmatch(name and f".{name}")
+    if match is None:
+        return target if name == pattern else None
+    parts = iter(match.groups())
+    filled = re.sub(r"\*+", lambda _: next(parts).removeprefix("."), target)
+    return ".".join(filter(None, filled.split(".")))  # `**` may stand for no segment
+
+
+def count_wildcards(pattern: str) -> int:
+    return _compile(pattern).groups
 
 
 def _no_match(one: Any, model: nn.Module, modules: Modules) -> str:

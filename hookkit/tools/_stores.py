@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from hookkit._tree.containers import SCALARS, builder_for, contents_of, is_cache
+from hookkit._errors import HookError, UsageError
+from hookkit._text import module_label
+from hookkit._torch.transforms import has_hidden_batch, is_wrapper, usable_here
+from hookkit._tree.copies import holds_tensors as holds_tensors
+from hookkit._tree.copies import is_numpy, snapshot
 from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
-from hookkit._tree.state import hidden_tensors
-from hookkit._tree.walk import Ancestors, Outline, descend, fill, join
+from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
 from hookkit.tools._records import Record, Records, Selection
 
 Reduce = Callable[[Tensor, str], Any]
@@ -22,6 +25,38 @@ Reduce = Callable[[Tensor, str], Any]
 def detached(tensor: Tensor, path: str) -> Tensor:
     """The `Reduce` that keeps all."""
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def reduced(reduce: Reduce, tensor: Tensor, module: str, path: str) -> Any:
+    """What to keep of a tensor, ready to be copied."""
+    if has_hidden_batch(tensor):
+        raise HookError(
+            f"capture: the gradient at {path!r} of {module_label(module)!r} is one of a batch that "
+            "torch does not hand out, as with is_grads_batched=True. Use torch.func.jacrev or vmap."
+        )
+    kept = reduce(tensor, path)
+    # `tensor.to("cpu", non_blocking=True)` returns before its numbers have arrived.
+    if not tensor.is_cpu and _is_accelerator(tensor.device) and _is_partly_on_cpu(kept):
+        torch.accelerator.current_stream(tensor.device).synchronize()
+    return kept
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    return device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
+
+
+def _is_partly_on_cpu(value: Any) -> bool:
+    parts = (part for _, part in all_paths(value, ""))
+    return any(part.is_cpu if isinstance(part, Tensor) else is_numpy(part) for part in parts)
+
+
+def refuse_kept(verb: str, module: str, item: object, path: str) -> NoReturn:
+    """A placeholder would stand for the very thing that the user asked for."""
+    raise UsageError(
+        f"capture: keep returned a {type(item).__name__} for {path!r} of {module_label(module)!r}, "
+        f"which cannot be {verb}. Return tensors, NumPy arrays, numbers or text, or containers of "
+        "those."
+    )
 
 
 class Store(Protocol):
@@ -46,20 +81,30 @@ class Memory(Records):
     def __init__(self, selection: Selection, device: torch.device | None = None) -> None:
         super().__init__(selection)
         self._device = device
+        self._has_wrappers = False
+        """Whether a copy was made under `torch.func`, whose tensors die with their transform."""
 
     def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
-        if reduce is detached and type(value) is Tensor and self._device is None:  # most values
-            record.values[path] = (value.detach() if value.requires_grad else value).clone()
+        if isinstance(value, Tensor):  # most values
+            record.values[path] = self._kept(record, reduce, value, path)
         else:
-            record.values[path] = self._kept(reduce, value, path)
+            record.values[path] = snapshot(value, path, partial(self._kept, record, reduce))
 
-    def _kept(self, reduce: Reduce, value: Any, path: str) -> Any:
-        if not isinstance(value, Tensor):
-            return snapshot(value, partial(self._kept, reduce), path)
-        kept = reduce(value, path)
-        if type(kept) is Tensor and self._device is None:
-            return kept.clone()
-        return snapshot(kept, lambda leaf, _: leaf.to(self._device or leaf.device, copy=True), path)
+    def _kept(self, record: Record, reduce: Reduce, tensor: Tensor, path: str) -> Any:
+        kept = reduced(reduce, tensor, record.module, path)
+        if isinstance(kept, Tensor):
+            return self._copy(kept, path)
+        return snapshot(kept, path, self._copy, partial(refuse_kept, "copied", record.module))
+
+    def _copy(self, tensor: Tensor, path: str) -> Tensor:
+        copy = tensor.clone() if self._device is None else tensor.to(self._device, copy=True)
+        if is_wrapper(copy):
+            self._has_wrappers = True
+        return copy
+
+    def _usable(self, value: Any) -> Any:
+        """Unwrapped only now, since the transformed function may read its own values."""
+        return map_leaves(usable_here, value) if self._has_wrappers else value
 
     def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
         record.grad_shapes = {**record.grad_shapes, path: (outline, leaves)}
@@ -67,52 +112,30 @@ class Memory(Records):
     finish = Records.add
 
     def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
-        record.add_grad(leaf, self._kept(reduce, grad, leaf), run)
+        record.add_grad(leaf, self._kept(record, reduce, grad, leaf), run)
 
     def value(self, record: Record, path: str) -> Any:
-        return record.values[path]
+        return self._usable(record.values[path])
 
     def gradient(self, record: Record, path: str) -> Any:
         outline, leaves = record.grad_shapes[path]
-        return fill(outline, [*map(record.grads.get, leaves)])
+        return self._usable(fill(outline, [*map(record.grads.get, leaves)]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         calls = []
         for record in self.in_order:
             grads = {path: self.gradient(record, path) for path in record.values if record.grads}
-            calls.append((record.module, record.number, record.values, grads, [*record.reduced]))
+            values = self._usable(record.values)
+            calls.append((record.module, record.number, values, grads, [*record.reduced]))
         return from_pickle, (1, tuple(self.selection), calls)
 
 
 def from_pickle(version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]]) -> Memory:
     """Pickles name this function, so it stays as it is. They hold plain data, and no outline."""
     memory = Memory(Selection(*selection))
-    for module, number, values, grads, reduced in calls:
+    for module, number, values, grads, not_tensors in calls:
         record = Record(module, number)
-        record.values, record.grads, record.reduced = values, grads, reduced
+        record.values, record.grads, record.reduced = values, grads, not_tensors
         record.grad_shapes = {path: (0, [path]) for path in grads}
         memory.add(record)
     return memory
-
-
-def snapshot(
-    value: Any, copy_leaf: Callable[[Tensor, str], Any], path: str, ancestors: Ancestors = ()
-) -> Any:
-    """`value` in new containers, with `copy_leaf(tensor, path)` at each leaf."""
-    if isinstance(value, Tensor):
-        return copy_leaf(value, path)
-    if type(value) in SCALARS:
-        return value
-    contents = contents_of(value)
-    if contents is None:
-        return NotCaptured(type(value).__name__) if holds_tensors(value) else value
-    ancestors = descend(value, path, ancestors)
-    children = [
-        snapshot(child, copy_leaf, join(path, key), ancestors)
-        for key, child in zip(*contents, strict=True)
-    ]
-    return builder_for(value, contents)(children)
-
-
-def holds_tensors(value: object) -> bool:
-    return is_cache(value) or any(True for _ in hidden_tensors(value))

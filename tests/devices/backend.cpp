@@ -32,6 +32,9 @@ thread_local at::DeviceIndex current_index = 0;
 thread_local bool in_fallback = false;
 std::atomic<int64_t> reads{0};
 
+// A non-blocking copy to the host arrives only when its thread waits for the stream.
+thread_local std::vector<std::pair<Tensor, Tensor>> in_flight;
+
 struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   at::DeviceType type() const override { return kType; }
   at::DeviceIndex deviceCount() const noexcept override { return 2; }
@@ -46,14 +49,16 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  // All work is done when a call returns, so there is one stream and nothing to wait for.
+  // All other work is done when a call returns, so there is one stream.
   Stream getStream(Device device) const override { return Stream(Stream::DEFAULT, device); }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
   void record(void**, const Stream&, const at::DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  void synchronizeStream(const Stream&) const override {}
+  void synchronizeStream(const Stream&) const override {
+    for (auto& [to, from] : std::exchange(in_flight, {})) to.copy_(from);
+  }
   void recordDataPtrOnStream(const at::DataPtr&, const Stream&) const override {}
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, DeviceGuard);
@@ -69,6 +74,7 @@ struct HostAllocator final : at::Allocator {
 } allocator;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
+  at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(at::kCPU); }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(at::DeviceIndex) const override { return true; }
@@ -120,7 +126,11 @@ Tensor on_host(const Tensor& tensor) {
   return alias;
 }
 
-Tensor copy(const Tensor& from, const Tensor& to, bool) {
+Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
+  if (non_blocking && to.is_cpu() && !in_fallback) {
+    in_flight.emplace_back(to.zero_(), on_host(from).clone());
+    return to;
+  }
   if (to.is_cpu() && !in_fallback) ++reads;
   if (to.numel() > 0) on_host(to).copy_(on_host(from));
   return to;

@@ -340,3 +340,12 @@ def test_local_reaches_the_replicas_of_its_own_calls(net):
         assert listed(model(column(1.0, 3.0))) == [[-2], [-6]]
         thread.join()
     assert listed(others) == [[[2], [6]]]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("wrap", [lambda t: t, lambda t: {"in": t.numpy()}])
+def test_a_copy_that_does_not_block_is_waited_for(on_disk, wrap, tmp_path):
+    module, to = nn.Identity(), tmp_path / "acts" if on_disk else None
+    with hk.capture(module, keep=lambda t: wrap(t.to("cpu", non_blocking=True)), to=to) as acts:
+        module(torch.tensor([1.0, 2.0], device=SECOND))
+    assert_close(acts[""], wrap(torch.tensor([1.0, 2.0])))

@@ -179,7 +179,6 @@ def test_stop_ends_its_own_block(mlp):
         ({"at": "outputs"}, "must begin with 'input' or 'output'"),
         ({"at": []}, "not a path"),
         ({"keep": 3}, "keep must be a function"),
-        ({"keep": lambda t: None}, "keep returned None"),
         (
             {"at": "output.logits"},
             r"'first' has nothing at 'output\.logits'\. Its paths are output",

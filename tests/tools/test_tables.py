@@ -104,3 +104,54 @@ def test_missing_extras(monkeypatch, tmp_path):
     with pytest.raises(hk.HookError, match=r"pip install safetensors.*\[disk\]"):
         captured(T, to=tmp_path / "acts")
     assert not (tmp_path / "acts").exists()
+
+
+def test_asserting_a_comparison():
+    good, broken = captured(T, T), captured(T, T + 1)
+    hk.compare(good, good).assert_close()
+    with pytest.raises(AssertionError, match=r"(?s)1 of 2 .* 'output' of 'm'.*m +1 .*differs"):
+        hk.compare(good, broken).assert_close()
+    with pytest.raises(AssertionError, match="Nothing was compared"):
+        hk.compare(captured("text"), captured("text")).assert_close()
+    with pytest.raises(hk.UsageError, match="assert_close"):
+        bool(hk.compare(good, broken))
+
+
+def named(values):
+    """A capture of modules with these names, each of which gave its number."""
+    model = nn.Module()
+    for name in values:
+        module = model
+        for part in name.split("."):
+            if not hasattr(module, part):
+                module.add_module(part, nn.Identity())
+            module = getattr(module, part)
+    with hk.capture(model, *values) as acts:
+        for name, value in values.items():
+            model.get_submodule(name)(torch.tensor(float(value)))
+    return acts
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "names", "statuses"),
+    [
+        ({"h.0.act": 1, "h.1.act": 2, "ln": 3}, {"b_1": 2, "b_0": 9, "ln": 3}, {"h.*.act": "b_*"}, "differs, close, close"),
+        ({"h": 1, "h.x.y": 2}, {"m.g": 1, "m.g.x.y": 2}, {"h.**": "m.g.**"}, "close, close"),
+        ({"x": 1, "y": 2}, {"x": 2, "y": 1}, {"x": "y", "y": "x"}, "close, close"),
+        ({"x": 1, "y": 2}, {"y": 1, "z": 2}, {"x": "y"}, "close, only in a, only in b"),
+        ({"h.0": 1, "h.1": 2}, {"top": 1, "g.1": 2}, {"h.0": "top", "h.*": "g.*"}, "close, close"),
+    ],
+)  # fmt: skip
+def test_modules_of_other_names(a, b, names, statuses):
+    rows = hk.compare(named(a), named(b), names=names)
+    assert ", ".join(row.status for row in rows) == statuses
+    assert [row.module for row in rows][: len(a)] == [*a]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [({"m*": "m"}, "as many wildcards"), ({"z": "m"}, "matches 'z'"), (["m"], "must map")],
+)
+def test_bad_names(names, message):
+    with pytest.raises(hk.HookError, match=message):
+        hk.compare(captured(T), captured(T), names=names)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookkit._calls.paths import all_paths
 from hookkit._text import Rows
-from hookkit._tree.walk import is_under
+from hookkit._tree.copies import is_numpy
+from hookkit._tree.walk import all_paths, is_under
 from hookkit.tools._reports import figures
 from hookkit.tools._statistics.numbers import numbers_in, shape_of, widened
 
@@ -28,12 +28,16 @@ class Leaf(NamedTuple):
 
 
 def leaves_of(by_path: dict[str, Any], reduced: Collection[str]) -> dict[str, Tensor]:
-    """The tensors of one call. So are the numbers that `keep` gave at the paths in `reduced`."""
+    """The tensors and arrays of one call, and the numbers that `keep` gave at `reduced`."""
     found = {}
     for at, root in by_path.items():
         for path, value in all_paths(root, at):
             if isinstance(value, Tensor):
                 found[path] = value
+            elif is_numpy(value) and (value.ndim or is_under(path, [*reduced])):
+                if value.dtype.kind in "biufc":
+                    native = value[...].astype(value.dtype.newbyteorder("="), order="C")
+                    found[path] = torch.from_numpy(native)
             elif isinstance(value, Number) and is_under(path, [*reduced]):
                 found[path] = torch.tensor(
                     value, dtype=torch.float64 if isinstance(value, float) else None

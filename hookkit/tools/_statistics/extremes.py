@@ -13,12 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from hookkit._backward import Grads, node_of, walk
-from hookkit._calls.paths import all_paths
 from hookkit._torch.engine import next_node_number, node_number
 from hookkit._torch.operations import outside_modes
 from hookkit._tree.containers import SCALARS, contents_of, is_cache
 from hookkit._tree.state import attributes_of
-from hookkit._tree.walk import Leaves, join, leaves
+from hookkit._tree.walk import Leaves, all_paths, join, leaves
 from hookkit.tools._statistics.numbers import stored_numbers
 
 Found = dict[str, str]

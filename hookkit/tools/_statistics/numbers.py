@@ -12,12 +12,15 @@ from hookkit._torch.tensors import (
     unwrapped,
     without_torch_function,
 )
+from hookkit._torch.transforms import taken_out
 from hookkit._tree.state import is_instance_of
 
 
 def local(tensor: Tensor) -> Tensor:
     """Without wrappers. A `DTensor` gives this process's shard, so that no rank has to wait."""
-    tensor = unwrapped(tensor)
+    tensor = taken_out(tensor)
+    if is_instance_of(tensor, "torch.distributed", "AsyncCollectiveTensor"):
+        tensor = tensor.wait()  # type: ignore[attr-defined]
     if type(tensor) is not Tensor and is_instance_of(tensor, "torch.distributed", "DTensor"):
         return tensor.to_local().detach()  # type: ignore[attr-defined, no-any-return]
     return tensor.detach()

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from hookkit._torch.tensors import is_fake
-from hookkit._tree.containers import contents_of, field_names
-from hookkit._tree.walk import Ancestors, descend, join
+from hookkit._tree.containers import Contents, field_names
+from hookkit._tree.copies import is_numpy, placeholder_for
+from hookkit._tree.placeholder import NotCaptured
+from hookkit._tree.walk import fold, join
 from hookkit.tools._statistics.numbers import local
-from hookkit.tools._stores import NotCaptured
 
 Json = Any
 
@@ -37,25 +38,52 @@ _LAYOUTS = {
 }
 
 
+Put = Callable[[Tensor, str], Json]
+"""Stores a dense real tensor that is, or is part of, what lies at a path."""
+
+
 def encode(
-    value: Any, on_tensor: Callable[[Tensor, str], Json], path: str, ancestors: Ancestors = ()
+    value: Any,
+    path: str,
+    on_tensor: Callable[[Tensor, str], Json],
+    put: Put,
+    otherwise: Callable[[Any, str], Any] = placeholder_for,
 ) -> Json:
-    if isinstance(value, Tensor):
-        return on_tensor(value, path)
-    contents = contents_of(value)
-    if contents is None:
-        return _encode_plain(value)
-    ancestors = descend(value, path, ancestors)
+    """`otherwise` is given each item that cannot be stored, and may give one that can."""
+
+    def on_item(item: Any, at: str) -> Json:
+        if isinstance(item, Tensor):
+            return on_tensor(item, at)
+        encoded = _encode_numpy(item, put, at) if is_numpy(item) else _encode_plain(item)
+        return _encode_plain(otherwise(item, at)) if encoded is _UNSTORABLE else encoded
+
+    return fold(value, path, on_item, _encode_container)
+
+
+_UNSTORABLE = object()
+
+
+def _encode_container(container: Any, contents: Contents, children: list[Json]) -> Json:
     keys = contents[0]
-    children = [
-        encode(child, on_tensor, join(path, key), ancestors)
-        for key, child in zip(*contents, strict=True)
-    ]
-    if field_names(value):
-        return {"namedtuple": [type(value).__name__, list(keys), children]}
+    if field_names(container):
+        return {"namedtuple": [type(container).__name__, list(keys), children]}
     if isinstance(keys, range):
-        return {"tuple" if isinstance(value, tuple) else "list": children}
+        return {"tuple" if isinstance(container, tuple) else "list": children}
     return {"dict": [[_encode_key(key), child] for key, child in zip(keys, children, strict=True)]}
+
+
+def _encode_numpy(value: Any, put: Put, path: str) -> Json:
+    import numpy
+
+    dtype = value.dtype
+    has_only_bytes = not dtype.hasobject and numpy.dtype(dtype.str) == dtype
+    if not has_only_bytes or isinstance(value, numpy.ma.MaskedArray):
+        return _UNSTORABLE
+    if isinstance(value, numpy.generic):
+        return {"numpy_number": [dtype.str, value.tobytes().hex()]}
+    # Copied only if torch could not take it as it is.
+    data = numpy.require(value, requirements=["C", "W"]).reshape(-1).view(numpy.uint8)
+    return {"array": [dtype.str, list(value.shape), put(torch.from_numpy(data), path)]}
 
 
 def _encode_plain(value: Any) -> Json:
@@ -73,14 +101,14 @@ def _encode_plain(value: Any) -> Json:
         return {"bytes": value.hex()}
     if isinstance(value, torch.Size):
         return {"size": list(value)}
-    return {"omitted": type(value).__name__}
+    return _UNSTORABLE
 
 
 def _encode_key(key: Any) -> Json:
     if type(key) is tuple:
         return {"tuple": [_encode_key(part) for part in key]}
     encoded = _encode_plain(key)
-    return str(key) if isinstance(encoded, dict) and "omitted" in encoded else encoded
+    return str(key) if encoded is _UNSTORABLE else encoded
 
 
 def encode_tensor(tensor: Tensor, put: Callable[[Tensor], Json]) -> Json:
@@ -124,6 +152,18 @@ def _sparse(body: Any, read: Callable[[Json], Any]) -> Tensor:
     return coo.coalesce().to_sparse(layout=_LAYOUTS.get(layout, torch.sparse_coo))
 
 
+def _array(body: Any, read: Callable[[Json], Any]) -> Any:
+    dtype, shape, data = body
+    return read(data).numpy().view(dtype).reshape(shape)
+
+
+def _numpy_number(body: Any, read: Callable[[Json], Any]) -> Any:
+    import numpy
+
+    dtype = numpy.dtype(body[0])
+    return numpy.frombuffer(bytes.fromhex(body[1]), dtype)[0] if dtype.itemsize else dtype.type()
+
+
 _DECODERS: dict[str, Callable[[Any, Callable[[Json], Any]], Any]] = {
     "tuple": lambda body, read: tuple(map(read, body)),
     "list": lambda body, read: list(map(read, body)),
@@ -136,7 +176,29 @@ _DECODERS: dict[str, Callable[[Any, Callable[[Json], Any]], Any]] = {
     "omitted": lambda body, read: NotCaptured(body),
     "complex_tensor": lambda body, read: torch.view_as_complex(read(body)),
     "sparse": _sparse,
+    "array": _array,
+    "numpy_number": _numpy_number,
     "nested": lambda body, read: torch.nested.nested_tensor(
         list(map(read, body[1])), layout=_LAYOUTS[body[0]]
     ),
 }
+
+
+def kinds_in(data: Json, describe: Callable[[Any], str], path: str) -> dict[str, str]:
+    """What sort of thing an encoded value has at each path. `describe` tells of a stored tensor."""
+    if not isinstance(data, dict):
+        return {} if data is None else {path: "text" if isinstance(data, str) else "a number"}
+    [(kind, body)] = data.items()
+    if kind in ("tuple", "list", "dict", "namedtuple"):
+        pairs = body if kind == "dict" else enumerate(body[2] if kind == "namedtuple" else body)
+        kinds = {path: "a container"}
+        for key, child in pairs:
+            kinds |= kinds_in(child, describe, join(path, key))
+        return kinds
+    if kind == "tensor":
+        return {path: describe(body)}
+    if kind == "complex_tensor":
+        return {path: f"complex numbers in {describe(body['tensor'])}"}
+    if kind == "array":
+        return {path: f"a {body[0]} array of rank {len(body[1])}"}
+    return {path: "a number" if kind in ("float", "complex", "numpy_number") else kind}

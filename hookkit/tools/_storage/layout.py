@@ -12,7 +12,7 @@ from typing import Any
 from torch import distributed
 
 FORMAT = "hookkit-capture"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 EVENTS = "events"
 """The JSON list of what a shard's tensors are: a tensor of bytes, or in version 1 metadata."""

@@ -87,6 +87,11 @@ class Shards:
         except (OSError, *MALFORMED) as error:
             raise self.damaged(number, error) from error
 
+    def describe(self, place: Any) -> str:
+        """Without reading the tensor."""
+        entry = self._header(int(place[0])).tensors[str(place[1])]
+        return describe_tensor(DTYPES[entry["dtype"]], len(entry["shape"]))
+
     def _header(self, number: int) -> _Header:
         if number not in self._headers:
             try:
@@ -133,6 +138,10 @@ class Shards:
             f"{layout.shard_file(self.folder, number)} is missing, truncated or damaged "
             f"({error!r}). Copy it again, or repeat the capture."
         )
+
+
+def describe_tensor(dtype: torch.dtype, rank: int) -> str:
+    return f"a {str(dtype).removeprefix('torch.')} tensor of rank {rank}"
 
 
 def _mark_of(file: BinaryIO, at: int | None) -> object:

@@ -8,26 +8,27 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookkit._errors import HookError, PathError, UsageError, import_extra
 from hookkit._text import module_label
+from hookkit._torch.operations import outside_modes
 from hookkit._torch.replicas import replica_of_this_thread
+from hookkit._torch.transforms import outside_transforms
 from hookkit._tree.walk import Outline, fill
 from hookkit.tools._records import Record, Selection
-from hookkit.tools._storage import layout
+from hookkit.tools._storage import files, layout, resuming
 from hookkit.tools._storage.codec import Json, encode, encode_tensor
-from hookkit.tools._storage.lock import FolderLock
 from hookkit.tools._storage.reader import FolderRecords, Manifest, read_manifest, selection_in
-from hookkit.tools._storage.shards import DTYPES
-from hookkit.tools._stores import Reduce
+from hookkit.tools._storage.shards import DTYPES, describe_tensor
+from hookkit.tools._stores import Reduce, reduced, refuse_kept
 
 SHARD_BYTES = 32 * 2**20
 """A shard is written once this much is waiting, which bounds the memory in use."""
@@ -46,11 +47,18 @@ class Destination:
     """A folder that a capture is to be written to. Nothing is touched before `open`."""
 
     def __init__(
-        self, folder: str | os.PathLike[str], selection: Selection, *, resume: bool
+        self,
+        folder: str | os.PathLike[str],
+        model: nn.Module,
+        selection: Selection,
+        *,
+        resume: bool,
     ) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise UsageError(f"to= must be the path of a folder, but got {folder!r}.")
         import_extra("safetensors.torch", "disk")
+        import_extra("filelock", "disk")
+        self._shapes = resuming.parameter_shapes(model)
         self._top, self._selection, self._resumes = (
             Path(folder).expanduser().absolute(),
             selection,
@@ -76,7 +84,7 @@ class Destination:
                 "folder."
             )
         manifest = read_manifest(folder)
-        if manifest["version"] < layout.VERSION:
+        if manifest["version"] == 1:
             raise WriteError(
                 f"The capture in {folder} has format version 1, which does not say where a call of "
                 "the model ends, so it cannot be resumed. It still loads. Use another folder."
@@ -88,15 +96,20 @@ class Destination:
                 f"{stored.has_grads}, and not {wanted.at} with grads={wanted.has_grads}. Ask for "
                 "the same modules and paths, or use another folder."
             )
-        return manifest
+        if problem := resuming.other_shapes(manifest.get("parameters", self._shapes), self._shapes):
+            raise WriteError(
+                f"Cannot resume the capture in {folder}: {problem}. Use the same model, or another "
+                "folder."
+            )
+        return manifest | {"version": layout.VERSION, "parameters": self._shapes}
 
     def open(self) -> Writer:
         folder = self._folder
         is_new = not folder.exists()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = FolderLock(folder / layout.LOCK)
-        except BlockingIOError:
+            unlock = files.lock(folder / layout.LOCK)
+        except TimeoutError:
             raise WriteError(
                 f"{folder} is in use: another capture is writing to it now. Wait for that one to "
                 "end, or use another folder."
@@ -105,9 +118,9 @@ class Destination:
             raise WriteError(f"Cannot start a capture in {folder}: {error}") from error
         try:
             manifest = self._manifest_to_resume() or self._new_manifest()
-            return Writer(folder, manifest, lock, resumes=self._resumes, made_folder=is_new)
+            return Writer(folder, manifest, unlock, resumes=self._resumes, made_folder=is_new)
         except BaseException:
-            lock.release()
+            unlock()
             raise
 
     def _new_manifest(self) -> Manifest:
@@ -123,6 +136,7 @@ class Destination:
             "grads": has_grads,
             "complete": False,
             "shards": 0,
+            "parameters": self._shapes,
         }
 
 
@@ -136,13 +150,13 @@ class Writer(FolderRecords):
         self,
         folder: Path,
         manifest: Manifest,
-        lock: FolderLock,
+        unlock: Callable[[], None],
         *,
         resumes: bool,
         made_folder: bool,
     ) -> None:
         super().__init__(folder, manifest)
-        self._folder, self._folder_lock, self._made_folder = folder, lock, made_folder
+        self._folder, self._unlock, self._made_folder = folder, unlock, made_folder
         self.allows_no_calls = resumes
         self._lock = threading.RLock()
         self._tensors: dict[str, Tensor] = {}
@@ -153,11 +167,24 @@ class Writer(FolderRecords):
         """By thread, the calls of the model that are under way."""
         self._awaiting_backward: list[int] = []
         self._flushed_at = time.monotonic()
+        self._process = os.getpid()
         self.read_shards()
         self._has_results = bool(self.in_order)
         self._drop_passes([*self.unfinished])
+        self._unchecked = {
+            (name, path): len(calls)
+            for name, calls in self.by_module.items()
+            for path in calls[0].values
+        }
+        """For each module and path that has no new value yet, how many calls the folder held."""
+        self._misfit: WriteError | None = None
+        self._as_found = None
+        """The manifest and the counts of shards and calls, if the folder held a capture."""
+        if self._unchecked:
+            text = (folder / layout.MANIFEST).read_bytes()
+            self._as_found = text, self.shard_count, dict(self._unchecked)
         # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), outside_transforms():
             size = SHARD_BYTES + -SHARD_BYTES % _ALIGNMENT
             self._buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._typed_buffers: dict[torch.dtype, Tensor] = {}
@@ -170,26 +197,63 @@ class Writer(FolderRecords):
     # --- Values -------------------------------------------------------------------------------
 
     def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
-        record.values[path] = self._encode(record, value, reduce, path)
+        record.values[path] = data = self._encode(record, value, reduce, path)
+        if self._unchecked or self._misfit:
+            self._check_fit(record.module, path, data)
+
+    def _is_forked(self) -> bool:
+        """A `DataLoader` worker inherits this writer, and would overwrite its parent's shards."""
+        return os.getpid() != self._process
 
     def _encode(self, record: Record, value: Any, reduce: Reduce, path: str) -> Json:
-        def on_kept(tensor: Tensor, at: str) -> Json:
-            return encode_tensor(tensor, lambda dense: self._put_tensor(dense, record, at))
+        if self._is_forked():
+            return None
+        put = partial(self._put_tensor, record)
 
-        return encode(value, lambda leaf, at: encode(reduce(leaf, at), on_kept, at), path)
+        def on_kept(tensor: Tensor, at: str) -> Json:
+            with outside_transforms():
+                return encode_tensor(tensor, lambda dense: put(dense, at))
+
+        def on_tensor(tensor: Tensor, at: str) -> Json:
+            kept = reduced(reduce, tensor, record.module, at)
+            return encode(kept, at, on_kept, put, partial(refuse_kept, "stored", record.module))
+
+        return encode(value, path, on_tensor, put)
+
+    def _check_fit(self, module: str, path: str, data: Json) -> None:
+        """Only a run's first value must be like the stored ones, since one run may vary too."""
+        with self._lock:
+            count = self._unchecked.pop((module, path), 0)
+            stored = (each.values[path] for each in self.by_module.get(module, [])[:count])
+            if problem := resuming.other_kind(stored, data, path, self._describe):
+                self._misfit = WriteError(
+                    f"Cannot resume the capture in {self._folder}: {module_label(module)!r} gave "
+                    f"{problem}. Use the same dtype, inputs and keep=, or another folder."
+                )
+            if self._misfit:
+                raise self._misfit
+
+    def _describe(self, place: Any) -> str:
+        if place[0] < self.shard_count:
+            return self.shards.describe(place)
+        waiting = self._tensors[str(place[1])]
+        return describe_tensor(waiting.dtype, waiting.dim())
 
     def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        put = partial(self._put_tensor, record)
         marks = {id(mark := torch.empty(0)): (mark, leaf) for leaf in leaves}
 
         def on_tensor(tensor: Tensor, at: str) -> Json:
             if id(tensor) in marks:
                 return {"grad": marks[id(tensor)][1]}
-            return self._put_tensor(tensor, record, at)  # such as the sizes of a packed sequence
+            return put(tensor, at)  # such as the sizes of a packed sequence
 
-        shape = encode(fill(outline, [mark for mark, _ in marks.values()]), on_tensor, path)
+        shape = encode(fill(outline, [mark for mark, _ in marks.values()]), path, on_tensor, put)
         record.grad_shapes = {**record.grad_shapes, path: shape}
 
     def finish(self, record: Record) -> None:
+        if self._is_forked():
+            return
         with self._lock:
             model_call = self._current_pass()
             self.add_in_pass(record, model_call)
@@ -204,16 +268,17 @@ class Writer(FolderRecords):
         self._add_call(record, path=leaf, grad=data, **{"pass": run})
 
     def _add_call(self, record: Record, **fields: Json) -> None:
-        reduced = {"reduced": sorted(record.reduced)} if record.reduced else {}
-        self._add(json.dumps({"module": record.module, "call": record.number, **fields, **reduced}))
+        if record.reduced:
+            fields["reduced"] = sorted(record.reduced)
+        self._add(json.dumps({"module": record.module, "call": record.number, **fields}))
 
-    def _put_tensor(self, tensor: Tensor, record: Record, path: str) -> Json:
+    def _put_tensor(self, record: Record, tensor: Tensor, path: str) -> Json:
         if not _can_store(tensor.dtype):
             raise HookError(
                 f"capture: {path!r} of {module_label(record.module)!r} has dtype {tensor.dtype}, "
                 "which safetensors cannot store. Convert it with keep=."
             )
-        with self._lock:
+        with self._lock, outside_transforms():
             place = [self.shard_count, len(self._tensors)]
             start, end = self._bytes, self._bytes + tensor.nbytes
             if end < SHARD_BYTES:
@@ -227,7 +292,8 @@ class Writer(FolderRecords):
     def _room_for(self, tensor: Tensor, start: int) -> Tensor:
         dtype, shape = tensor.dtype, tensor.shape
         if dtype not in self._typed_buffers:
-            self._typed_buffers[dtype] = self._buffer.view(dtype)
+            with torch.inference_mode(False):  # or only that mode could write into it
+                self._typed_buffers[dtype] = self._buffer.view(dtype)
         return self._typed_buffers[dtype].as_strided(
             shape, _strides(shape), start // dtype.itemsize
         )
@@ -281,6 +347,8 @@ class Writer(FolderRecords):
 
     def close(self, error: BaseException | None, *, was_stopped: bool) -> None:
         """`was_stopped`: `stop=True` ended the model's call, so no more is to come of it."""
+        if self._is_forked():
+            return
         try:
             with self._lock:
                 if not self._has_failed:
@@ -289,12 +357,14 @@ class Writer(FolderRecords):
             self._is_closed = True
             vars(self).pop("_buffer", None)
             self._typed_buffers = {}
-            self._folder_lock.release()
+            self._unlock()
             if self._made_folder:
                 with suppress(OSError):  # unless it is empty
                     self._folder.rmdir()
 
     def _close(self, error: BaseException | None, was_stopped: bool) -> None:
+        if self._misfit and self._undo():
+            return
         if was_stopped:
             self._end_passes([number for calls in self._open_passes.values() for number in calls])
         if error is None:
@@ -307,6 +377,20 @@ class Writer(FolderRecords):
             self._drop_passes([*self.unfinished])
         self._flush()
         self._write_manifest(complete=error is None)
+
+    def _undo(self) -> bool:
+        """Put a resumed folder back as it was found, unless this run is past its first pass."""
+        assert self._as_found is not None
+        text, shard_count, counts = self._as_found
+        self._drop_passes([*self.unfinished])
+        if any(len(self.by_module[name]) > count + 1 for (name, _), count in counts.items()):
+            return False
+        for number in reversed(range(shard_count, self.shard_count)):
+            layout.shard_file(self._folder, number).unlink()
+        self.shard_count = shard_count
+        with self._replacing(self._folder / layout.MANIFEST) as file:
+            file.write_bytes(text)
+        return True
 
     def _delete_files(self) -> None:
         self.drop([*self.unfinished])
@@ -328,6 +412,8 @@ class Writer(FolderRecords):
             self._flush()
 
     def _flush(self) -> None:
+        if self._is_forked():
+            return
         if self._has_failed:
             raise WriteError(
                 f"An earlier write to {self._folder} failed, so the capture has ended."
@@ -337,10 +423,11 @@ class Writer(FolderRecords):
             tensors = self._tensors | {layout.EVENTS: torch.frombuffer(text, dtype=torch.uint8)}
             metadata = {"capture": self.shards.digest, "number": str(self.shard_count)}
             with self._replacing(layout.shard_file(self._folder, self.shard_count)) as file:
-                import_extra("safetensors.torch", "disk").save_file(tensors, file, metadata)
-                shutil.copymode(
-                    self._folder / layout.MANIFEST, file
-                )  # safetensors ignores the umask
+                with outside_transforms():
+                    import_extra("safetensors.torch", "disk").save_file(tensors, file, metadata)
+                # safetensors ignores the umask. CIFS and WSL may not permit a chmod.
+                with suppress(OSError):
+                    shutil.copymode(self._folder / layout.MANIFEST, file)
             self._tensors, self._events = {}, []
             self.shard_count, self._bytes, self._event_bytes = self.shard_count + 1, 0, 0
         self._flushed_at = time.monotonic()
@@ -353,13 +440,13 @@ class Writer(FolderRecords):
     @contextmanager
     def _replacing(self, file: Path) -> Iterator[Path]:
         """Write under another name and then rename, so that nobody finds half a file."""
-        partial = file.with_name(file.name + ".partial")
+        unfinished = file.with_name(file.name + ".partial")
         try:
-            yield partial
-            partial.replace(file)
+            yield unfinished
+            files.move_into_place(unfinished, file)
         except BaseException as error:
             self._has_failed = True
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
             if not isinstance(error, Exception):
                 raise
             raise WriteError(
@@ -381,8 +468,9 @@ def _strides(shape: torch.Size) -> tuple[int, ...]:
 @cache
 def _can_store(dtype: torch.dtype) -> bool:
     try:  # older releases of safetensors know fewer
-        sample = torch.empty(2, dtype=dtype, device="cpu") if dtype in DTYPES.values() else None
-        import_extra("safetensors.torch", "disk").save({"sample": sample})
+        with outside_transforms(), outside_modes():
+            sample = torch.empty(2, dtype=dtype, device="cpu") if dtype in DTYPES.values() else None
+            import_extra("safetensors.torch", "disk").save({"sample": sample})
     except Exception:
         return False
     return True
