@@ -188,15 +188,20 @@ _known_forwards: WeakKeyDictionary[AnyHook, ForwardParameters] = WeakKeyDictiona
 def forward_parameters(module: nn.Module) -> ForwardParameters:
     """Read `module.forward`, once per function: a signature costs as much as ten calls."""
     function = getattr(module.forward, "__func__", None)
+    found: ForwardParameters | None
     if not inspect.isfunction(function):
-        return _read_parameters(module)
-    if function not in _known_forwards:
-        _known_forwards[function] = _read_parameters(module)
-    return _known_forwards[function]
+        found = _read_parameters(forward_signature(module, module.forward))
+    elif (found := _known_forwards.get(function)) is None:
+        found = _read_parameters(forward_signature(module, module.forward))
+        _known_forwards[function] = found
+    declared = None if found.in_order else inspect.getattr_static(type(module), "forward")
+    if inspect.isfunction(declared) and declared is not function:
+        # Tensor parallelism puts `lambda *args, **kwargs: ...` over it, which names nothing.
+        return _read_parameters(_without_first(inspect.signature(declared)))
+    return found
 
 
-def _read_parameters(module: nn.Module) -> ForwardParameters:
-    signature = forward_signature(module, module.forward)
+def _read_parameters(signature: Signature) -> ForwardParameters:
     defaults = {
         p.name: p.default
         for p in signature.parameters.values()

@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 _INSIDE = re.compile(
-    rf"(ops\.\w+\.(?:0|[1-9]\d*)|attention\.(?:{'|'.join(ATTENTION_PARTS)}))"
+    rf"(ops\.\w+\.(?:0|[1-9]\d*)|attention\.(?:(?:0|[1-9]\d*)\.)?(?:{'|'.join(ATTENTION_PARTS)}))"
     r"(?:\.((?:input|output)(?:\..+)?))?",
     re.DOTALL,
 )

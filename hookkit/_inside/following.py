@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -19,12 +20,14 @@ from torch.jit import ScriptModule
 from hookkit._adapters import Spent, TemporaryHook
 from hookkit._around import AroundEntry
 from hookkit._handle import remove_hook
+from hookkit._inside.audience import refuse
 from hookkit._inside.operations import FollowedCall
 from hookkit._inside.ownership import is_plain
-from hookkit._inside.requests import Client, Request
+from hookkit._inside.requests import EVERYTHING, Client, Request
 from hookkit._register import add_around_hook, free_id, open_tables, temporary_id
 from hookkit._tables import Tables, lock
 from hookkit._torch.dynamo import always_eager
+from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.operations import insert_mode, remove_mode
 from hookkit._torch.tables import children_of, has_forward
 from hookkit._types import AnyHook
@@ -33,13 +36,14 @@ from hookkit._types import AnyHook
 def follow(module: nn.Module, client: Client, at_end: list[Callable[[], object]]) -> None:
     """Serve `client` in each call of `module`, until what this adds to `at_end` is run."""
     with lock:
-        follower = _followers.get(module) or _Follower(module)
+        follower = _followers.get(id(module)) or _Follower(module)
         at_end.append(partial(follower.drop, client))
         follower.add(client)
 
 
 _rank = attrgetter("rank")
-_followers: dict[nn.Module, _Follower] = {}
+_followers: WeakValueDictionary[int, _Follower] = WeakValueDictionary()
+"""By the id of their module. Its hooks keep one alive, so the two are freed together."""
 
 
 class _Calls(threading.local):
@@ -86,9 +90,17 @@ class _Run:
 
     def __init__(self, requests: list[Request]) -> None:
         self._requests = requests
+        self._has_run = False
 
     @always_eager
     def __call__(self, module: nn.Module, forward: AnyHook, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_run and backward_pass_id() == -1:  # and so this is no recomputation
+            refuse(
+                [r for r in self._requests if r.effect != "edit" and r.point != EVERYTHING],
+                "has an around hook that runs its forward more than once in a call, so a path "
+                "inside it has several values. Call the module itself each time instead.",
+            )
+        self._has_run = True
         call = FollowedCall(module, self._requests)
         _calls.open.append(call)
         try:
@@ -133,7 +145,7 @@ class _Follower:
     def add(self, client: Client) -> None:
         self.clients = sorted([*self.clients, client], key=_rank)
         if not self._places:
-            _followers[self.module] = self
+            _followers[id(self.module)] = self
             tables = open_tables(self.module)
             self._places.append((tables, key := free_id(tables)))
             entry = AroundEntry(_Around(self, tables, key))
@@ -149,7 +161,7 @@ class _Follower:
         with lock:
             self.clients = [other for other in self.clients if other is not client]
             if not self.clients:
-                _followers.pop(self.module, None)
+                _followers.pop(id(self.module), None)
                 while self._places:
                     remove_hook(*self._places[-1])
                     self._places.pop()

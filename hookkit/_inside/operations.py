@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,29 +12,46 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 
-from hookkit._backward import unseen_write, watch_arguments, watch_value
-from hookkit._errors import HookError, PathError, warn
-from hookkit._inside.attention import STEPS, Attention
+from hookkit._backward.nodes import unseen_write
+from hookkit._backward.values import watch_arguments
+from hookkit._errors import HookError, PathError
+from hookkit._inside.attention.recogniser import STEPS, Recogniser
+from hookkit._inside.audience import (
+    Audience,
+    advise_once,
+    pass_gradient,
+    place_of,
+    refuse,
+    sentence,
+)
 from hookkit._inside.names import name_of, parameters_of, written_argument
-from hookkit._inside.ownership import Owner, origin_of
-from hookkit._inside.requests import EVERYTHING, Locate, Request, Source
+from hookkit._inside.ownership import Origin, Runner, origin_of
+from hookkit._inside.requests import Request, Source
 from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import Recomputation, enclosing_recomputations
+from hookkit._torch.dynamo import break_graph_if_allowed, eager_unless_inlined
 from hookkit._torch.engine import backward_pass_id, next_node_number
 from hookkit._torch.operations import (
     HAVE_FUSED_PATHS,
     insert_mode,
+    is_closed_kernel,
+    is_flex_kernel,
+    outside_dispatch_modes,
     remove_mode,
     run_body_of,
     would_take_fused_path,
 )
 from hookkit._torch.tensors import write_detector
-from hookkit._tree.walk import join, leaves
+from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
+
+_MOST_PARTS_SHOWN = 24
+_REDUCTIONS = "sum", "cumsum", "prod", "cumprod"
 
 
 class FollowedCall(TorchFunctionMode):
@@ -48,27 +64,19 @@ class FollowedCall(TorchFunctionMode):
     _frame: FrameType | None = None
 
     def __init__(self, module: nn.Module, requests: Sequence[Request]) -> None:
-        self.module, self._all = module, requests
-        self._requests: dict[str, list[Request]] = {}
-        self._listeners: list[Request] = []
-        self._names: set[str] = set()
-        wants_attention, self._only_watches = False, True
+        self.module = module
+        self._audience = audience = Audience(requests)
+        self._names = {p.split(".")[1] for p in audience.by_point if p.startswith("ops.")}
+        self._only_watches, self._has_graph, wants_attention = True, False, False
         for request in requests:
-            if request.point == EVERYTHING:
-                self._listeners.append(request)
-            else:
-                self._requests.setdefault(request.point, []).append(request)
-                if request.point.startswith("ops."):
-                    self._names.add(request.point.split(".")[1])
-                else:
-                    wants_attention = True
-            if request.on_part is not None:
+            if request.on_part is not None or request.point.startswith("attention."):
                 wants_attention = True
             if request.effect != "watch" or request.side != "output" or request.on_gradient:
                 self._only_watches = False
-        self.attention = Attention(weakref.proxy(self)) if wants_attention else None
+            if request.effect == "graph":
+                self._has_graph = True
+        self.attention = Recogniser(audience) if wants_attention else None
         self._counts: dict[str, int] = defaultdict(int)
-        self._reached: set[str] = set()
         self._edited_views: list[tuple[Request, Callable[[], bool]]] = []
 
     # --- One call -----------------------------------------------------------------------------
@@ -92,15 +100,19 @@ class FollowedCall(TorchFunctionMode):
         if not would_take_fused_path(self.module, tensors):
             return False
         remedy = "Call torch.backends.mha.set_fastpath_enabled(False) to run it so throughout."
+        requests = [each for at_point in self._audience.by_point.values() for each in at_point]
         if tensors[0].is_nested:
-            if self._requests:
+            if requests:
                 raise HookError(
-                    f"{self.subject(self._all[0])} was given a nested tensor, which only torch's "
-                    f"fused path takes, and that has no values inside. {remedy}"
+                    sentence(
+                        requests[0],
+                        "was given a nested tensor, which only torch's fused path takes, and that "
+                        f"has no values inside. {remedy}",
+                    )
                 )
             return True
-        for request, *_ in self._requests.values():
-            self.warn_once(
+        for request in requests:
+            advise_once(
                 request,
                 "has to leave torch's fused fast path to show what is inside, so its output "
                 f"differs by rounding. {remedy}",
@@ -108,50 +120,56 @@ class FollowedCall(TorchFunctionMode):
         return False
 
     def _check_at_end(self) -> None:
+        audience, attention = self._audience, self.attention
         for request, was_written in self._edited_views:
             if was_written():
-                self.warn_once(
-                    request,
-                    f"has a view at {request.point!r}, and its patch gave a copy. One of the two "
-                    "was then written in place, which the other missed. Patch the write instead.",
+                refuse(
+                    [request],
+                    f"has a view at {request.point!r}, and the edit gave a new tensor. The forward "
+                    "then wrote into one of the two, which the other missed. Edit the operation "
+                    "that writes, or one after it.",
                 )
-        if self.attention is not None:
-            self.attention.end()
-        for point in self._requests:
-            if point not in self._reached:
-                raise self.missing(point, "")
+        if attention is not None and (failure := attention.first_failure()) is not None:
+            raise self._missing(*failure)
+        for point, requests in audience.by_point.items():
+            if point not in audience.reached and point.startswith("ops."):
+                raise self._missing(requests[0], "")
+        for listener in audience.listeners:
+            if listener.on_part is not None and attention is not None:
+                for part in attention.found():
+                    listener.on_part(*part)
 
-    def missing(self, point: str, reason: str) -> PathError:
+    def _missing(self, request: Request, reason: str) -> PathError:
         ops = [f"ops.{n}.0" + f" to {c - 1}" * (c > 1) for n, c in self._counts.items() if c]
-        parts = [] if self.attention is None else self.attention.parts_found()
+        parts = [] if self.attention is None else [path for path, _, _ in self.attention.found()]
         return PathError(
-            f"This call of {module_label(self._requests[point][0].client.module_name)!r} has "
-            f"nothing at {point!r}{reason}. Its paths are "
-            f"{', '.join(['input', *ops, *parts, 'output'])}. What its children compute is at "
-            "their own paths, and hookkit.list_paths shows them all."
+            f"This call of {module_label(request.client.module_name)!r} has nothing at "
+            f"{request.point!r}{reason}. Its paths are "
+            f"{', '.join(['input', *ops, *parts[:_MOST_PARTS_SHOWN], 'output'])}. What its "
+            "children compute is at their own paths, and hookkit.list_paths shows them all."
         )
-
-    def subject(self, request: Request) -> str:
-        return f"{request.client.tool}: {module_label(request.client.module_name)!r}"
-
-    def warn_once(self, request: Request, problem: str, key: object = None) -> None:
-        if request.client.notes.setdefault(key or problem, request) is request:
-            request.client.notes[key or problem] = None
-            warn(f"{self.subject(request)} {problem}")
 
     # --- One operation ------------------------------------------------------------------------
 
+    @eager_unless_inlined
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            # The forward calls compiled code. That runs as plain Python, where it can be followed,
+            # unless it must be one graph, as in `torch.cond`. Then its operations do not count.
+            break_graph_if_allowed("hookkit follows the operations of this forward")
+            return func(*args, **kwargs)
         if self.is_finished:
-            return func(*args, **(kwargs or {}))
-        name, attention, kwargs = name_of(func), self.attention, kwargs or {}
-        is_step = attention is not None and name in STEPS
+            return func(*args, **kwargs)
+        name, attention = name_of(func), self.attention
+        if self._has_graph and _only_counts(name, args, kwargs):
+            args, kwargs = map_leaves(Tensor.detach, (args, kwargs))
         if (
-            is_step
+            (attention is not None and name in STEPS)
             or name in self._names
-            or self._listeners
+            or self._audience.listeners
             or func is multi_head_attention_forward
         ):
             result = self._operation(name, func, types, args, kwargs)
@@ -159,156 +177,154 @@ class FollowedCall(TorchFunctionMode):
             result = func(*args, **kwargs)
             # Counted only for the message that lists the paths.
             if isinstance(result, Tensor | list) or type(result) is tuple:
-                self._counts[name] += origin_of(self.module, self._frame).owner is Owner.FORWARD
-        if attention is not None and attention.is_under_way:
-            attention.pass_on(name, (*args, *kwargs.values()), result)
+                self._counts[name] += self._origin(func).runner is Runner.FORWARD
+        if attention is not None and name not in STEPS:
+            attention.notice(name, args, kwargs, result)
         return result
 
+    def _origin(self, func: Any) -> Origin:
+        origin = origin_of(self.module, self._frame, through_graphs=is_flex_kernel(func))
+        if self.attention is not None:
+            if origin.runner is Runner.KERNEL:
+                self.attention.closed_kernel = "compiled code or a custom autograd.Function"
+            elif origin.runner is Runner.FORWARD and is_closed_kernel(func):
+                self.attention.closed_kernel = f"the kernel {name_of(func)}"
+        return origin
+
     def _operation(self, name: str, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        origin = origin_of(self.module, self._frame)
-        if origin.owner is Owner.OTHER:
+        origin, audience = self._origin(func), self._audience
+        if origin.runner in (Runner.OTHER, Runner.KERNEL):
             return func(*args, **kwargs)
         if origin.in_checkpoint and self._frame is not None:
             self._repeat_in_recomputation()
         if func is multi_head_attention_forward:  # written in Python, and so open to us
             if self.attention is not None:
-                self.attention.merged_heads = args[4]
+                self.attention.folds.known_heads = args[4]
             with self:
                 return run_body_of(func, types, args, kwargs)
         run = func
         if self.attention is not None and name in STEPS:
             run = partial(self.attention.step, name, func, origin.source)
-        if origin.owner is not Owner.FORWARD:
+        if origin.runner is not Runner.FORWARD:
             return run(*args, **kwargs)
 
         point, first_node = f"ops.{name}.{self._counts[name]}", next_node_number()
         self._counts[name] += 1
-        if point not in self._requests:
+        if point not in audience.by_point:
             result = run(*args, **kwargs)
         else:
-            self._warn_if_moved(point, origin.source)
+            self._advise_if_moved(point, origin.source)
             if self._only_watches and name != "setitem":  # which needs no names for the arguments
-                result = self.visit(point, "output", run(*args, **kwargs))
+                result = audience.visit(point, "output", run(*args, **kwargs))
             else:
                 result = self._wanted_operation(point, func, run, args, kwargs)
-            if len(self._reached) == len(self._requests):
-                self.is_finished = not (self.attention or self._listeners)
-        for listener in self._listeners:
+            if len(audience.reached) == len(audience.by_point):
+                self.is_finished = not (self.attention or audience.listeners or self._has_graph)
+        for listener in audience.listeners:
             assert listener.on_operation is not None
             shown = args[0] if name == "setitem" else result
-            listener.on_operation(point, origin.source, (args, kwargs), shown, first_node)
+            with outside_dispatch_modes():
+                listener.on_operation(point, origin.source, (args, kwargs), shown, first_node)
         return result
 
     def _wanted_operation(self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs) -> Any:
-        parameters = parameters_of(func, len(args))
+        audience, parameters = self._audience, parameters_of(func, len(args))
         given = parameters.by_name(args, kwargs)
         target = written_argument(func, given)
-        named = self.visit(point, "input", given, partial(_locate_argument, parameters))
+        named = audience.visit(point, "input", given, partial(_locate_argument, parameters))
         if target is not None and named[target] is not given[target]:
             # The caller counts on the write reaching its own tensor.
             named = named | {target: _overwrite(given[target], named[target])}
-        is_edited = self.has_effect(point, "edit", side="output")
+        edits = audience.at(point, "edit")
 
         def call(arguments: Kwargs) -> Any:
-            if (
-                target is not None and is_edited
-            ):  # or copying the edit back would spoil a saved result
-                arguments = arguments | {target: arguments[target].clone()}
+            if target is not None and edits:
+                # `x.relu_()` saves its result for backward, and writing the edit into `x` would
+                # spoil that. So the operation works on a copy.
+                with outside_dispatch_modes():
+                    arguments = arguments | {target: arguments[target].clone()}
+            if self.attention is not None:
+                self.attention.replace(given, arguments)
             rest = dict(arguments)
             result = run(*[rest.pop(name) for name in parameters.positional], **rest)
             return arguments[target] if result is None and target is not None else result
 
         operation: Callable[[Kwargs], Any] = call
-        for request in self._requests[point]:
+        for request in audience.by_point[point]:
             if request.on_gradient is not None and request.side == "input":
-                hook = partial(_with_side, request)
-                operation = partial(watch_arguments, operation, hook=hook, name=self._name(request))
+                hook = partial(pass_gradient, request)
+                operation = partial(watch_arguments, operation, hook=hook, name=place_of(request))
         first_node = next_node_number()
         result = operation(named)
-        final = self.visit(point, "output", result, made_since=first_node)
+        final = audience.visit(point, "output", result, made_since=first_node)
+        if self.attention is not None:
+            self.attention.replace(result, final)
         if target is None:
-            if is_edited:
-                self._note_edited_views(point, given, result, final)
+            for request in audience.by_point[point]:
+                if request.effect == "edit":
+                    self._note_edited_views(request, given, named, result, final)
             return final
         if final is not given[target]:  # the caller may drop what an in-place operation returns
             final = _overwrite(given[target], final)
         return None if name_of(func) == "setitem" else final
 
-    def visit(
-        self,
-        point: str,
-        side: str,
-        value: Any,
-        locate: Locate = lambda value, path: (value, path),
-        made_since: int | None = None,
-    ) -> Any:
-        """Hand a value to each tool that wants it, and give the one to go on with."""
-        self._reached.add(point)
-        requests = self._requests.get(point, ())
-        for request in requests:
-            if request.side == side:
-                value = request.visit(value, locate)
-        for request in requests:
-            if request.on_gradient is not None and request.side == side == "output":
-                hook = partial(_with_side, request)
-                value = watch_value(value, hook, self._name(request), made_since=made_since)
-        return value
-
-    def _name(self, request: Request) -> str:
-        return f"{request.point!r} of {module_label(request.client.module_name)!r}"
-
-    def requests_at(self, point: str) -> Sequence[Request]:
-        return self._requests.get(point, ())
-
-    def has_effect(self, point: str, *effects: str, side: str = "output") -> bool:
-        return any(r.effect in effects and r.side == side for r in self.requests_at(point))
-
-    def report_part(self, point: str, source: Source, shape: Sequence[int]) -> None:
-        for listener in self._listeners:
-            if listener.on_part is not None:
-                listener.on_part(point, source, shape)
-
-    def _warn_if_moved(self, point: str, source: Source) -> None:
-        for request in self._requests[point]:
+    def _advise_if_moved(self, point: str, source: Source) -> None:
+        for request in self._audience.by_point[point]:
             client = request.client
             first = client.notes.setdefault((client.module_name, point), source)
-            if first[:2] != source[:2]:
-                self.warn_once(
+            if (first.code.co_filename, first.line) != (source.code.co_filename, source.line):
+                advise_once(
                     request,
                     f"took another branch, so {point!r} moved from {first} to {source}. It may "
                     "not be the same value: compare the two calls with hookkit.list_paths.",
                     key=("moved", point),
                 )
 
-    def _note_edited_views(self, point: str, given: Kwargs, result: Any, final: Any) -> None:
-        memory = {_address(tensor) for _, tensor in leaves(given)} - {0}
-        request = next(each for each in self._requests[point] if each.effect == "edit")
-        for (_, old), (_, new) in zip(leaves(result), leaves(final), strict=False):
-            if _address(old) in memory and new is not old:
-                self._edited_views.append((request, write_detector([old, new])))
+    def _note_edited_views(
+        self, request: Request, given: Kwargs, named: Kwargs, result: Any, final: Any
+    ) -> None:
+        """In `out[:, :16].copy_(v)`, a new tensor in place of the slice would swallow the write.
+
+        So would a slice of a new tensor, if it is the operation's argument that was edited.
+        """
+        pairs = list(zip(leaves(result), leaves(final), strict=False))
+        for (_, own), (_, used) in zip(leaves(given), leaves(named), strict=False):
+            for (_, made), (_, new) in pairs:
+                if _address(made) == _address(used) != 0 and _address(new) != _address(own):
+                    with outside_dispatch_modes():
+                        self._edited_views.append((request, write_detector([own, new])))
 
     # --- A checkpoint that the forward itself begins ------------------------------------------
 
     def _repeat_in_recomputation(self) -> None:
         """Such a region is recomputed with no call of the module, so no hook would put us back."""
-        live = [request for request in self._all if request.effect != "watch"]
+        attention, key = self.attention, self._audience
+        live = [request for request in key.requests if request.effect != "watch"]
         for region in enclosing_recomputations(until=self._frame) if live else ():
-            if isinstance(region, Recomputation) and id(self._all) not in region.contexts:
-                if self.attention is not None and self.attention.is_under_way:
+            if isinstance(region, Recomputation) and key not in region.contexts:
+                at_attention = [each for each in live if each.point.startswith("attention.")]
+                if attention is not None and at_attention and attention.is_under_way():
                     raise HookError(
-                        f"{self.subject(live[0])} checkpoints only a part of its attention, which "
-                        "cannot be recognised when it is recomputed. Use an ops path."
+                        sentence(
+                            at_attention[0],
+                            "checkpoints only a part of its attention, which cannot be recognised "
+                            "when it is recomputed. Use an ops path.",
+                        )
                     )
-                again = partial(_following_again, self.module, self._all, live, self._counts.copy())
-                region.contexts[id(self._all)] = again
+                earlier = 0 if attention is None else len(attention.attentions)
+                counts = self._counts.copy()
+                region.contexts[key] = partial(_follow_again, self.module, live, counts, earlier)
 
 
 @contextmanager
-def _following_again(
-    module: nn.Module, _: object, requests: Sequence[Request], counts: dict[str, int]
+def _follow_again(
+    module: nn.Module, requests: Sequence[Request], counts: dict[str, int], attentions: int
 ) -> Iterator[None]:
+    """For the recomputation of a region, before which so many operations and attentions ran."""
     call = FollowedCall(module, requests)
     call._counts = counts.copy()
+    if call.attention is not None:
+        call.attention = Recogniser(call._audience, attentions)
     try:
         insert_mode(call)
         yield
@@ -316,11 +332,17 @@ def _following_again(
         remove_mode(call)
 
 
-def _with_side(request: Request, path: str, grad: Tensor) -> None:
-    """The engine's paths begin with `kwargs` for arguments, and with nothing for a value."""
-    assert request.on_gradient is not None
-    rest = path.removeprefix("kwargs.") if request.side == "input" else path
-    request.on_gradient(join(request.side, rest) if rest else request.side, grad)
+def _only_counts(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """Whether an operation gives counts or indices, and fails on tensors that are in a graph.
+
+    A router's `histc(experts.float()).cumsum(0, dtype=torch.int32)` never meets one, until a
+    capture starts a graph at one of these values.
+    """
+    dtype = kwargs.get("dtype")
+    is_integer = isinstance(dtype, torch.dtype) and not (
+        dtype.is_floating_point or dtype.is_complex
+    )
+    return name in ("histc", "histogram", "bincount") or (is_integer and name in _REDUCTIONS)
 
 
 def _locate_argument(parameters: ForwardParameters, named: Kwargs, path: str) -> tuple[Kwargs, str]:
@@ -328,12 +350,14 @@ def _locate_argument(parameters: ForwardParameters, named: Kwargs, path: str) ->
 
 
 def _overwrite(target: Tensor, values: Tensor) -> Tensor:
-    if _address(values) != _address(target):
-        return target.copy_(values)
-    if target.is_inference() or isinstance(target, nn.Parameter):
-        return values
-    with unseen_write(target):  # no edit, but an alias that starts a graph: `target` takes that on
-        return target.copy_(values)
+    with outside_dispatch_modes():
+        if _address(values) != _address(target):
+            return target.copy_(values)
+        if target.is_inference() or isinstance(target, nn.Parameter):
+            return values
+        # The same memory, so no edit: a capture has started a graph, which `target` now joins.
+        with unseen_write(target):
+            return target.copy_(values)
 
 
 def _address(tensor: Tensor) -> int:

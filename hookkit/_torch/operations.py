@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import torch
@@ -36,6 +40,10 @@ def outside_dispatch_modes() -> AbstractContextManager[object]:
     an operation of ours that ran in forward and not in the recomputation would shift them all.
     """
     return _without_dispatch_modes() if _dispatch_depth() else _NOTHING
+
+
+def has_dispatch_modes() -> bool:
+    return bool(_dispatch_depth())
 
 
 @contextmanager
@@ -116,6 +124,78 @@ def softmax_as_fused(scores: Tensor) -> Tensor:
     """Over the last dimension. As in the fused kernels, a row of only `-inf` gives zeros."""
     probs: Tensor = require("torch._safe_softmax", "attention.probs")(scores, -1)
     return probs
+
+
+def _is_causal_bias(mask: Tensor) -> bool:
+    biases: Any = sys.modules.get("torch.nn.attention.bias")  # importing it would load Dynamo
+    return biases is not None and type(mask) is biases.CausalBias
+
+
+def is_known_mask(mask: Tensor, query: Tensor) -> bool:
+    """Any other subclass may mean what it likes to `scaled_dot_product_attention`."""
+    return type(mask) in (Tensor, nn.Parameter, type(query)) or _is_causal_bias(mask)
+
+
+def plain_mask(mask: Any, device: torch.device) -> Tensor:
+    """`causal_lower_right` gives a tensor whose own memory means nothing."""
+    plain: Tensor = mask._materialize(device) if _is_causal_bias(mask) else mask
+    return plain
+
+
+def is_flex_kernel(func: object) -> bool:
+    """Whether this is the operator that `flex_attention` ends in."""
+    return type(func).__name__ == "FlexAttentionHOP"
+
+
+def run_flex_kernel(kernel: Any, *args: Any) -> Sequence[Tensor]:
+    """Its `score_mod` has been traced to a graph, unless it comes from compiled code that we broke.
+
+    Then it is traced here as `flex_attention` does, or the tensors that it closes over would get no
+    gradient.
+    """
+    if isinstance(args[3], nn.Module) or not torch.is_grad_enabled():
+        return [*kernel(*args)]
+    with require("torch._higher_order_ops.utils.setup_compilation_env", _INSIDE)() as backend:
+        return [*torch.compile(lambda *args: kernel(*args), backend=backend, fullgraph=True)(*args)]
+
+
+def flex_scores(query: Tensor, key: Tensor, *options: Any) -> Tensor:
+    """After `score_mod` and the mask. `options` are the operator's arguments after the values."""
+    module = import_module("torch._higher_order_ops.flex_attention")
+    scores: Tensor = module._math_attention_inner(query, key, None, *options)[1]
+    return scores
+
+
+def is_closed_kernel(func: Any) -> bool:
+    """Whether this is another library's operator, or one of torch's own attention kernels."""
+    name = getattr(func, "__name__", "")
+    namespace = getattr(func, "_qualified_op_name", None) or getattr(func, "namespace", "aten")
+    return not str(namespace).startswith(("aten", "prim", "profiler")) or (
+        "attention" in name and name != "multi_head_attention_forward"
+    )
+
+
+CONVERTS_WEIGHTS = nn.Module._apply.__code__
+"""What `module.to(...)` and its like run."""
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_COMPILER = "_dynamo/convert_frame.py", "_functorch/_aot_autograd", "_inductor"
+_GRAPHS = "<eval_with_key>", *(os.path.join(_TORCH, *name.split("/")) for name in _COMPILER)
+_COMPILE_WRAPPERS = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+
+
+def is_torchs(code: CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
+
+
+def is_graph_code(code: CodeType) -> bool:
+    """Whether this is an fx graph's code, or what makes or runs one for `torch.compile`."""
+    return code.co_filename.startswith(_GRAPHS)
+
+
+def is_compile_code(code: CodeType) -> bool:
+    """Whether this is what `torch.compile(function)` gave."""
+    return code.co_name == "compile_wrapper" and code.co_filename == _COMPILE_WRAPPERS
 
 
 HAVE_FUSED_PATHS = nn.MultiheadAttention, nn.TransformerEncoderLayer

@@ -232,16 +232,29 @@ class _Patch(Block[int]):
         root, within = locate(root, self._at.within)
 
         def edit(old: Any) -> Any:
-            new = self._new_value(name, call, root, map_leaves(lambda t: _laid_out(t, t), old))
+            copy = map_leaves(lambda t: _laid_out(t, t), old)
+            copies = [tensor for _, tensor in leaves(copy)]
+            was_written = [write_detector([tensor]) for tensor in copies]
+            new = self._new_value(name, call, root, copy)
             before, after = leaves(old), leaves(new)
-            shapes = [[(path, tuple(t.shape)) for path, t in each] for each in (before, after)]
+            shapes = [[t.shape for _, t in each] for each in (before, after)]
             if before and shapes[0] != shapes[1]:
                 raise HookError(
                     f"patch: the edit of {self._at.text!r} of {module_label(name)!r} gave "
                     f"{_shapes(new)}, but it must keep the shape, {_shapes(old)}."
                 )
-            olds = iter(before)
-            return map_leaves(lambda t: _laid_out(t, next(olds)[1]), new) if before else new
+            # The model keeps its own container, and its own tensor where the copy is unchanged.
+            found = iter(zip(after, copies, was_written, strict=False))
+
+            def final(own: Tensor) -> Tensor:
+                (_, given), copied, is_written = next(found)
+                return own if given is copied and not is_written() else _laid_out(given, own)
+
+            is_like = type(new) is type(old) or not isinstance(old, tuple)
+            if before and is_like:
+                olds = iter(before)
+                return map_leaves(lambda _: final(next(olds)[1]), new)
+            return map_leaves(final, old) if before else new
 
         return paths.replace_at(root, within, name, edit, self._at.point)
 

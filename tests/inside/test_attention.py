@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import ExitStack
 from functools import cache, partial
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import hookkit as hk
 from tests.helpers import require_model
@@ -264,11 +266,53 @@ def test_dropout_inside_the_kernel(make):
     with hk.capture(module, at="attention.probs") as acts:
         assert torch.equal(module(x), plain)
     assert_close(acts[""], (x @ x.mT / 2).softmax(-1))
-    with (
-        pytest.warns(hk.HookWarning, match="has dropout inside"),
-        hk.capture(module, at="attention.probs", grads=True),
-    ):
-        module(x)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_the_kernels_dropout_mask_is_drawn_again(make, key_heads):
+    kernel = partial(functional.scaled_dot_product_attention, dropout_p=0.5, enable_gqa=True)
+    module = make(lambda q, k: kernel(q, k, k) + torch.rand(()))
+    q, k = torch.randn(1, 2, 5, 4, requires_grad=True), torch.randn(1, key_heads, 5, 4)
+    torch.manual_seed(0)
+    probs = halve_a_head((q @ k.mT / 2).softmax(-1).clone())
+    expected = functional.dropout(probs, 0.5) @ k + torch.rand(())
+    torch.manual_seed(0)
+    with hk.patch(module, "", halve_a_head, at="attention.probs"):
+        with hk.capture(module, at=PARTS, grads=True) as acts:
+            (output := module(q, k)).sum().backward()
+    assert_close(output, expected)
+    wanted = torch.autograd.grad(expected.sum(), (q, probs))
+    assert_close((q.grad, acts.grads[""]["attention.probs"]), wanted)
+
+    with pytest.raises(hk.HookError, match="has dropout inside"), FlopCounterMode(display=False):
+        with hk.patch(module, "", halve_a_head, at="attention.probs"):
+            module(q, k)
+
+
+@pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+@pytest.mark.parametrize("tool", ["watch", "grads", "identity", "edit"])
+@pytest.mark.parametrize("saves_products", [True, False])
+def test_selective_checkpointing(kernel, tool, saves_products):
+    def policy(context, op, *args, **kwargs):
+        name = op.overloadpacket.__name__
+        return name in ("mm", "addmm", "bmm") if saves_products else not name.endswith("_")
+
+    def gradients(wrap, at):
+        model = copy.deepcopy(build("llama", kernel))
+        edit = halve_a_head if tool == "edit" else lambda part: part
+        with ExitStack() as stack:
+            for path in at if tool in ("identity", "edit") else ():
+                stack.enter_context(hk.patch(model, "**.self_attn", edit, at=path))
+            if at and tool in ("watch", "grads"):
+                stack.enter_context(hk.capture(model, "**.self_attn", at=at, grads=tool == "grads"))
+            loss = loss_of(wrap(partial(model, use_cache=False), IDS))
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    selective = partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    expected = gradients(lambda f, x: f(x), PARTS if tool == "edit" else [])
+    assert_close(gradients(selective, PARTS), expected, rtol=1e-3, atol=1e-4)
 
 
 class WithChildren(nn.Module):

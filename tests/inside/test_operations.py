@@ -1,6 +1,8 @@
 """`ops.*` paths, `list_paths` and `find_nans(ops=True)`."""
 
+import gc
 import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -172,7 +174,7 @@ def test_an_edit_must_keep_the_shape(make):
             module(leaf())
 
 
-def test_a_patched_view_that_is_written_is_told(make):
+def test_a_patched_view_that_is_written_is_refused(make):
     def forward(x, write):
         h = 1 * x
         part = h[:1]
@@ -181,8 +183,108 @@ def test_a_patched_view_that_is_written_is_told(make):
     module = make(forward)
     with hk.patch(module, "", torch.neg, at="ops.getitem.0"):
         assert listed(module(leaf(), False)) == [0, 1]
-        with pytest.warns(hk.HookWarning, match=r"has a view at 'ops\.getitem\.0'"):
+        with pytest.raises(hk.HookError, match=r"has a view at 'ops\.getitem\.0'"):
             module(leaf(), True)
+
+
+def through_a_slice(x):
+    out = x.new_zeros(4)
+    out[:2].copy_(x)
+    return out
+
+
+@pytest.mark.parametrize("at", ["ops.getitem.0", "ops.getitem.0.input.input"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_edit_of_a_slice_that_is_there_to_be_written(make, at, mode):
+    module = make(through_a_slice)
+    with mode():
+        with hk.patch(module, "", lambda t: t, at=at):
+            assert listed(module(leaf())) == [1, 2, 0, 0]
+        with (
+            pytest.raises(hk.HookError, match="has a view"),
+            hk.patch(module, "", torch.exp, at=at),
+        ):
+            module(leaf())
+
+
+def test_a_plain_tuple_may_replace_one_of_torchs(make):
+    module = make(lambda x: (top := x.topk(1)).values + top.indices)
+    with hk.patch(module, "", lambda top: (10 * top[0], top[1]), at="ops.topk.0"):
+        assert listed(module(leaf())) == [21]
+
+
+def test_an_around_hook_that_runs_forward_twice(make):
+    module = make(lambda x: 3 * x)
+    make.around(module, lambda m, forward, x: forward(x) + 10 * forward(2 * x))
+    with hk.patch(module, "", torch.neg, at="ops.mul.0"):
+        assert listed(module(leaf(1.0))) == [-63]
+    with pytest.raises(hk.HookError, match="runs its forward more than once"):
+        with hk.capture(module, at="ops.mul.0", grads=True) as acts:
+            module(leaf()).sum().backward()
+        acts[""]
+
+
+def test_a_dropped_monitor_lets_the_model_go():
+    model = nn.Sequential(nn.Linear(2, 2))
+    hk.monitor(model, "0", at="ops.linear.0")
+    model(leaf())
+    reference = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_counts_of_a_router_with_gradients(make):
+    def forward(x):
+        counts = torch.histc(x.argsort().float(), 2)
+        return x * counts * counts.cumsum(0, dtype=torch.int32)
+
+    module, x = make(forward), leaf()
+    with hk.capture(module, at=["ops.float.0", "ops.histc.0"], grads=True) as acts:
+        module(x).sum().backward()
+    assert listed([x.grad, acts.grads[""]["ops.histc.0"]]) == [[1, 2], [1, 4]]
+
+
+def test_converting_a_childs_weights_is_no_operation():
+    class Converting(nn.Sequential):
+        def forward(self, x):
+            return self[0].to(x.dtype)(x) * 2
+
+    module = Converting(nn.Linear(2, 2))
+    module(leaf()).sum().backward()
+    assert paths_of(module, leaf()) == ["input.x", "ops.mul.0", "output"]
+
+
+def test_a_wrapper_that_names_no_parameter_has_the_classs_names():
+    module = nn.Linear(2, 2)
+    inner = module.forward
+    module.forward = lambda *args, **kwargs: inner(*args, **kwargs)
+    assert captured(module, "input.input", leaf()) == [1, 2]
+    assert [*captured(module, ["input.input", "ops.linear.0"], leaf()).values()][:1] == [[1, 2]]
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own look at a tensor
+@pytest.mark.parametrize("kind", ["cond", "fullgraph", "compiled"])
+def test_compiled_code_inside_a_forward(kind):
+    def by_cond(h):
+        return torch.cond(h.sum() > 0, lambda h: h * 5, lambda h: h * 7, (h,))
+
+    class Net(nn.Module):
+        def forward(self, x):
+            return helper(x * 2) * 3
+
+    torch.compiler.reset()
+    helper = torch.compile(lambda h: h * 5, backend="aot_eager", fullgraph=kind == "fullgraph")
+    helper, module = by_cond if kind == "cond" else helper, Net()
+    # What need not be one graph runs as plain Python, and so counts.
+    last = "ops.mul.2" if kind == "compiled" else "ops.mul.1"
+    for _ in range(2):
+        x = leaf(1.0)
+        with hk.patch(module, "", lambda h: h * 10, at="ops.mul.0"):
+            with hk.capture(module, at=last) as acts:
+                module(x).backward()
+        assert listed([acts[""], x.grad]) == [[300], [300]]
 
 
 @pytest.mark.parametrize("capture_first", [False, True])

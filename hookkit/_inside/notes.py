@@ -1,0 +1,35 @@
+"""What is known of each tensor, without keeping it alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Notes(Generic[T]):
+    """A mapping by identity for the length of one call, so it never drops a dead tensor's entry."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], T]] = {}
+
+    def __setitem__(self, tensor: Tensor, note: T) -> None:
+        self._by_id[id(tensor)] = weakref.ref(tensor), note
+
+    def get(self, value: object) -> T | None:
+        entry = self._by_id.get(id(value))
+        # A new tensor may have taken the id of one that has been freed.
+        return entry[1] if entry is not None and entry[0]() is value else None
+
+    def copy(self, old: object, new: Tensor) -> None:
+        if (note := self.get(old)) is not None:
+            self[new] = note
+
+    def __bool__(self) -> bool:
+        return bool(self._by_id)
+
+    def any_alive(self) -> bool:
+        return any(reference() is not None for reference, _ in self._by_id.values())
