@@ -8,6 +8,7 @@ from hookkit._errors import (
     HookSignatureError,
     HookWarning,
     NonFiniteError,
+    PathError,
     SelectionError,
     UsageError,
 )
@@ -27,12 +28,17 @@ from hookkit._tree.containers import register_container
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import AroundHook, BackwardHook, ForwardHook, GradHook, PreHook
 
+__version__ = "0.3.0"
+
 if TYPE_CHECKING:
     from hookkit._backward import on_grad
     from hookkit.tools import (
         Capture,
+        Comparison,
         Monitor,
         Place,
+        Reading,
+        Summary,
         Where,
         capture,
         compare,
@@ -63,6 +69,7 @@ __all__ = [
     "AroundHook",
     "BackwardHook",
     "Capture",
+    "Comparison",
     "DataParallel",
     "ForwardHook",
     "GradHook",
@@ -74,11 +81,15 @@ __all__ = [
     "HookableModule",
     "Monitor",
     "NonFiniteError",
+    "PathError",
     "Place",
     "PreHook",
+    "Reading",
     "SelectionError",
+    "Summary",
     "UsageError",
     "Where",
+    "__version__",
     "capture",
     "compare",
     "find_nans",

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from torch import nn
+from torch import LongTensor, Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
 from typing_extensions import Self
@@ -20,20 +20,27 @@ from hookkit._tables import AROUND_ID, tables_of, unshare_tables
 from hookkit._torch.dynamo import guard_on_hooks, inline_only
 from hookkit._torch.tables import has_own_dispatch
 from hookkit._types import (
+    A,
     AnyHook,
+    ArgsFrom,
     AroundHook,
-    BackwardHook,
     GenericAroundHook,
     GradHook,
     Impossible,
+    LongBackwardHook,
     LongForwardHook,
+    LongPreHook,
     M,
     P,
-    PreHook,
     R,
+    ShortBackwardHook,
     ShortForwardHook,
+    ShortPreHook,
+    TakesFirst,
+    TorchArgs,
     TypedAsForward,
     TypedModule,
+    UnusualBackwardHook,
 )
 
 
@@ -66,16 +73,77 @@ class HookMixin(nn.Module):
                 guard_on_hooks(self)
             return super().__call__(*args, **kwargs)
 
-    def register_forward_pre_hook(  # type: ignore[override]
-        self: TypedModule[M, ..., Any],
-        hook: PreHook[M],
+    # `_register` says why the overloads are these, in this order.
+    @overload  # type: ignore[override]
+    def register_forward_pre_hook(
+        self: TakesFirst[M, A, Any],
+        hook: ShortPreHook[M, ArgsFrom[A]],
         *,
         prepend: bool = False,
         with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TakesFirst[M, A, Any],
+        hook: LongPreHook[M, ArgsFrom[A]],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TakesFirst[M, LongTensor, Any],
+        hook: ShortPreHook[M, ArgsFrom[Tensor]],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TakesFirst[M, LongTensor, Any],
+        hook: LongPreHook[M, ArgsFrom[Tensor]],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TypedModule[M, ..., Any],
+        hook: ShortPreHook[M, TorchArgs],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TypedModule[M, ..., Any],
+        hook: LongPreHook[M, TorchArgs],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TypedModule[M, [], Any],
+        hook: ShortPreHook[M, tuple[()]],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
+        self: TakesFirst[M, A, Any],
+        hook: ShortPreHook[M, ArgsFrom[A]],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    def register_forward_pre_hook(
+        self: Any, hook: AnyHook, *, prepend: bool = False, with_kwargs: bool | None = None
     ) -> Handle:
         """See [`register_forward_pre_hook`][hookkit.register_forward_pre_hook]."""
         return _register.register_forward_pre_hook(
-            cast(M, self), hook, prepend=prepend, with_kwargs=with_kwargs
+            self, hook, prepend=prepend, with_kwargs=with_kwargs
         )
 
     @overload  # type: ignore[override]
@@ -91,6 +159,15 @@ class HookMixin(nn.Module):
     def register_forward_hook(
         self: TypedModule[M, ..., R],
         hook: LongForwardHook[M, R],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+        always_call: bool = False,
+    ) -> Handle: ...
+    @overload
+    def register_forward_hook(
+        self: TypedModule[M, ..., R],
+        hook: ShortForwardHook[M, R],
         *,
         prepend: bool = False,
         with_kwargs: bool | None = None,
@@ -130,9 +207,27 @@ class HookMixin(nn.Module):
         """See [`register_around_hook`][hookkit.register_around_hook]."""
         return _register.register_around_hook(self, hook, prepend=prepend)
 
-    @overload  # type: ignore[override]
+    @overload
     def register_backward_hook(
-        self: TypedModule[M, ..., R], hook: BackwardHook[M, R], *, prepend: bool = False
+        self: TypedModule[M, ..., Any],
+        hook: ShortBackwardHook[M, Tensor, Tensor],
+        *,
+        prepend: bool = False,
+    ) -> Handle: ...
+    @overload
+    def register_backward_hook(
+        self: TypedModule[M, ..., R], hook: LongBackwardHook[M, Tensor, R], *, prepend: bool = False
+    ) -> Handle: ...
+    @overload
+    def register_backward_hook(
+        self: TakesFirst[M, A, R], hook: UnusualBackwardHook[M, A, R], *, prepend: bool = False
+    ) -> Handle: ...
+    @overload
+    def register_backward_hook(
+        self: TypedModule[M, ..., Any],
+        hook: ShortBackwardHook[M, Tensor, Tensor],
+        *,
+        prepend: bool = False,
     ) -> Handle: ...
     @overload
     def register_backward_hook(self: Impossible, hook: AnyHook) -> Handle: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
-from torch import nn
+from torch import LongTensor, Tensor, nn
 from torch.jit import ScriptModule
 
 from hookkit import _signature
@@ -29,33 +29,102 @@ from hookkit._tables import (
 )
 from hookkit._torch.tables import FORWARD_HOOKS
 from hookkit._types import (
+    A,
     AnyHook,
+    Anything,
+    ArgsFrom,
     AroundHook,
-    BackwardHook,
     ForwardHook,
     GenericAroundHook,
     GradHook,
-    Impossible,
+    LongBackwardHook,
     LongForwardHook,
+    LongPreHook,
     M,
     P,
-    PreHook,
     R,
+    ShortBackwardHook,
     ShortForwardHook,
+    ShortPreHook,
+    TakesFirst,
+    TorchArgs,
     TypedModule,
     Untyped,
+    UnusualBackwardHook,
 )
 
 if TYPE_CHECKING:
     from hookkit._backward import GradientHook, Kind
 
 
+# Each form has an overload of its own, since mypy cannot infer a lambda's parameters from a union.
+# If none fits, mypy explains the first and pyright the last. So the usual form stands in both.
+@overload
 def register_forward_pre_hook(
-    module: M,
-    hook: PreHook[M],
+    module: TakesFirst[M, A, Any],
+    hook: ShortPreHook[M, ArgsFrom[A]],
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
+    module: TakesFirst[M, A, Any],
+    hook: LongPreHook[M, ArgsFrom[A]],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload  # a first parameter that takes some tensor, but may be optional or a union
+def register_forward_pre_hook(
+    module: TakesFirst[M, LongTensor, Any],
+    hook: ShortPreHook[M, ArgsFrom[Tensor]],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
+    module: TakesFirst[M, LongTensor, Any],
+    hook: LongPreHook[M, ArgsFrom[Tensor]],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
+    module: M,
+    hook: ShortPreHook[M, TorchArgs],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
+    module: M,
+    hook: LongPreHook[M, TorchArgs],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
+    module: TypedModule[M, [], Any],
+    hook: ShortPreHook[M, tuple[()]],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
+    module: TakesFirst[M, A, Any],
+    hook: ShortPreHook[M, ArgsFrom[A]],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+) -> Handle: ...
+def register_forward_pre_hook(
+    module: Any, hook: AnyHook, *, prepend: bool = False, with_kwargs: bool | None = None
 ) -> Handle:
     """Run `hook` before each call of `module`.
 
@@ -79,7 +148,6 @@ def register_forward_pre_hook(
     return _register(module, hook, add, LocalTableHook)
 
 
-# Overloads, since mypy cannot infer a lambda's parameters from a union.
 @overload
 def register_forward_hook(
     module: TypedModule[M, ..., R],
@@ -98,10 +166,19 @@ def register_forward_hook(
     with_kwargs: bool | None = None,
     always_call: bool = False,
 ) -> Handle: ...
+@overload  # in generic code, a hook that takes any output
+def register_forward_hook(
+    module: M,
+    hook: ShortForwardHook[M, Anything],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
 @overload
 def register_forward_hook(
     module: M,
-    hook: ForwardHook[M, Impossible],  # in generic code, a hook that takes any output
+    hook: LongForwardHook[M, Anything],
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,
@@ -111,6 +188,15 @@ def register_forward_hook(
 def register_forward_hook(
     module: Untyped,
     hook: ForwardHook[Untyped, Any],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
+@overload
+def register_forward_hook(
+    module: TypedModule[M, ..., R],
+    hook: ShortForwardHook[M, R],
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,
@@ -177,15 +263,27 @@ def register_around_hook(module: Any, hook: AnyHook, *, prepend: bool = False) -
 
 @overload
 def register_backward_hook(
-    module: TypedModule[M, ..., R], hook: BackwardHook[M, R], *, prepend: bool = False
+    module: M, hook: ShortBackwardHook[M, Tensor, Tensor], *, prepend: bool = False
 ) -> Handle: ...
 @overload
 def register_backward_hook(
-    module: M, hook: BackwardHook[M, Impossible], *, prepend: bool = False
+    module: TypedModule[M, ..., R], hook: LongBackwardHook[M, Tensor, R], *, prepend: bool = False
 ) -> Handle: ...
 @overload
 def register_backward_hook(
-    module: Untyped, hook: BackwardHook[Untyped, Any], *, prepend: bool = False
+    module: TakesFirst[M, A, R], hook: UnusualBackwardHook[M, A, R], *, prepend: bool = False
+) -> Handle: ...
+@overload  # in generic code, a hook that takes any output
+def register_backward_hook(
+    module: M, hook: LongBackwardHook[M, Tensor, Anything], *, prepend: bool = False
+) -> Handle: ...
+@overload
+def register_backward_hook(
+    module: Untyped, hook: LongBackwardHook[Untyped, Tensor, Any], *, prepend: bool = False
+) -> Handle: ...
+@overload
+def register_backward_hook(
+    module: M, hook: ShortBackwardHook[M, Tensor, Tensor], *, prepend: bool = False
 ) -> Handle: ...
 def register_backward_hook(module: Any, hook: AnyHook, *, prepend: bool = False) -> Handle:
     """Run `hook` once for each call of `module` that a backward pass goes through.

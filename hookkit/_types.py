@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor, nn
-from typing_extensions import ParamSpec, TypeVar
+from typing_extensions import ParamSpec, TypeVar, Unpack
 
 P = ParamSpec("P")
 Q = ParamSpec("Q", default=...)
@@ -25,6 +25,9 @@ Untyped = TypeVar(
 """torch's modules whose output type depends on an argument or an option, and so is not checked."""
 M_co = TypeVar("M_co", bound=nn.Module, covariant=True)
 F = TypeVar("F")
+Function = TypeVar("Function", bound=Callable[..., Any])
+A = TypeVar("A", default=Any)
+A_contra = TypeVar("A_contra", contravariant=True)
 F_co = TypeVar("F_co", covariant=True)
 R_co = TypeVar("R_co", covariant=True)
 M_contra = TypeVar("M_contra", bound=nn.Module, contravariant=True, default=Any)
@@ -44,6 +47,14 @@ class TypedModule(Protocol[M_co, P, R_co]):
     def eval(self) -> M_co: ...
 
 
+class TakesFirst(Protocol[M_co, A_contra, R_co]):
+    """A module whose `forward` has a positional parameter. Matching it gives the first's type."""
+
+    def forward(self, first: A_contra, /, *args: Any, **kwargs: Any) -> R_co: ...
+
+    def eval(self) -> M_co: ...
+
+
 class HasForward(Protocol[F_co]):
     @property
     def forward(self) -> F_co: ...
@@ -52,7 +63,17 @@ class HasForward(Protocol[F_co]):
 class TypedAsForward(Protocol):
     """The type of `__call__`: that of `forward`, with its overloads and type variables."""
 
-    def __get__(self, module: HasForward[F], owner: object = None, /) -> F: ...
+    # Without the bound, mypy would solve this by the type that the caller expects of the result.
+    def __get__(self, module: HasForward[Function], owner: object = None, /) -> Function: ...
+
+    # pyright asks for this, and not for `__get__`, where a module is passed as a function.
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Anything(Protocol):
+    """A value of unknown type. Only a parameter that is `object` or `Any` takes it."""
+
+    def __no_class_has_this__(self) -> None: ...
 
 
 class Impossible(Protocol):
@@ -81,20 +102,39 @@ class PerCallHook:
         return self.for_call(module)
 
 
-LongPreHook: TypeAlias = Callable[[M, Args, Kwargs], object]
-ShortPreHook: TypeAlias = Callable[[M, Args], object]
+ArgsFrom: TypeAlias = tuple[A, Unpack[tuple[Any, ...]]]
+"""Fits a parameter of `tuple[A]`, `tuple[A, int]`, `tuple[A, ...]` or `tuple[Any, ...]`."""
+
+TorchArgs: TypeAlias = tuple[()] | ArgsFrom[Tensor]
+"""Fits `tuple[Tensor, ...]` and `tuple[Any, ...]`, which torch's users write for any module."""
+
+_TorchGrads: TypeAlias = tuple[Tensor, ...] | Tensor  # as torch annotates its own backward hooks
+
+LongPreHook: TypeAlias = Callable[[M, A, Kwargs], object]
+ShortPreHook: TypeAlias = Callable[[M, A], object]
 LongForwardHook: TypeAlias = Callable[[M, Args, Kwargs, R], R | None]
 ShortForwardHook: TypeAlias = Callable[[M, Args, R], R | None]
-LongBackwardHook: TypeAlias = Callable[[M, Args, Kwargs, R], tuple[Args, Kwargs] | None]
-ShortBackwardHook: TypeAlias = Callable[[M, Args, Args], Args | None]
+LongBackwardHook: TypeAlias = Callable[[M, ArgsFrom[A], Kwargs, R], tuple[Args, Kwargs] | None]
+ShortBackwardHook: TypeAlias = Callable[[M, ArgsFrom[A], ArgsFrom[R]], Args | None]
 
-PreHook: TypeAlias = LongPreHook[M] | ShortPreHook[M]
+UnusualBackwardHook: TypeAlias = (
+    ShortBackwardHook[M, A, R]
+    | ShortBackwardHook[M, A, Tensor]
+    | ShortBackwardHook[M, Tensor, R]
+    | ShortBackwardHook[M, None, Tensor]
+    | LongBackwardHook[M, A, R]
+    | LongBackwardHook[M, None, R]
+    | Callable[[M, _TorchGrads, _TorchGrads], _TorchGrads | None]
+)
+"""The gradient of a list is a list, and that of a string is `None`. `A` is the first argument."""
+
+PreHook: TypeAlias = ShortPreHook[M, Args] | LongPreHook[M, Args]
 """A pre-hook of either form, for modules of class `M`."""
 
 ForwardHook: TypeAlias = LongForwardHook[M, R] | ShortForwardHook[M, R]
 """A forward hook of either form, for modules of class `M` whose output is an `R`."""
 
-BackwardHook: TypeAlias = LongBackwardHook[M, R] | ShortBackwardHook[M]
+BackwardHook: TypeAlias = LongBackwardHook[M, Tensor, R] | ShortBackwardHook[M, Tensor, Tensor]
 """A backward hook of either form, for modules of class `M` whose output is an `R`."""
 
 GradHook: TypeAlias = Callable[[M, str, Tensor], Tensor | None]

@@ -131,10 +131,11 @@ def test_installing(tmp_path, package):
     run_python("-m", "pip", "--python", python, "install", "--no-deps", package(source, tmp_path))
     program = f"""
 import sys; sys.path.append({sysconfig.get_path("purelib")!r})  # torch, without a second copy
-import pathlib, torch, hookkit as hk
+import importlib.metadata, pathlib, torch, hookkit as hk
 layer = torch.nn.ReLU()
 hk.register_forward_hook(layer, lambda module, args, kwargs, output: output + 1)
 home = pathlib.Path(hk.__file__).parent
 print(layer(torch.ones(())).item(), (home / "py.typed").exists(), home.is_relative_to(sys.prefix))
+assert importlib.metadata.version("hookkit") == hk.__version__
 """
     assert run_python("-I", "-c", program, cwd=tmp_path, python=python) == "2.0 True True\n"

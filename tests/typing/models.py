@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar, overload
 
-from torch import Tensor, nn
+from torch import LongTensor, Tensor, nn
 
 import hookkit as hk
 
@@ -43,3 +43,23 @@ class Overloaded(hk.HookableModule):
 class Same(hk.HookableModule):
     def forward(self, x: T) -> T:
         return x
+
+
+class Many(hk.HookableModule):
+    def forward(self, xs: list[Tensor], name: str = "") -> list[Tensor]:
+        return xs
+
+
+class Optional(hk.HookableModule):
+    def forward(self, ids: LongTensor | None = None, embeds: Tensor | None = None) -> Tensor:
+        return Tensor()
+
+
+class Keywords(hk.HookableModule):
+    def forward(self, *, x: Tensor) -> Tensor:
+        return x
+
+
+class Table(hk.HookableModule):
+    def forward(self) -> Tensor:
+        return Tensor()

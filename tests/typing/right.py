@@ -11,7 +11,18 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import assert_type
 
 import hookkit as hk
-from tests.typing.models import Linear, Net, Out, Overloaded, Plain, Same
+from tests.typing.models import (
+    Keywords,
+    Linear,
+    Many,
+    Net,
+    Optional,
+    Out,
+    Overloaded,
+    Plain,
+    Same,
+    Table,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -180,3 +191,66 @@ assert_type(Same()(Out(x)), Out)
 assert_type(hk.on_grad(Out(x), lambda path, grad: grad * len(path)), Out)
 with hk.local(), hk.group([hk.register_grad_hook(net, clip)]).paused():
     assert_type(hk.monitor(net), hk.Monitor)
+
+
+TorchGrads = tuple[Tensor, ...] | Tensor
+
+
+def pre_any(module: nn.Module, args: Args) -> None: ...
+def pre_tensors(module: nn.Module, args: tuple[Tensor, ...]) -> None: ...
+def pre_pair(module: nn.Module, args: tuple[Tensor, int], kwargs: Kwargs) -> None: ...
+def pre_list(module: nn.Module, args: tuple[list[Tensor], str]) -> None: ...
+def pre_optional(module: nn.Module, args: tuple[Tensor | None, ...]) -> None: ...
+def pre_empty(module: nn.Module, args: tuple[()]) -> None: ...
+def back_lists(module: Many, into: tuple[list[Tensor], None], out: tuple[list[Tensor]]) -> None: ...
+def back_first_none(module: nn.Module, into: tuple[None, Tensor], out: tuple[Tensor]) -> None: ...
+def back_as_torch(module: nn.Module, into: TorchGrads, out: TorchGrads) -> TorchGrads | None: ...
+
+
+net.register_forward_pre_hook(pre_tensors)
+net.register_forward_pre_hook(pre_optional)
+net.register_forward_pre_hook(lambda module, args: args[0].clamp(min=0))
+net.register_forward_pre_hook(lambda module, args, kwargs: (args[0] * 2,))
+net.register_backward_hook(lambda module, into, out: print(out[0].norm()))
+net.register_backward_hook(back_as_torch)
+Many().register_forward_pre_hook(pre_list)
+Many().register_backward_hook(back_lists)
+Many().register_backward_hook(short_backward)
+Optional().register_forward_pre_hook(pre_tensors)
+Optional().register_forward_pre_hook(pre_optional)
+Optional().register_backward_hook(back_first_none)
+Keywords().register_forward_pre_hook(pre_any)
+Keywords().register_backward_hook(short_backward)
+Table().register_forward_pre_hook(pre_empty)
+Overloaded().register_forward_pre_hook(pre_tensors)
+Same().register_forward_pre_hook(pre_tensors)
+hk.register_forward_pre_hook(Plain(), pre_pair)
+hk.register_forward_pre_hook(Many(), pre_list)
+hk.register_forward_pre_hook(Optional(), short_pre)
+hk.register_forward_pre_hook(Keywords(), pre_any)
+hk.register_forward_pre_hook(Table(), pre_empty)
+hk.register_forward_pre_hook(nn.Module(), pre_list)
+hk.register_forward_pre_hook(nn.LSTM(3, 3), pre_tensors)
+hk.register_forward_pre_hook(nn.MaxPool2d(2), short_pre)
+hk.register_forward_pre_hook(nn.Sequential(), pre_pair)
+hk.register_backward_hook(Many(), back_lists)
+hk.register_backward_hook(as_module, back_as_torch)
+hk.register_backward_hook(nn.Linear(3, 3), back_as_torch)
+
+
+def attach_pre(module: M, hook: hk.PreHook[M]) -> None:
+    hk.register_forward_pre_hook(module, hook)
+    hk.register_forward_pre_hook(module, pre_tensors)
+    hk.register_backward_hook(module, short_backward)
+
+
+def attach_any_form(pre: hk.PreHook[Net], backward: hk.BackwardHook[Net, Out]) -> None:
+    net.register_forward_pre_hook(pre)
+    net.register_backward_hook(backward)
+
+
+Keywords().register_forward_pre_hook(lambda module, args, kwargs: print(kwargs["x"], len(args)))
+Table().register_forward_pre_hook(lambda module, args: None)
+hk.register_forward_pre_hook(nn.Linear(3, 3), lambda module, args: args[0] * module.in_features)
+hk.register_backward_hook(nn.Linear(3, 3), lambda module, into, out: (into[0] * 2,))
+hk.register_backward_hook(net, lambda module, args, kwargs, out: print(out.logits.norm()))

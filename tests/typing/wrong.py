@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import hookkit as hk
-from tests.typing.models import Linear, Net, Out, Overloaded, Plain
+from tests.typing.models import Linear, Many, Net, Out, Overloaded, Plain
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -60,7 +60,7 @@ net.register_forward_pre_hook(pre_with_int_keys)  # wrong: kwargs has names
 net.register_forward_hook(3)  # wrong: not callable
 net.register_forward_hook(five_parameters)  # wrong: too many parameters
 net.register_forward_hook(forward_for_conv)  # wrong: another module's hook
-net.register_forward_hook(takes_tensor)  # wrong: the output's type, short form
+net.register_forward_hook(takes_tensor)  # wrong: the output's type, expects Out
 net.register_forward_hook(long_takes_tensor)  # wrong: the output's type, long form
 net.register_forward_hook(returns_tensor)  # wrong: returns another type
 net.register_forward_hook(kwargs_for_output)  # wrong: the output is missing
@@ -74,7 +74,7 @@ net.register_grad_hook(grad_without_path)  # wrong: no path
 net.register_grad_hook(grad_swapped)  # wrong: the order
 net.register_grad_hook(grad_returns_float)  # wrong: not a tensor
 Linear(3, 3).register_forward_hook(takes_out)  # wrong: the base's output
-hk.register_forward_hook(nn.Linear(3, 3), takes_out)  # wrong: a plain module's output
+hk.register_forward_hook(nn.Linear(3, 3), takes_out)  # wrong: a plain one's output, expects Tensor
 hk.register_forward_hook(nn.Linear(3, 3), forward_for_conv)  # wrong: a plain module's class
 hk.register_forward_hook(Plain(), takes_tensor)  # wrong: a tuple output
 hk.register_forward_hook(x, takes_tensor)  # wrong: not a module
@@ -103,3 +103,26 @@ net.register_around_hook(other_module)  # wrong: another module's hook
 net.register_around_hook(other_result)  # wrong: returns another type
 hk.register_around_hook(net, other_module)  # wrong: the same through the function
 Overloaded()(3)  # wrong: no overload takes it
+
+
+def pre_text(module: nn.Module, args: tuple[str, int]) -> None: ...
+def pre_texts(module: nn.Module, args: tuple[str, ...], kwargs: Kwargs) -> None: ...
+def pre_tensor(module: nn.Module, args: tuple[Tensor]) -> None: ...
+def text_into(module: nn.Module, into: tuple[str], out: Args) -> None: ...
+def text_out(module: nn.Module, into: Args, out: tuple[str, ...]) -> None: ...
+def long_text(module: nn.Module, args: tuple[str], kwargs: Kwargs, out: Any) -> None: ...
+def bare_out(module: nn.Module, into: Args, out: Tensor) -> None: ...
+
+
+net.register_forward_pre_hook(pre_text)  # wrong: the first argument, expects Tensor
+net.register_forward_pre_hook(pre_texts)  # wrong: the same in the long form
+net.register_forward_pre_hook(lambda module, args: args[0].hidden)  # wrong: in a lambda
+hk.register_forward_pre_hook(nn.Linear(3, 3), pre_text)  # wrong: on a plain module
+net.register_backward_hook(text_into)  # wrong: a gradient, expects Tensor
+net.register_backward_hook(text_out)  # wrong: those of the output too
+net.register_backward_hook(long_text)  # wrong: the same in the long form
+hk.register_backward_hook(nn.Linear(3, 3), text_into)  # wrong: on a plain module
+hk.register_backward_hook(nn.Linear(3, 3), bare_out)  # wrong: it is a tuple
+hk.register_forward_hook(net, long_takes_tensor)  # wrong: the output's type, long form
+hk.register_forward_pre_hook(Many(), pre_tensor)  # wrong: it takes a list
+hk.register_forward_pre_hook(net, pre_for_conv)  # wrong: another module's hook
