@@ -268,7 +268,7 @@ def test_the_engine():
     assert (engine.is_latest(loss.grad_fn), engine.is_latest(late.grad_fn)) == (True, False)
 
     def inside(grad):
-        events.extend(["late", engine.backward_pass_id() >= 0, engine.backward_roots()])
+        events.extend(["late", engine.backward_pass_id() >= 0, engine.backward_request().roots])
         events.append([engine.will_run(each.grad_fn) for each in (early, unused)])
         engine.after_backward_pass(lambda: events.append("end"))
 

@@ -18,7 +18,7 @@ gradient is noted at `collect`, and at the first `release` the hooks run.
 
 The model's own gradients stay right because every tensor that we hand out is the original or a
 true view of it, so autograd goes on tracking writes by itself. What a write can do is lead the
-gradient *around* one of our nodes, and `inplace/` finds it again or says that it cannot.
+gradient *around* one of our nodes, and `inplace/` finds it again or refuses.
 """
 
 from hookkit._backward.collect.passes import Pass, current_pass

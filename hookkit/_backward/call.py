@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from typing import Any, Protocol
 
 from torch import nn
 
-from hookkit._backward.hooks import CallHooks
+from hookkit._backward.hooks import CallHooks, refuse
 from hookkit._backward.leaves import ONE_TENSOR, LeafIndex
 from hookkit._errors import describe, warn
 from hookkit._signature import forward_parameters
@@ -19,29 +20,41 @@ now: Callable[[], int] = itertools.count().__next__
 """A moment of the forward pass. Backward meets the moments in reverse."""
 
 
-class Owner(weakref.ref[Any]):
+class Notes:
+    """What one module's calls leave for later ones, and for the removal of its hooks."""
+
+    def __init__(self) -> None:
+        self.module: Callable[[], object] = type(None)
+        self.complaints: set[str] = set()
+        """The problems that the module's user has been warned of."""
+        self.second_names: deque[Any] = deque(maxlen=8)
+        """The latest views that we handed out, each as a `SecondName`."""
+        self.copies_gradients = False
+        """Set once something has written into a `grad_output` that waited for the hooks."""
+
+
+class Hooked(weakref.ref[Any]):
     """The module of some calls. It is kept alive for them only while it has hooks.
 
     A module that stores its own output would otherwise never be freed, since the collector cannot
     follow a cycle through the graph.
     """
 
-    __slots__ = ("__weakref__", "complaints", "kept")
+    __slots__ = ("__weakref__", "kept", "notes")
     kept: object
-    complaints: set[str]
-    """The problems that the module's user has been warned of."""
+    notes: Notes
 
     def complain(self, problem: str) -> None:
         """Warn of each problem once."""
-        if problem not in self.complaints:
-            self.complaints.add(problem)
+        if problem not in self.notes.complaints:
+            self.notes.complaints.add(problem)
             warn(f"The backward and grad hooks on {describe(self())} {problem}")
 
 
-def owner_for(module: object, complaints: set[str]) -> Owner:
-    owner = Owner(module)
-    owner.kept, owner.complaints = module, complaints
-    return owner
+def hooked_for(module: object, notes: Notes) -> Hooked:
+    hooked = Hooked(module)
+    hooked.kept, hooked.notes, notes.module = module, notes, weakref.ref(module)
+    return hooked
 
 
 class Detour(Protocol):
@@ -62,20 +75,34 @@ class Call:
     """For each argument of which the output holds views, the ways around those views."""
     is_one_to_one = False
     """Whether gradients can only come in at one output, and leave by one unwritten argument."""
-    has_reentrant_checkpoint = False
+    stored_views: Sequence[Any] = ()
+    """A `SecondName` for the view of each argument, in case `forward` has stored it."""
+    is_withheld = False
+    """Whether the tools that watch its arguments were told that they get nothing."""
+    may_overwrite_gradients = False
+    """Whether it has code that is apt to write into its output's gradient. See `held`."""
     has_second_order_graph = False
     has_nodes_from_worker = False
     """Whether that graph was made on a thread of the engine, which numbers nodes by itself."""
 
-    def __init__(self, owner: Owner, hooks: CallHooks) -> None:
-        self.owner = owner
+    def __init__(self, hooked: Hooked, hooks: CallHooks) -> None:
+        self.hooked = hooked
         self.hooks = hooks
         self.moment = now()
         self.thread = get_ident()
 
-    def name_of(self, path: str) -> str:
-        """What a message calls one of the call's tensors."""
-        return f"{public_path(self.owner(), path)!r} of {describe(self.owner())}"
+    def label(self, path: str) -> str:
+        return tensor_label(self.hooked(), path)
+
+    def refuse_inputs(self, reason: str) -> None:
+        """Its backward hooks, and its grad hooks on arguments, would get a wrong gradient."""
+        refuse(self.hooks.on_inputs, reason)
+        self.is_withheld = True
+
+
+def tensor_label(module: object, path: str) -> str:
+    """What a message calls one of a call's tensors."""
+    return f"{public_path(module, path)!r} of {describe(module)}"
 
 
 def public_path(module: object, path: str) -> str:

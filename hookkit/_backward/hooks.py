@@ -74,6 +74,16 @@ class CallHooks:
         """Whether all belong to tools that watch, which give their own advice."""
         return all(hook.withhold for hook in self.all)
 
+    @property
+    def separates(self) -> bool:
+        """Whether the caller's uses of an output must pass a node that those in the call do not.
+
+        That shows in `autograd.grad(loss, output)`, so it is not done for a tool that watches.
+        """
+        return self.has_backward and any(
+            hook.kind != "input" and not hook.withhold for hook in self.on_inputs
+        )
+
     def for_call(self, module: nn.Module) -> CallHooks | None:
         """Ask the hooks that decide call by call. `None` if no hook is left."""
         chosen: list[GradientHook] = []

@@ -10,9 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Call, Owner, owner_for
+from hookkit._backward.call import Call, Hooked, Notes, hooked_for
 from hookkit._backward.hooks import CallHooks, GradientHook, Kind
-from hookkit._backward.inplace import custom_writes
 from hookkit._backward.leaves import index_of
 from hookkit._errors import name_of
 from hookkit._signature import ON_GRAD, is_long_form
@@ -40,10 +39,9 @@ class _Subject:
         return self.hook(path, grad)
 
 
-def _hooked(name: str, hook: ValueHook, kind: Kind) -> tuple[Owner, CallHooks]:
-    custom_writes.start_noticing()
+def _hooked(name: str, hook: ValueHook, kind: Kind) -> tuple[Hooked, CallHooks]:
     subject = _Subject(name, hook)
-    return owner_for(subject, set()), CallHooks([GradientHook(subject, kind)])
+    return hooked_for(subject, Notes()), CallHooks([GradientHook(subject, kind)])
 
 
 @eager_unless_inlined
@@ -76,9 +74,9 @@ def watch_value(value: T, hook: ValueHook, name: str, *, made_since: int | None 
         return value
     call = OpenCall()
     call.enter(*_hooked(name, hook, "output"), (), {})
-    call.call = Call(call.owner, call.hooks)
+    call.call = Call(call.hooked, call.hooks)
     if is_being_exported():
-        call.call.owner.complain("are not part of a traced or exported program.")
+        call.call.hooked.complain("are not part of a traced or exported program.")
         return value
     call.end = next_node_number()
     call.start = call.end if made_since is None else made_since
@@ -96,5 +94,5 @@ def watch_arguments(run: Callable[[Kwargs], T], named: Kwargs, hook: ValueHook, 
         return run(named)
     call, views = OpenCall(), dict(named)
     call.enter(*_hooked(name, hook, "input"), (), views)
-    result: T = call.leave(run(views))
+    result: T = call.leave(run(views), (), {})
     return result

@@ -15,9 +15,9 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._adapters import ForwardAdapter, PreAdapter
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Owner, owner_for
+from hookkit._backward.call import Hooked, Notes, hooked_for
 from hookkit._backward.hooks import CallHooks, GradientHook
-from hookkit._backward.inplace import custom_writes, kept_aliases
+from hookkit._backward.inplace import second_names
 from hookkit._backward.nodes import node_of
 from hookkit._errors import checks_after_removal
 from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
@@ -51,8 +51,8 @@ class Watch(HookGroup[GradientHook]):
         self.by_id = OrderedDict(hooks)
         self.hooks = [*self.by_id.values()]
         """The same as a list, which Dynamo can read without guarding on the ids."""
-        self._complaints: set[str] = set()
-        self._owner: weakref.ref[Owner] | None = None
+        self._notes = Notes()
+        self._hooked: weakref.ref[Hooked] | None = None
         # Made by the first call after a change. A call under way keeps those that it began with.
         self._call_hooks: CallHooks | None = None
 
@@ -92,9 +92,9 @@ class Watch(HookGroup[GradientHook]):
                 self.hooks.remove(hook)
 
     def uninstalled(self) -> None:
-        checks_after_removal.extend(kept_aliases.checks_for(self._complaints))
-        if self._owner is not None and (owner := self._owner()) is not None:
-            owner.kept = self._owner = None
+        checks_after_removal.extend(second_names.last_checks(self._notes))
+        if self._hooked is not None and (hooked := self._hooked()) is not None:
+            hooked.kept = self._hooked = None
 
     def likeness(self) -> object:
         """Equal for the same hooks, registered anew."""
@@ -119,14 +119,14 @@ class Watch(HookGroup[GradientHook]):
         hooks = self._call_hooks or self._sort_hooks()
         if hooks.varies and (hooks := hooks.for_call(module)) is None:
             return None
-        owner = self._owner and self._owner()
-        if owner is None or owner.kept is not module:
-            owner = owner_for(module, self._complaints)
-            self._owner = weakref.ref(owner)
+        hooked = self._hooked and self._hooked()
+        if hooked is None or hooked.kept is not module:
+            hooked = hooked_for(module, self._notes)
+            self._hooked = weakref.ref(hooked)
         new_kwargs = _KwargsWithCall(kwargs)
         new_kwargs.call = call = OpenCall()
         new_kwargs.watch = self
-        return call.enter(owner, hooks, args, new_kwargs), new_kwargs
+        return call.enter(hooked, hooks, args, new_kwargs), new_kwargs
 
     @eager_unless_inlined
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
@@ -138,17 +138,16 @@ class Watch(HookGroup[GradientHook]):
             return None
         call, kwargs.watch = kwargs.call, None
         del kwargs.call  # a forward hook may have kept the dict
-        return call.leave(output)
+        return call.leave(output, args, kwargs)
 
     def _sort_hooks(self) -> CallHooks:
         with lock:
-            custom_writes.start_noticing()
             self._call_hooks = hooks = CallHooks(self.hooks)
         return hooks
 
     def _complain(self, module: nn.Module, problem: str) -> None:
         if self.by_id and CallHooks([*self.hooks]).for_call(module) is not None:
-            owner_for(module, self._complaints).complain(problem)
+            hooked_for(module, self._notes).complain(problem)
 
     def _complain_if_separated(self, module: nn.Module) -> None:
         with lock:  # so that a registration half done in another thread raises no alarm

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import cache
 from operator import attrgetter, methodcaller
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,11 +98,13 @@ after_backward_pass: Callable[[Callable[[], None]], None] = function(
 """Runs a callback when the pass ends. If the pass fails, the callback is dropped."""
 
 
-def running_node() -> Node | None:
-    """The node that this thread of the engine is running."""
-    node: Node | None = require("torch._C._current_autograd_node", _GRADIENTS)()
-    return node
+running_node: Callable[[], Node | None] = function("torch._C._current_autograd_node", _GRADIENTS)
+"""The node that this thread of the engine is running."""
 
+keeps_graph: Callable[[], bool] = function(
+    "torch._C._autograd._get_current_graph_task_keep_graph", _GRADIENTS
+)
+"""Whether the running backward pass has `retain_graph=True`."""
 
 _accelerator = getattr(
     torch._C, "_accelerator_getAccelerator", torch.accelerator.current_accelerator
@@ -122,11 +124,21 @@ def context_of_backward_pass() -> Context | None:
     return context
 
 
-def backward_roots() -> list[Node]:
-    """The nodes that the running backward pass started from.
+class BackwardRequest(NamedTuple):
+    """What `backward` or `autograd.grad` was called with."""
 
-    The engine does not tell, so they are read from the frame that started it. On a GPU that frame
-    is in another thread, where it is recognised by the nodes below its roots.
+    roots: list[Node]
+    starts_at_edges: bool
+    """Whether the roots were given as `GradientEdge`s, and not as tensors."""
+    input_ids: set[int]
+    """The ids of the tensors whose gradients were asked for."""
+
+
+def backward_request() -> BackwardRequest:
+    """That of the running pass.
+
+    The engine does not tell, so it is read from the frame that started the pass. On a GPU that
+    frame is in another thread, where it is recognised by the nodes below its roots.
     """
     run_backward = require("torch.autograd.graph._engine_run_backward", "in-place writes")
     stacks = sys._current_frames()
@@ -134,12 +146,14 @@ def backward_roots() -> list[Node]:
     for top in (sys._getframe(1), *stacks.values()):
         for frame in frames(top):
             if frame.f_code is run_backward.__code__:
-                starts = frame.f_locals["t_outputs"]
+                starts, options = frame.f_locals["t_outputs"], frame.f_locals["args"]
                 nodes = [s.grad_fn if isinstance(s, Tensor) else s.node for s in starts]
                 roots = [node for node in nodes if node is not None]
                 if any(_is_in_this_pass(root) for root in roots):
-                    return roots
-    return []
+                    at_edges = not any(isinstance(start, Tensor) for start in starts)
+                    inputs = options[3] if len(options) > 3 else ()
+                    return BackwardRequest(roots, at_edges, {*map(id, inputs)})
+    return BackwardRequest([], False, set())
 
 
 def _is_in_this_pass(root: Node) -> bool:

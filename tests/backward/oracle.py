@@ -33,6 +33,7 @@ class Name:
         self.writes = 0
         self.version = self.root.writes
         self.watchers = []  # on a root: (name, module, since when) for each hook on its memory
+        self.totals = []  # the grad hooks that got it as an output
         self.onlookers = set()  # on a root: modules whose watched name a write has gone around
         self.split_for = set()  # on a root: modules that see only one of two names for a view
 
@@ -73,7 +74,7 @@ class Oracle:
         self.program = program.bodies
         self.kept = []
         self.open_arguments = []  # for each call under way with hooks on its arguments, their roots
-        self.situations = set()  # those for which the manual gives a warning
+        self.situations = set()  # those for which the manual gives a refusal
         self.leaves = starting_tensors(program)
         self.weights = [Name(weight) for weight in self.leaves[2:]]
         self.clock = 0
@@ -204,6 +205,18 @@ class Oracle:
         written = {root for root, version in versions.items() if root.writes != version}
         callers = {inner: name for name, inner in given.items() if name.root in written}
         results = [callers.get(name, name) for name in results]
+        # Beside other tensors an argument is itself, and whoever watches it sees all of its uses.
+        passed = {}
+        if "backward" not in hooks and len({*results}) > 1:
+            passed = {inner: name for name, inner in given.items() if inner in results}
+        for inner, name in passed.items():
+            is_fresh = inner is not name and name.root not in written
+            self.hooks = [
+                (name.value if hook in inner.totals and is_fresh else value, hook, is_total)
+                for value, hook, is_total in self.hooks
+            ]
+            name.totals = [*name.totals, *inner.totals]
+        results = [passed.get(name, name) for name in results]
         returned, outside = {}, {}
         if hooks:
             for name in results:
@@ -218,11 +231,12 @@ class Oracle:
                 self.undefined.add(number)  # the kept name's later uses are neither in nor outside
                 if name is not name.root:  # after a write, nothing joins it to the caller's
                     name.root.split_for |= set(range(number, len(self.program)))
-            if name.born < start and name.root not in written:
+            if name.born < start and name.root not in written and name not in passed.values():
                 returned[name] = self._derive(name)
             if "grad" in hooks:
                 cell = self._watch(number, returned[name], edits=True)
                 self.records.append(((number, "grad"), [cell]))
+                returned[name].totals.append(self.hooks[-1][1])
             if "backward" in hooks:
                 inside = returned[name].value
                 returned[name].value = inside.clone()

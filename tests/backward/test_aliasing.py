@@ -126,41 +126,52 @@ def test_in_place_residual_around_a_pass_through(make):
     assert log == [("output", [2, 2])]
 
 
-def test_gradients_that_autograd_has_summed_are_reported(make):
-    module, x = make(lambda x: x), leaf()
-
-    def run():
-        h = 3 * x
+def test_gradients_that_autograd_has_summed_are_refused(make):
+    module, h, log = make(lambda x: x), 3 * leaf(), Log()
+    make.backward(module, log.backward)
+    with pytest.raises(hk.HookError, match="'output' of Net shares memory .* out of place"):
         (5 * h + module(h).mul_(2)).sum().backward()
+    assert log == []
 
-    with make.backward(module, Log().backward), pytest.warns(hk.HookWarning, match="Net shares"):
-        run()
-    assert x.grad.tolist() == [21, 21]
-    make.backward(module, times_ten)
-    with pytest.warns(hk.HookWarning), pytest.raises(hk.HookError, match="cannot edit"):
-        run()
+
+class Watcher(Log):
+    """A grad hook as the tools make them."""
+
+    def __call__(self, module, path, grad):
+        self.grad(module, path, grad)
+
+    def withhold(self, reason):
+        self.append(reason)
+
+    def __bool__(self):
+        return True
+
+
+@pytest.mark.parametrize("inputs", [False, True])
+def test_a_hook_that_only_watches_is_told_and_the_model_runs_on(make, inputs):
+    module, x, watcher = make(lambda x: x), leaf(), Watcher()
+    make.grad(module, watcher, inputs=inputs)
+    h = 3 * x
+    (5 * h + module(h).mul_(2)).sum().backward()
+    assert (len(watcher), listed(x.grad)) == (1, [21, 21])
+    assert "of Net shares memory" in watcher[0]
 
 
 @pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.view(2)], ids=["tensor", "view"])
-def test_a_write_through_a_child_into_the_parents_argument_is_reported(make, finish):
-    child, x, log = make.like(nn.Identity), leaf(), Log()
+def test_a_write_through_a_child_into_the_parents_argument_is_refused(make, finish):
+    child = make.like(nn.Identity)
     parent = make(lambda x: finish(3 * child(x).mul_(2)))
-    make.backward(child, log.backward)
+    make.backward(child, Log().backward)
     make.backward(parent, times_ten)
-    with pytest.warns(hk.HookWarning, match="of Identity shares memory with an argument of an enc"):
-        parent(1 * x).sum().backward()
-    assert listed(x.grad) == [60, 60]
-    make.backward(child, times_ten)
-    with pytest.warns(hk.HookWarning), pytest.raises(hk.HookError, match="cannot edit"):
-        parent(1 * x).sum().backward()
+    with pytest.raises(hk.HookError, match="of Identity shares memory with an argument of an enc"):
+        parent(1 * leaf()).sum().backward()
 
 
-def test_a_write_into_an_output_that_another_output_views_is_reported(make):
-    module, x = make(lambda x: (h := 3 * x, h.view(2))), leaf()
+def test_a_write_into_an_output_that_another_output_views_is_refused(make):
+    module = make(lambda x: (h := 3 * x, h.view(2)))
     make.backward(module, Log().backward)
-    with pytest.warns(hk.HookWarning, match=r"'output\.1' of Net shares memory"):
-        module(x)[0].mul_(2).sum().backward()
-    assert listed(x.grad) == [6, 6]
+    with pytest.raises(hk.HookError, match=r"'output\.1' of Net shares memory"):
+        module(leaf())[0].mul_(2).sum().backward()
 
 
 def write_into_both(a, b):
@@ -184,7 +195,7 @@ class NoGradient(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: None)
 
 
-def test_a_share_that_comes_too_late_still_reaches_the_model(make, monkeypatch):
+def test_a_share_that_comes_too_late_is_refused(make, monkeypatch):
     from hookkit._backward.collect.gradients import CallGradients
 
     monkeypatch.setattr(
@@ -194,17 +205,15 @@ def test_a_share_that_comes_too_late_still_reaches_the_model(make, monkeypatch):
     make.backward(module, Log().backward)
     a, b = 1 * x, 3 * x
     module(a, b)
-    with pytest.warns(hk.HookWarning, match="'input.a' of Net arrived after"):
+    with pytest.raises(hk.HookError, match="'input.a' of Net arrived after"):
         (a + b).sum().backward()
-    assert listed(x.grad) == [10, 10]
 
 
 def test_a_written_argument_whose_other_use_gives_no_gradient(make):
     module, x = make(lambda x: (NoGradient.apply(x) + x.mul_(2)).view(2)), leaf()
     make.backward(module, times_ten)
-    with pytest.warns(hk.HookWarning, match="'input.x' of Net"):
+    with pytest.raises(hk.HookError, match="'input.x' of Net"):
         module(3 * x).sum().backward()
-    assert listed(x.grad) == [60, 60]
 
 
 def test_an_unused_view_of_a_written_argument_gets_no_gradient(make):
@@ -212,7 +221,8 @@ def test_an_unused_view_of_a_written_argument_gets_no_gradient(make):
     parent = make(lambda x: (x.mul_(2), child(x))[0])
     make.backward(child, log.backward)
     make.backward(parent, times_ten)
-    parent(1 * x).mul_(2).sum().backward()
+    parent(h := 1 * x).mul_(2)
+    h.sum().backward()
     assert (log, listed(x.grad)) == ([], [40, 40])
 
 
@@ -225,16 +235,16 @@ def test_an_old_view_is_not_the_calls_own_after_a_write(make, source):
     module = make(lambda views=(view,): (views[0], 5 * views[0]))
     make.grad(module, log.grad)
     sum(module([view]) if source == "container" else module()).sum().backward()
-    assert sorted(log) == [("output.0", [1, 1]), ("output.1", [1, 1])]
+    first = [6, 6] if source == "container" else [1, 1]  # an argument's is its total
+    assert sorted(log) == [("output.0", first), ("output.1", [1, 1])]
 
 
 def test_aliased_arguments_with_a_write(make):
     module, x = make(lambda a, b: a.mul_(2)[:1] * b), leaf()
     make.backward(module, Log().backward)
     h = 3 * x
-    with pytest.warns(hk.HookWarning, match="Net shares memory with another argument"):
+    with pytest.raises(hk.HookError, match="Net shares memory with another argument"):
         module(h, h[:1]).sum().backward()
-    assert x.grad.tolist() == [72, 0]
 
 
 def test_a_view_that_repeats_elements_and_is_then_written(make):
@@ -243,9 +253,8 @@ def test_a_view_that_repeats_elements_and_is_then_written(make):
     h = 3 * x
     y = module(h)
     h.mul_(2)
-    with pytest.warns(hk.HookWarning, match="of Net is a view"):
+    with pytest.raises(hk.HookError, match="of Net is a view"):
         y.sum().backward()
-    assert x.grad.tolist() == [18, 18]
 
 
 def test_a_returned_parameter_that_is_updated_and_used_again(make):
@@ -253,11 +262,11 @@ def test_a_returned_parameter_that_is_updated_and_used_again(make):
     module = make(lambda: weight)
     make.grad(module, grad_times_ten)
     y = module()
+    before = y.sum()
     with torch.no_grad():
         weight += 1
-    with pytest.warns(hk.HookWarning, match="of Net is a view"):
-        y.sum().backward()
-    assert weight.grad.tolist() == [1, 1]
+    with pytest.raises(hk.HookError, match="of Net is a view"):
+        (before + y.sum()).backward()
 
 
 @pytest.mark.parametrize("source", [leaf, lambda: torch.ones(1, 2)[0].requires_grad_()])

@@ -15,29 +15,29 @@ def nothing(module, a, b):
     return None
 
 
-def test_an_older_custom_write_does_not_hide_a_reshape(make):
-    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
-    make.grad(module, nothing)
-    older = Double.apply(module(1 * leaf(1.0))).sum()
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
-        module(h).mul_(2).unsqueeze_(0)
-    older.backward()
-
-
 @pytest.mark.parametrize("first", ["reshape", "custom write"])
 @pytest.mark.parametrize("through", ["view", "base"])
 def test_a_custom_write_does_not_hide_a_reshape(make, first, through):
-    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
+    module = make(lambda x: x)
     make.backward(module, nothing)
 
     def program():
-        y = module(h)
+        y = module(h := 1 * leaf(1.0, 2.0))
         steps = [lambda: y.unsqueeze_(0), lambda: Double.apply(y if through == "view" else h)]
         for step in steps if first == "reshape" else steps[::-1]:
             step()
+        return h.sum() + y.sum()
 
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
-        program()
+    with pytest.raises(hk.HookError, match="reshaped in place|shares memory"):
+        program().backward()
+
+
+def test_torch_is_left_as_it_was(make):
+    module = make(Double.apply)
+    with make.backward(module, nothing):
+        module(1 * leaf()).sum().backward()
+    mark_dirty = torch.autograd.function.FunctionCtx.mark_dirty
+    assert mark_dirty.__code__.co_filename == torch.autograd.function.__file__
 
 
 class DoubleWithSetup(Double):
@@ -68,29 +68,6 @@ class Exp(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
-class TakesNone(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        ctx.set_materialize_grads(False)
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad
-
-
-class Add(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, other):
-        ctx.mark_dirty(x.add_(other))
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, grad
-
-
 WRITES = {
     "alone": lambda h, w: Double.apply(h),
     "setup_context": lambda h, w: DoubleWithSetup.apply(h),
@@ -110,7 +87,6 @@ LOSSES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*comes only through an in-place write")  # zeros, here
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 @pytest.mark.parametrize("place", ["inside", "after"])
@@ -124,7 +100,8 @@ def test_the_gradients_are_those_without_hooks(make, write, loss, place):
         total = loss(y if place == "inside" else write(y, w))
         total.backward(retain_graph=True)
         total.backward()
-        return listed([x.grad, w.grad])
+        # A write through a view that gets no gradient gives None, where a `Function` gives zeros.
+        return listed([torch.zeros(2) if t.grad is None else t.grad for t in (x, w)])
 
     assert gradients(is_hooked=True) == gradients(is_hooked=False)
 
@@ -134,12 +111,6 @@ def test_a_write_under_no_grad_adds_nothing_to_the_graph(make):
     make.grad(module, nothing, inputs=True)
     Cut.apply(leaf(1.0), module(1 * x)).backward()
     assert x.grad is None
-
-
-def test_zeros_come_through_on_grad_too():
-    x = leaf(1.0, 2.0)
-    Cut.apply(leaf(1.0), Double.apply(hk.on_grad(1 * x, lambda path, grad: None))).backward()
-    assert listed(x.grad) == [0, 0]
 
 
 @pytest.mark.parametrize("place", ["inside", "after"])
@@ -157,41 +128,6 @@ def test_a_none_that_the_function_returns_stays(make):
     make.backward(module, nothing)
     module(1 * x).backward()
     assert x.grad is None
-
-
-def test_each_pass_is_judged_by_itself(make):
-    module, x = make(Double.apply), leaf(1.0)
-    make.backward(module, nothing)
-    y = module(1 * x)
-    losses = y, Cut.apply(leaf(1.0), y), y
-    found = [torch.autograd.grad(loss, x, retain_graph=True)[0] for loss in losses]
-    assert listed(found) == [[2], [0], [2]]
-
-
-@pytest.mark.parametrize("write", [TakesNone.apply, lambda h: Add.apply(h, leaf(1.0))])
-def test_zeros_that_cannot_be_made_up_for_are_told(make, write):
-    module = make(write)
-    make.backward(module, nothing)
-    module(1 * leaf(1.0)).backward()  # quiet while there is a gradient
-    with pytest.warns(hk.HookWarning, match="^(TakesNone|Add) wrote.*None as their gradient"):
-        Cut.apply(leaf(1.0), module(1 * leaf(1.0))).backward()
-
-
-def test_torchs_refusal_of_a_second_result_is_explained(make):
-    class Both(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.mark_dirty(x)
-            return x, x + 1
-
-    module = make(Both.apply)
-    assert listed(module(1 * leaf(1.0))[1]) == [2]
-    make.backward(module, nothing)
-    with (
-        pytest.warns(hk.HookWarning, match="Both wrote.*only one tensor"),
-        pytest.raises(RuntimeError, match="cannot return more than one"),
-    ):
-        module(1 * leaf(1.0))
 
 
 def test_what_the_function_saved_is_freed_by_the_pass(make):
@@ -235,23 +171,6 @@ def test_a_compiled_function_that_writes(make, backend):
     make.backward(module, nothing)
     module(h := 3 * x).backward()
     assert listed([h, x.grad]) == [[6], [6]]
-
-
-def test_a_custom_write_elsewhere_does_not_hide_a_reshape(make):
-    module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
-    make.grad(module, nothing)
-    views = [module(h), Double.apply((1 * leaf(1.0))[:])]
-    views[0].mul_(2).unsqueeze_(0)
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
-        del views[0]
-
-
-def test_a_write_through_a_view_that_is_not_ours_gets_no_node():
-    hk.on_grad(leaf(), lambda path, grad: None)  # from here on, such writes are noticed
-    h = 1 * leaf()
-    before = h.grad_fn
-    Double.apply(h[...])
-    assert h.grad_fn.next_functions[0][0] is before
 
 
 def test_the_share_of_a_view_whose_memory_an_earlier_call_wrote(make):

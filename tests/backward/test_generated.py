@@ -3,12 +3,9 @@
 HOOKKIT_EXAMPLES sets how many, and HOOKKIT_SEED the first one's seed. Run with -s for the counts.
 """
 
-import gc
 import os
-import re
 import warnings
 from collections import Counter
-from contextlib import contextmanager
 from itertools import combinations
 from pprint import pformat
 
@@ -22,21 +19,20 @@ from tests.backward.programs import UNMODELLED, WRITES, Machine, generate, small
 EXAMPLES = int(os.environ.get("HOOKKIT_EXAMPLES", 1000))
 FIRST_SEED = int(os.environ.get("HOOKKIT_SEED", 0))
 
-# The warnings that the manual gives, and the situation in which each may come.
+# The refusals that the manual gives, and the situation in which each may come.
 WRITTEN, ARGUMENT, TWO = (
     "a watched tensor is written",
     "a hooked call's argument is written",
     "two of its arguments are",
 )
-WARNINGS = {
+REFUSALS = {
     "shares memory with a tensor that has other uses": WRITTEN,
     "shares memory with an argument of an enclosing module": ARGUMENT,
     "comes only through an in-place write": ARGUMENT,
     "arrived after the hooks had run": ARGUMENT,
     "shares memory with another argument": TWO,
-    "reshaped in place": "a reshape",
+    "reshaped in place": "any write",
     "capture started a graph": "a frozen part",
-    "these modules never ran": "a frozen part",
 }
 
 
@@ -84,20 +80,19 @@ def assert_in_order(order, *, may_run_at_a_write):
             assert (second, later_kind) == (first, "inputs"), order
 
 
-@contextmanager
-def without_collector():
-    """It would free an earlier program's views, whose warnings would count for this one."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+def situations_in(program, plain, oracle):
+    wrote = bool(plain.done & {*WRITES, *UNMODELLED})
+    found = oracle.situations if oracle else {WRITTEN, ARGUMENT, TWO} if wrote else set()
+    return found | {
+        "any write" if wrote else "",
+        "a frozen part" if program.kind == "frozen" else "",
+    }
 
 
 def check(program):
     """Raises if hookkit breaks a promise. Otherwise says how much could be compared."""
     plain, hooked = Machine(program, False), Machine(program, True)
-    with without_collector(), warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             values = plain.run()
@@ -110,35 +105,21 @@ def check(program):
             hooked_values = hooked.run()
             hooked.remove_hooks()
         except hk.HookError as error:
-            if "capture started a graph" in str(error):
-                return "a graph that capture started was refused"
-            assert edits, error
-            assert oracle.wrote, error
-            assert re.search("cannot edit it|had to move on", str(error))
-            return "an edit was refused"
+            situations = situations_in(program, plain, oracle)
+            when = next((when for text, when in REFUSALS.items() if text in str(error)), None)
+            assert when in situations or (edits and "had to move on" in str(error)), error
+            return f"refused: {when}"
         except RuntimeError as error:
             assert "capture started a graph" in "".join(getattr(error, "__notes__", ())), error
             return "raised with a graph that capture started, and said so"
 
-    wrote = bool(plain.done & {*WRITES, *UNMODELLED})
-    situations = oracle.situations if oracle else {WRITTEN, ARGUMENT, TWO} if wrote else set()
-    # A write that autograd does not record looks like a reshape.
-    if plain.done & {"t_", "unsqueeze_"} or (wrote and program.kind == "frozen"):
-        situations.add("a reshape")
-    situations |= {"a frozen part"} if program.kind == "frozen" else set()
     told = [str(each.message) for each in caught if each.category is hk.HookWarning]
-    found = [next((when for text, when in WARNINGS.items() if text in each), None) for each in told]
-    assert {*found} <= situations, told
-    if {*found} & {"a reshape", "a frozen part"}:
-        return "told that the results may differ"
-
+    assert all("never ran" in each for each in told), told
     assert all(map(torch.equal, hooked_values, values))
     for ours, theirs in () if edits else zip(hooked.leaves, plain.leaves, strict=True):
-        assert agree(ours.grad, theirs.grad)
-    if told or oracle is None:
-        return (
-            "warned, and the results are the same" if told else f"{program.kind}: the same results"
-        )
+        assert agree(ours.grad, theirs.grad, none_is_zero=program.has_functions)
+    if oracle is None:
+        return f"{program.kind}: the same results"
     return compare_hooks(program, plain, hooked, oracle, expected)
 
 
@@ -179,7 +160,6 @@ def shrunk(program):
     return program
 
 
-@pytest.mark.filterwarnings("ignore:.*reshaped in place")
 @pytest.mark.parametrize(
     "seed",
     [
@@ -222,8 +202,6 @@ def test_rare_programs_that_long_runs_have_found(seed):
     assert check(generate(seed)) != "not valid without hooks"
 
 
-# Some warnings come when a view is freed, which for an earlier program may be at any time.
-@pytest.mark.filterwarnings("ignore:.*reshaped in place")
 def test_hooks_agree_with_autograd():
     counts = Counter()
     for seed in range(FIRST_SEED, FIRST_SEED + EXAMPLES):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.backward.programs import Reverse
-from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten
+from tests.helpers import Log, grad_times_ten, leaf, listed, settle, times_ten
 
 ARGUMENTS = {"tensor": lambda x: 1 * x, "view": lambda x: x.repeat(2)[:2]}
 arguments = pytest.mark.parametrize("argument", ARGUMENTS.values(), ids=ARGUMENTS)
@@ -91,7 +91,6 @@ def test_a_written_argument_that_is_used_only_inside(make):
 
 @pytest.mark.parametrize("kind", ["backward", "grad"])
 @pytest.mark.parametrize("forward", ["returns chunks", "gets a chunk", "gets a stale chunk"])
-@pytest.mark.filterwarnings("ignore:.*shares memory with another argument")
 def test_chunks_whose_base_is_written(make, kind, forward):
     x = leaf()
     h = 3 * x
@@ -102,8 +101,12 @@ def test_chunks_whose_base_is_written(make, kind, forward):
     else:
         module, args = make(lambda part, h: (part, 1 * h)), (h.chunk(2)[0], h.mul_(2))
     getattr(make, kind)(module, nothing)
-    module(*args)[1].sum().backward()
-    assert listed(x.grad) == [6, 6]
+    if (kind, forward) == ("backward", "gets a chunk"):
+        with pytest.raises(hk.HookError, match="shares memory with another argument"):
+            module(*args)
+    else:
+        module(*args)[1].sum().backward()
+        assert listed(x.grad) == [6, 6]
 
 
 @pytest.mark.parametrize("passed_through", [False, True])
@@ -128,15 +131,14 @@ def test_a_write_does_not_pass_the_backward_of_a_custom_view_of_its_memory(make)
     module, x = make(lambda view, base: base.mul_(2)), leaf(1.0, 2.0)
     make.backward(module, nothing)
     h = 3 * x
-    with pytest.warns(hk.HookWarning, match="shares memory with another argument"):
-        module(Reverse.apply(h), h).sum().backward()
-    assert x.grad.tolist() == [6, 6]
+    with pytest.raises(hk.HookError, match="shares memory with another argument"):
+        module(Reverse.apply(h), h)
 
 
-def test_a_reshape_of_a_passed_argument_is_told_though_a_write_follows(make):
+def test_a_reshape_of_a_passed_argument_is_refused_though_a_write_follows(make):
     module, h = make.like(nn.Identity), leaf(1.0, 2.0) * 2
     make.grad(module, Log().grad)
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+    with pytest.raises(hk.HookError, match="reshaped in place"):
         y = module(h).unsqueeze_(0)
         loss = h.mul_(2).sum() + y.sum()
         del y
@@ -157,25 +159,25 @@ def test_a_reshape_in_place_inside_forward(make, reshape, depth):
 
 
 @pytest.mark.parametrize("which", ["the view, dropped", "the view", "the original"])
-def test_a_reshape_in_place_of_what_was_passed_through_is_told(make, which):
+def test_a_reshape_in_place_of_what_was_passed_through_is_refused(make, which):
     module, h = make.like(nn.Identity), 3 * leaf()
     make.grad(module, nothing)
-    with pytest.warns(hk.HookWarning, match="of Identity .* reshaped in place") as caught:
+    with pytest.raises(hk.HookError, match="of Identity .* reshaped in place"):
         y = module(h)
         (h if which == "the original" else y).unsqueeze_(0)
         y = h if which == "the view, dropped" else y
         y.sum().backward()
-    assert len(caught) == 1
 
 
-def test_a_reshape_of_an_argument_that_forward_kept_is_told(make):
+@pytest.mark.parametrize("at", ["backward", "removal"])
+def test_a_reshape_of_an_argument_that_forward_kept_is_refused(make, at):
     kept = []
     module, h = make(lambda x: kept.append(x) or 2 * x), 3 * leaf()
-    make.backward(module, nothing)
-    module(h)
+    handle = make.backward(module, nothing)
+    y = module(h)
     h.unsqueeze_(0)
-    with pytest.warns(hk.HookWarning, match=r"'input\.x' of Net .* reshaped in place"):
-        kept.pop().sum().backward()
+    with pytest.raises(hk.HookError, match=r"'input\.x' of Net .* reshaped in place"):
+        y.sum().backward() if at == "backward" else handle.remove()
 
 
 class NoGradient(torch.autograd.Function):
@@ -244,6 +246,7 @@ def test_a_failed_pass_frees_its_gradients_though_the_graph_is_kept(make, no_gc)
     y.register_hook(lambda grad: grads.append(weakref.ref(grad)))
     with pytest.raises(ZeroDivisionError):
         (7 * y).sum().backward(retain_graph=True)
+    settle()
     assert [reference() for reference in grads] == [None]
 
 
@@ -313,11 +316,11 @@ def test_an_argument_written_under_no_grad_is_returned_and_written_again(make, u
     assert (log, listed(x.grad)) == ([((total,), {}, total)], total)
 
 
-def test_a_reshaped_view_that_is_still_alive_is_reported_when_the_hook_is_removed(make):
+def test_a_reshaped_view_that_is_still_alive_is_refused_when_the_hook_is_removed(make):
     module, h = make(lambda x: x), 1 * leaf(1.0, 2.0)
     handle = make.grad(module, nothing)
     y = module(h).unsqueeze_(0)
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+    with pytest.raises(hk.HookError, match="reshaped in place"):
         handle.remove()
     assert (y.dim(), hk.list_hooks(module)[:]) == (2, [])
 
@@ -332,17 +335,13 @@ def test_forward_reshapes_its_argument_under_another_name(make):
 
 
 def test_forward_reshapes_the_base_of_its_argument(make):
-    x, weights = torch.ones(2, 2, requires_grad=True), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
-    h = 1 * x
+    h = 1 * torch.ones(2, 2, requires_grad=True)
     module = make(lambda _: h.t_())
     make.backward(module, nothing)
-    with pytest.warns(hk.HookWarning, match="a tensor that was reshaped in place"):
-        y = module(h[0])
-    (y * weights).sum().backward()
-    assert_close(x.grad, weights.T)
+    with pytest.raises(hk.HookError, match="a tensor that was reshaped in place"):
+        module(h[0])
 
 
-@pytest.mark.filterwarnings("ignore:.*reshaped in place")
 def test_an_argument_that_was_reshaped_and_back_is_returned_and_written(make):
     module, x, log = make(lambda x: x.unsqueeze_(0).squeeze_(0)), leaf(1.0, 2.0), Log()
     make.grad(module, log.grad, inputs=True)
@@ -351,13 +350,10 @@ def test_an_argument_that_was_reshaped_and_back_is_returned_and_written(make):
 
 
 def test_forward_reshapes_and_returns_an_expanded_argument(make):
-    x, weights = leaf(1.0, 2.0), torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
     module = make(lambda x: x.t_())
     make.grad(module, nothing, inputs=True)
-    with pytest.warns(hk.HookWarning, match="expanded"):
-        y = module((1 * x).expand(3, 2))
-    (y * weights).sum().backward()
-    assert listed(x.grad) == [6, 15]
+    with pytest.raises(hk.HookError, match="expanded"):
+        module((1 * leaf()).expand(3, 2))
 
 
 def test_a_write_through_a_view_of_a_freed_output_is_a_use_of_it(make):
@@ -367,15 +363,19 @@ def test_a_write_through_a_view_of_a_freed_output_is_a_use_of_it(make):
     assert log == [("output", [3, 3])]
 
 
-def test_a_write_after_an_unused_output_is_freed_is_no_use_of_it(make):
-    module, h, log = make(lambda x: x), 1 * leaf(1.0, 2.0), Log()
+def test_an_in_place_residual_around_a_pass_through_whose_tensors_are_gone(make):
+    def block(x):
+        h = 1 * x
+        h += 2 * module(h)
+        return h.sum()
+
+    module, x, log = make(lambda x: x), leaf(), Log()
     make.grad(module, log.grad)
-    module(h)
-    h[:].mul_(3).sum().backward()
-    assert log == []
+    block(x).backward()
+    assert (log, listed(x.grad)) == ([("output", [2, 2])], [3, 3])
 
 
-def test_a_reshape_of_a_freed_original_is_told_though_a_custom_write_is_defined(make):
+def test_a_reshape_of_a_freed_original_is_refused_though_a_custom_write_is_defined(make):
     module, x = make(lambda x: x), leaf(1.0, 2.0)
     make.grad(module, nothing)
 
@@ -384,29 +384,28 @@ def test_a_reshape_of_a_freed_original_is_told_though_a_custom_write_is_defined(
         original.mul_(2).unsqueeze_(0)
         return y
 
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+    with pytest.raises(hk.HookError, match="reshaped in place"):
         program().sum().backward()
 
 
-def test_a_view_made_during_a_call_misses_the_reshape_of_its_argument_and_says_so(make):
+def test_a_view_made_during_a_call_misses_the_reshape_of_its_argument_and_is_refused(make):
     h, child = 1 * leaf(1.0, 2.0), make(lambda x: x)
     parent = make(lambda x: (x.unsqueeze_(0), child(h))[1])
-    make.grad(child, nothing)
     make.grad(parent, nothing, inputs=True)
-    with pytest.warns(hk.HookWarning, match="reshaped in place"):
+    with pytest.raises(hk.HookError, match="reshaped in place"), make.grad(child, nothing):
         parent(h)
 
 
 @arguments
 @pytest.mark.parametrize("depth", [0, 1])
 @pytest.mark.parametrize("then", [lambda x: x, torch.relu_], ids=["nothing", "write"])
-def test_a_use_by_the_old_name_after_forward_has_reshaped_its_argument_is_told(
+def test_a_use_by_the_old_name_after_forward_has_reshaped_its_argument_is_refused(
     make, argument, depth, then
 ):
     h = argument(leaf(1.0, 2.0))
     module = make(lambda x: (then(x.unsqueeze_(0)), 2 * h)[1])
     make.backward(module, nothing)
-    with pytest.warns(hk.HookWarning, match="still had the old shape"):
+    with pytest.raises(hk.HookError, match="still had the old shape"):
         hooked_parents(make, module, "backward", depth)(h)
 
 
@@ -427,8 +426,13 @@ def test_a_write_into_other_memory_is_not_taken_for_one_into_the_output(make, is
     views[0].mul_(2).mul_(2)  # the loss does not depend on this
     other[:].mul_(5)
     del views[:is_freed], h
-    other.sum().backward()
-    assert (log, listed(x.grad)) == ([], [15, 15])
+    if is_freed:  # nothing shows any more which nodes were the writes
+        with pytest.raises(hk.HookError, match="of Net"):
+            other.sum().backward()
+    else:
+        other.sum().backward()
+        assert listed(x.grad) == [15, 15]
+    assert log == []
 
 
 @pytest.mark.parametrize("is_used", [False, True])
@@ -458,7 +462,6 @@ def test_an_older_view_of_the_same_elements_is_not_taken_for_ours(make, is_used)
     assert (log, listed(x.grad)) == ([("output", [1, 1])] * is_used, [20 + 2 * is_used] * 2)
 
 
-@pytest.mark.filterwarnings("ignore:.*reshaped in place")  # a write with no node looks the same
 def test_a_use_between_an_unrecorded_write_and_a_recorded_one_counts(make):
     module, x, log = make(lambda v: v), leaf(1.0, 2.0), Log()
     make.grad(module, log.grad)

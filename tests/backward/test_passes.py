@@ -311,7 +311,7 @@ def test_calls_without_a_graph(make):
     assert module(frozen) is frozen
 
 
-def test_a_graph_built_under_no_grad_is_reported(make):
+def test_a_graph_built_under_no_grad_is_refused(make):
     module = make(torch.enable_grad()(lambda x: 3 * x))
     make.grad(module, grad_times_ten)
     with torch.no_grad(), pytest.warns(hk.HookWarning, match="Net miss a call"):
@@ -319,7 +319,7 @@ def test_a_graph_built_under_no_grad_is_reported(make):
 
 
 @pytest.mark.parametrize("table", ["_forward_hooks", "_forward_pre_hooks"])
-def test_clearing_half_of_the_tables_is_reported(make, table):
+def test_clearing_half_of_the_tables_is_refused(make, table):
     module = make()
     make.backward(module, times_ten)
     getattr(module, table).clear()
@@ -338,13 +338,16 @@ class DoublesInPlace(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-def test_a_write_into_a_waiting_grad_output_is_told_once_and_then_avoided(make, outputs):
-    module, seen = make(lambda x: (DoublesInPlace.apply(x), 1 * x)[:outputs]), []
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_write_into_a_waiting_grad_output_is_foreseen_or_refused_once(make, outputs, is_last):
+    finish = (lambda y: y) if is_last else (lambda y: y + 1)
+    module, seen = make(lambda x: (finish(DoublesInPlace.apply(x)), 1 * x)[:outputs]), []
     make.backward(module, lambda m, grad_input, grad_output: seen.append(listed(grad_output[0])))
-    with pytest.warns(hk.HookWarning, match="written in place since it arrived"):
-        (3 * module(leaf())[0]).sum().backward()
+    if not is_last:
+        with pytest.raises(hk.HookError, match="written in place while it waited"):
+            (3 * module(leaf())[0]).sum().backward()
     (3 * module(leaf())[0]).sum().backward()
-    assert seen[1:] == [[3, 3]]
+    assert seen == [[3, 3]]
 
 
 @pytest.mark.parametrize("outputs", [1, 2])

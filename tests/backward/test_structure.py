@@ -80,7 +80,7 @@ def test_one_tensor_at_several_leaves(make):
     assert listed(output) == listed(forward(x))
     assert output[0] is output[2] is output[3]["a"]
     assert sorted(paths) == [f"output.{p}" for p in ("0", "1.0", "1.1", "1.2.0", "3.b.0")]
-    torch.testing.assert_close(x.grad, 10 * (4 + 2 * x.cos() - x.sin()).detach())
+    torch.testing.assert_close(x.grad, 10 * (3 + 10 * (1 + 2 * x.cos() - x.sin())).detach())
 
 
 @pytest.mark.parametrize(

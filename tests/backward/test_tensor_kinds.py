@@ -137,11 +137,11 @@ def test_a_write_into_a_sparse_argument_reaches_the_caller(make):
     assert h.to_dense().tolist() == [2, 4]
 
 
-def test_a_write_into_a_sparse_pass_through_is_reported(make):
+def test_a_write_into_a_sparse_pass_through_is_refused(make):
     module = make(lambda x: x)
     make.grad(module, lambda m, path, grad: None)
     y = module(leaf().to_sparse()).mul_(2)
-    with pytest.warns(hk.HookWarning, match="of Net stands for a tensor that has no views"):
+    with pytest.raises(hk.HookError, match="of Net stands for a tensor that has no views"):
         y.to_dense().sum().backward()
 
 

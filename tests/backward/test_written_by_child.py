@@ -41,9 +41,9 @@ def model_for(make, source, is_passed_on, name, inside):
 @pytest.mark.parametrize("factor", [None, 2], ids=["watch", "edit"])
 def test_a_grad_hook_gets_all_uses(make, source, on_child, on_parent, factor):
     names = "the child's", "its own", "not returned"
-    # That warns, as the manual says of a child that passes on what its parent then writes into.
-    would_warn = "argument" in source and on_child == "inputs" and on_parent != "grad"
-    for case in product([False] if would_warn else [False, True], names, [0, 7]):
+    # The manual refuses a child that passes on what its parent then writes into.
+    is_refused = "argument" in source and on_child == "inputs" and on_parent != "grad"
+    for case in product([False] if is_refused else [False, True], names, [0, 7]):
         parent, *children = model_for(make, SOURCES[source], *case)
         for child in children:
             if on_child == "backward":
@@ -101,13 +101,13 @@ def test_a_use_by_the_child_that_is_not_in_the_pass_changes_nothing(make):
 
 
 @pytest.mark.parametrize("is_root", [False, True])
-def test_uses_by_the_child_and_of_the_base_are_summed_and_that_is_told(make, is_root):
+def test_uses_by_the_child_and_of_the_base_are_summed_so_it_is_refused(make, is_root):
     parent, log = slice_and_base(make, lambda v: 3 * v)
-    outputs = parent(x := leaf(1.0, 2.0))
+    outputs = parent(leaf(1.0, 2.0))
     roots = outputs if is_root else [1 * each for each in outputs]
-    with pytest.warns(hk.HookWarning, match="Hooks see their sum"):
+    with pytest.raises(hk.HookError, match="adds their gradients together"):
         torch.autograd.backward(roots, [*map(torch.ones_like, roots)])
-    assert (dict(log)["output.0"], listed(x.grad)) == ([5], [10, 1])
+    assert "output.0" not in dict(log)
 
 
 def test_a_write_by_the_caller_afterwards_is_one_more_use(make):

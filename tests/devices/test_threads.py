@@ -197,14 +197,12 @@ def test_a_residual_write_at_every_step(devices):
         same([seen["0.linear"], seen["1.linear"], seen["0.relu"]], list(expected))
 
 
-def test_a_warning_in_backward_points_at_the_users_line(make):
+def test_a_refusal_on_a_worker_reaches_the_caller(make):
     module = make(lambda x: x)
     make.grad(module, Log().grad)
     h = 3 * torch.ones(2, device=FIRST, requires_grad=True)
-    loss = (5 * h + module(h).mul_(2)).sum()
-    with pytest.warns(hk.HookWarning, match="shares memory") as caught:
-        loss.backward()
-    assert caught[0].filename == __file__
+    with pytest.raises(hk.HookError, match="shares memory"):
+        (5 * h + module(h).mul_(2)).sum().backward()
 
 
 def test_a_monitor_reads_nothing_back_before_it_is_asked():

@@ -192,7 +192,7 @@ def test_aliases_and_writes_are_as_without_compile(make, forward, inputs):
     assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
 
 
-def test_a_compiled_write_into_one_of_two_aliases_is_reported(make):
+def test_a_compiled_write_into_one_of_two_aliases_is_refused(make):
     module, x = define(make.base, lambda x: x), leaf()
     make.grad(module, lambda m, path, grad: None)
 
@@ -200,9 +200,8 @@ def test_a_compiled_write_into_one_of_two_aliases_is_reported(make):
         h = x * 1
         return module(h).mul_(2) + h
 
-    with pytest.warns(hk.HookWarning, match="of Net shares memory"):
+    with pytest.raises(hk.HookError, match="of Net shares memory"):
         torch.compile(model, backend="aot_eager")(x).sum().backward()
-    assert listed(x.grad) == [4, 4]
 
 
 def test_uses_inside_the_call_count(make):

@@ -205,7 +205,6 @@ def test_a_custom_view_of_a_written_frozen_argument_keeps_its_backward(make):
     assert listed(w.grad) == [-2, -2]
 
 
-@pytest.mark.filterwarnings("ignore:.*reshaped in place")
 def test_a_trainable_input_that_is_written_into_a_frozen_original_is_refused(make):
     def forward(x):
         h = torch.ones(2)

@@ -17,7 +17,7 @@ from torch import Tensor
 from hookkit._backward.call import Call
 from hookkit._backward.collect.gradients import ArgumentNodes, before_collect, before_release
 from hookkit._backward.collect.simple import at_only_release
-from hookkit._backward.inplace import kept_aliases
+from hookkit._backward.inplace import second_names
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.nodes import alias, needs_gradient, nodes_of
 from hookkit._torch.tensors import add_tensor_hooks, in_func_transform, version_of
@@ -38,7 +38,7 @@ def open_all(slots: Sequence[int], tensors: Sequence[Tensor]) -> list[Argument]:
 
 
 def connect(
-    call: Call, arguments: Sequence[Argument], output: object
+    call: Call, arguments: Sequence[Argument]
 ) -> tuple[list[ArgumentNodes], list[Argument]]:
     """Add the hooks, and give the arguments' nodes and the arguments that `forward` wrote into.
 
@@ -49,14 +49,8 @@ def connect(
     for argument in arguments:
         slot = argument.slot
         nodes.append((slot, argument.collect, argument.release))
-        is_written = version_of(argument.view) != argument.version
-        # The caller gets a further view of what is passed through, and its check covers both.
-        is_covered = (
-            argument.inner is output and call.hooks.has_backward and is_alone and not is_written
-        )
-        if not is_covered and kept_aliases.is_kept(argument):
-            kept_aliases.watch(argument.original, argument.inner, call, call.inputs.paths[slot])
-        if is_written:
+        second_names.watch_argument(argument, call)
+        if version_of(argument.view) != argument.version:
             written.append(argument)  # `written_arguments` hooks these
         elif is_alone:
             hooks = {0: partial(at_only_release, call, slot)}

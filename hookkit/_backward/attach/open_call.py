@@ -7,14 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from hookkit._backward.attach import arguments, outputs, simple
-from hookkit._backward.call import Call, Owner
-from hookkit._backward.collect.gradients import ArgumentNodes
+from hookkit._backward.call import Call, Hooked
 from hookkit._backward.hooks import CallHooks
 from hookkit._backward.inplace import child_uses, written_arguments
-from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.leaves import index_arguments, index_if_simple, index_output
 from hookkit._backward.nodes import node_of
 from hookkit._torch.checkpoints import count_reentrant
@@ -26,39 +24,25 @@ from hookkit._tree.walk import replace_leaves
 from hookkit._types import Args, Kwargs
 
 
-class OpenCall:
-    """The forward tensors of a call under way. Nothing in the graph holds it."""
+class OpenCall(ForwardState):
+    """Gives `forward` its arguments, and attaches the hooks once it has returned."""
 
-    owner: Owner
-    hooks: CallHooks
-    call: Call
-    """Grad hooks on a simple output need none, so for them it is made only in `leave`."""
     is_simple = True
-    """Whether the argument list is."""
-    start: int
-    """The number of the first node that `forward` makes."""
-    end: int
+    """Whether the argument list is, in the sense of `simple`."""
     checkpoints = 0
     """The count of reentrant checkpoints as the call began, if it has hooks on its inputs."""
-    older: Sequence[Node | None] = ()
-    """The nodes of the arguments. Numbers are per thread, so one of these may seem to be new."""
-    arguments: Sequence[Argument] = ()
-    nodes: Sequence[ArgumentNodes] = ()
-    written: Sequence[Argument] = ()
-    view_detours: Sequence[tuple[Tensor, Any]] = ()
-    """For each view in the output so far, its base and its `ViewDetour`."""
     write_back: Callable[[], object] | None = None
 
-    def enter(self, owner: Owner, hooks: CallHooks, args: Args, kwargs: Kwargs) -> Args:
+    def enter(self, hooked: Hooked, hooks: CallHooks, args: Args, kwargs: Kwargs) -> Args:
         """Give the positional arguments for `forward`, and change `kwargs` to the others."""
-        self.owner, self.hooks = owner, hooks
+        self.hooked, self.hooks = hooked, hooks
         if not hooks.on_inputs:
             self.older = older = []
             for value in (*args, *kwargs.values()) if kwargs else args:
                 if isinstance(value, Tensor):
                     older.append(node_of(value))
         else:
-            self.call = call = Call(owner, hooks)
+            self.call = call = Call(hooked, hooks)
             self.checkpoints = count_reentrant()
             if (index := index_if_simple(args, kwargs)) and (only := simple.open_argument(args[0])):
                 call.inputs, self.arguments = index, (only,)
@@ -90,27 +74,28 @@ class OpenCall:
         kwargs.update(new_kwargs)
         return new_args
 
-    def leave(self, output: Any) -> Any:
+    def leave(self, output: Any, args: Args, kwargs: Kwargs) -> Any:
         """Attach every hook of the call, and give the output for the caller."""
         self.end = next_node_number()
         if self.checkpoints and count_reentrant() > self.checkpoints:
-            self.call.has_reentrant_checkpoint = True
+            self.call.may_overwrite_gradients = True
         if not self.is_simple:
             with without_torch_function():
                 if self.write_back is not None:
                     self.write_back()
-                self.nodes, self.written = arguments.connect(self.call, self.arguments, output)
+                self.nodes, self.written = arguments.connect(self.call, self.arguments)
         elif self.arguments:
-            self.nodes, self.written = arguments.connect(self.call, self.arguments, output)
+            self.nodes, self.written = arguments.connect(self.call, self.arguments)
         is_bare = type(output) is Tensor and not self.written
         if is_bare and len(self.nodes) == 1:
             self.call.is_one_to_one = True
         if is_bare and simple.attach(self, output, "output"):
             return output
         if not self.hooks.on_inputs:
-            self.call = Call(self.owner, self.hooks)
+            self.call = Call(self.hooked, self.hooks)
         if is_bare:
             return outputs.attach(self, 0, output)
+        self.inputs = args, kwargs
         with without_torch_function():
             return self._attach_to_structure(output)
 
@@ -150,7 +135,7 @@ class OpenCall:
         if not self.call.hooks.only_watch and any(
             tensor.requires_grad for tensor in hidden_tensors(value)
         ):
-            self.call.owner.complain(
+            self.call.hooked.complain(
                 f"find no tensor in its {what}: they are inside an object that hookkit does not "
                 "look into. Use a tuple, dict or dataclass, or call hookkit.register_container."
             )

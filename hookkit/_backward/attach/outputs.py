@@ -8,22 +8,26 @@ comes from outside the call, which takes a later node that the uses inside do no
         return h, h.sin()             Sin
 
 A tensor that the call did not make, such as an argument that it passes through, has uses that are
-none of its business. The caller gets a view in its place.
+none of its business. The caller gets a view in its place, but for an argument that is returned
+beside other tensors: see `passed_on`.
 """
 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from hookkit._backward.attach import passed_on, separated
 from hookkit._backward.collect.chain import Listener, has_chain
 from hookkit._backward.collect.running import run_grad_hooks
 from hookkit._backward.collect.simple import before_output_node
 from hookkit._backward.collect.totals import LATER, listen_to_total
-from hookkit._backward.inplace import kept_aliases, written_outputs
+from hookkit._backward.inplace import second_names, written_outputs
+from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.nodes import Layers, alias, can_rebase, needs_gradient, nodes_of, rebase
 from hookkit._torch.engine import (
     RENEWED_VIEW,
@@ -34,67 +38,79 @@ from hookkit._torch.engine import (
 )
 from hookkit._torch.tensors import base_of, is_held_by_others, tensor_hooks_of, version_of
 
-if TYPE_CHECKING:
-    from hookkit._backward.attach.open_call import OpenCall
 
-
-def attach(open_call: OpenCall, slot: int, tensor: Tensor, is_new: bool = False) -> Tensor:
+def attach(state: ForwardState, slot: int, tensor: Tensor, is_new: bool = False) -> Tensor:
     """Attach a call's hooks to one tensor, and give the tensor for the caller.
 
     `is_new` is for an argument that `forward` wrote into, whatever its node says.
     """
-    call = open_call.call
-    hooks, layers, shapes = call.hooks, nodes_of(tensor), None
-    if not (is_new or _was_made_by(open_call, layers)):
+    call = state.call
+    hooks, layers, path = call.hooks, nodes_of(tensor), call.outputs.paths[slot]
+    is_alone, has_backward, is_shared = len(call.outputs.distinct) == 1, hooks.has_backward, False
+    if not (is_new or _was_made_by(state, layers)):
         if not needs_gradient(tensor):
             return tensor
-        if hooks.on_output or hooks.has_backward:
-            original, between = tensor, None
-            for argument in open_call.arguments:
-                if argument.inner is tensor and not open_call.written:
-                    original, between = argument.original, tensor
-            tensor = alias(tensor)
-            shapes = kept_aliases.watch(original, tensor, call, call.outputs.paths[slot], between)
+        is_beside_others = not is_alone and passed_on.is_argument(state, tensor)
+        if is_beside_others and not hooks.separates:
+            tensor, has_backward = passed_on.as_itself(state, tensor, path), False
             layers = nodes_of(tensor)
-    elif hooks.has_backward and not _has_only_outside_uses(open_call, layers):
-        tensor = _with_later_node(open_call, slot, tensor, layers, is_new)
-        layers = nodes_of(tensor)
+        else:
+            original = passed_on.original_of(state, tensor)
+            if hooks.on_output or has_backward:
+                tensor = alias(tensor)
+                layers = nodes_of(tensor)
+            if tensor is not original:
+                second_names.watch_output(original, tensor, call, path)
+            if is_beside_others:
+                separated.guard(call, path, tensor, is_argument=True)
+    elif has_backward and not _has_only_outside_uses(state, layers):
+        if hooks.separates:
+            tensor = _with_later_node(state, slot, tensor, layers, is_new)
+            layers = nodes_of(tensor)
+            separated.guard_if_needed(call, path, tensor, is_alone)
+        else:
+            is_shared = not is_alone
 
     for layer, node in layers:
         run_hooks: Listener | None = None
         detour = None
         if hooks.on_output:
-            path = call.outputs.paths[slot]
-            run_hooks = partial(run_grad_hooks, call.owner, hooks.on_output, path)
-        if base_of(layer) is not None:  # a later write would lead its gradient around `node`
-            where = open_call, slot, layer, node
-            detour, run_hooks = written_outputs.prepare(*where, shapes, run_hooks)
+            run_hooks = partial(run_grad_hooks, call.hooked, hooks.on_output, path)
+        # A later write into a view would lead its gradient around `node`.
+        if base_of(layer) is not None and (run_hooks or has_backward or not hooks.has_backward):
+            detour, run_hooks = written_outputs.prepare(state, slot, layer, node, run_hooks)
         if run_hooks is not None:
             listen_to_total(layer, node, run_hooks)
-        if hooks.has_backward:
+        if has_backward:
+            if isinstance(node, BackwardCFunction):
+                call.may_overwrite_gradients = True
             # Unlike a tensor hook, this is skipped by a pass that stops at the output.
-            place = open_call.nodes, layer.output_nr, None, detour
-            node.register_prehook(partial(before_output_node, call, slot, *place))
+            output = layer.output_nr
+            arrive = partial(before_output_node, call, slot, state.nodes, output, None, detour)
+            if is_shared:
+                made = range(state.start, state.end)
+                arrive = partial(separated.unless_used_inside, made, output, arrive)
+            node.register_prehook(arrive)
     return tensor
 
 
-def _was_made_by(open_call: OpenCall, layers: Layers) -> bool:
+def _was_made_by(state: ForwardState, layers: Layers) -> bool:
     for layer, own_node in layers:
         node: Node | None = own_node
         if base_of(layer) is not None and version_of(layer):
             node = written_outputs.node_of_value(layer, own_node)
-        if node is None or node in open_call.older:
+        if node is None or node in state.older:
             return False
-        if not open_call.start <= node_number(node) < open_call.end:
+        if not state.start <= node_number(node) < state.end:
             return False
     return bool(layers)
 
 
-def _has_only_outside_uses(open_call: OpenCall, layers: Layers) -> bool:
+def _has_only_outside_uses(state: ForwardState, layers: Layers) -> bool:
     """Whether nothing but the caller's uses can ever reach these nodes."""
     for layer, node in layers:
         # A view is renewed just after the node that uses it, so being last proves nothing there.
-        after = node_number(node) + 1 - open_call.end
+        after = node_number(node) + 1 - state.end
         if after < 0 or (after == 0 and node.name() == RENEWED_VIEW):
             return False
         if not keeps_inside_uses_out(layer, node):
@@ -124,16 +140,18 @@ def add_later_node(tensor: Tensor, *, is_unused: bool) -> Node:
 
 
 def _with_later_node(
-    open_call: OpenCall, slot: int, tensor: Tensor, layers: Layers, is_new: bool
+    state: ForwardState, slot: int, tensor: Tensor, layers: Layers, is_new: bool
 ) -> Tensor:
     """The tensor itself if it can have one, so that whoever kept it in the call sees no other."""
+    if layers and isinstance(layers[0][1], BackwardCFunction):
+        state.call.may_overwrite_gradients = True
     is_unused = bool(layers) and node_number(layers[0][1]) + 1 == next_node_number()
     if can_rebase(tensor) and (is_new or is_unused or not is_held_by_others(tensor)):
         add_later_node(tensor, is_unused=is_unused)
         return tensor
-    written_outputs.note_second_name(open_call, layers)
+    written_outputs.note_second_name(state, layers)
     view = alias(tensor)
-    kept_aliases.watch(tensor, view, open_call.call, open_call.call.outputs.paths[slot])
+    second_names.watch_output(tensor, view, state.call, state.call.outputs.paths[slot])
     for _, node in nodes_of(view):
         metadata_of(node)[LATER] = True
     return view

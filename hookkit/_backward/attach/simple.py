@@ -8,9 +8,10 @@ change nothing and say so, and `arguments` and `outputs` do the work.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from hookkit._backward.attach.outputs import add_later_node, keeps_inside_uses_out
 from hookkit._backward.call import now
@@ -19,12 +20,10 @@ from hookkit._backward.collect.simple import before_output_node
 from hookkit._backward.collect.totals import listen_to_total
 from hookkit._backward.inplace import reshapes
 from hookkit._backward.inplace.argument import Argument
+from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.nodes import can_rebase, can_view, node_of
 from hookkit._torch.engine import node_number
 from hookkit._torch.tensors import base_of, in_func_transform
-
-if TYPE_CHECKING:
-    from hookkit._backward.attach.open_call import OpenCall
 
 
 def open_argument(tensor: Tensor) -> Argument | None:
@@ -38,20 +37,22 @@ def open_argument(tensor: Tensor) -> Argument | None:
     return Argument(0, tensor, outer, inner, outer, inner)
 
 
-def attach(open_call: OpenCall, tensor: Tensor, path: str) -> bool:
+def attach(state: ForwardState, tensor: Tensor, path: str) -> bool:
     """Attach the call's hooks to its output, which the caller gets as it is."""
-    node, start = node_of(tensor), open_call.start
-    if node is None or not start <= node_number(node) == open_call.end - 1:
+    node, start = node_of(tensor), state.start
+    if node is None or not start <= node_number(node) == state.end - 1:
         return False
-    if node in open_call.older or in_func_transform():
+    if node in state.older or in_func_transform():
         return False
     base = None
     if base_of(tensor) is not None and (base := reshapes.hidden_base(tensor, node, start)) is None:
         return False
 
-    hooks = open_call.hooks
+    hooks = state.hooks
     if hooks.has_backward:
-        call, nodes = open_call.call, open_call.nodes
+        call, nodes = state.call, state.nodes
+        if isinstance(node, BackwardCFunction):
+            call.may_overwrite_gradients = True
         is_quiet = now() == call.moment + 1  # so no listener of ours was added in the call
         if base is not None:
             below: Any = base.grad_fn
@@ -70,7 +71,7 @@ def attach(open_call: OpenCall, tensor: Tensor, path: str) -> bool:
         place.register_prehook(partial(before_output_node, call, 0, nodes, output, shape, None))
     if on_output := hooks.on_output:
         if base is None:
-            listen_to_total(tensor, node, partial(run_grad_hooks, open_call.owner, on_output, path))
+            listen_to_total(tensor, node, partial(run_grad_hooks, state.hooked, on_output, path))
         else:
-            reshapes.add_grad_hooks(tensor, node, base, (open_call.owner, on_output, path))
+            reshapes.add_grad_hooks(tensor, node, base, (state.hooked, on_output, path))
     return True

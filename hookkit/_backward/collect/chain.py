@@ -87,6 +87,16 @@ def chain_at(node: Any, output: int, tensor: Tensor | None = None) -> HookChain:
     return chain
 
 
+def take_listeners(node: Any) -> list[Listener]:
+    """Remove the listeners to a node's first output, and give them in the order of adding."""
+    if not has_chain(node, 0):
+        return []
+    chain = chain_at(node, 0)
+    listeners = [listener for _, listener in chain]
+    chain.clear()
+    return listeners
+
+
 def has_chain(node: Any, output: int) -> bool:
     return ("hookkit.chain", output) in node.metadata
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookkit._backward.call import Owner, public_path
+from hookkit._backward.call import Hooked, public_path
 from hookkit._backward.leaves import LeafIndex
 from hookkit._errors import HookError, describe, name_of
 from hookkit._torch.tensors import unwrapped
@@ -26,14 +26,14 @@ class BadEditError(Exception):
 
 
 @contextmanager
-def blamed_on(hook: object, owner: Owner) -> Iterator[None]:
+def blamed_on(hook: object, hooked: Hooked) -> Iterator[None]:
     """Turn a `BadEditError` into a `HookError` that says whose edit it was."""
     try:
         yield
     except BadEditError as error:
-        place = f", for {public_path(owner(), error.path)!r}," if error.path else ""
+        place = f", for {public_path(hooked(), error.path)!r}," if error.path else ""
         raise HookError(
-            f"The hook {name_of(hook)} on {describe(owner())} returned{place} {error.problem}."
+            f"The hook {name_of(hook)} on {describe(hooked())} returned{place} {error.problem}."
         ) from None
 
 

@@ -16,7 +16,6 @@ from hookkit._backward.collect.held import Held, hold, take
 from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.collect.running import apply_changes, run_backward_hooks, run_on_share
 from hookkit._backward.nodes import Grads
-from hookkit._errors import warn
 from hookkit._torch.checkpoints import any_reentrant
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import will_run
@@ -50,7 +49,7 @@ class CallGradients:
 
     def output_arrived(self, slot: int, grad: Tensor, nodes: Sequence[ArgumentNodes]) -> None:
         if self.done:
-            _warn_late(self.call.name_of(self.call.outputs.paths[slot]))
+            _refuse_late(self.call, self.call.outputs.paths[slot])
             return
         if not self.outputs:
             self.nodes = nodes
@@ -77,7 +76,7 @@ class CallGradients:
         if grad is None:
             return True
         if self.done or slot in self.released:
-            _warn_late(self.call.name_of(self.call.inputs.paths[slot]))
+            _refuse_late(self.call, self.call.inputs.paths[slot])
             if slot in self.released:
                 return False
         earlier = self.shares.get(slot)
@@ -182,7 +181,10 @@ def before_release(call: Call, slot: int, collects_too: bool, grads: Grads) -> G
     gradients = running.notes.get(call) or gradients_of(call, running)
     if call.passed_through and gradients.is_found_elsewhere(slot):
         return None
+    for name in call.stored_views:
+        name.check(call.hooked)
     if collects_too:
+        gradients.stop_awaiting(slot)  # under `torch.func`, one argument has several releases
         gradients.collect(slot, grads[0])
     share = gradients.release(slot, running)
     return None if share is grads[0] else (share,)
@@ -196,9 +198,9 @@ def _begin(call: Call, _: Grads) -> None:
     gradients_of(call, current_pass())
 
 
-def _warn_late(subject: str) -> None:
-    warn(
-        f"Part of the gradient of {subject} arrived after the hooks had run, so they did not see "
-        "it. That can happen when a call spans devices or threads, or writes into an argument "
-        "under no_grad."
+def _refuse_late(call: Call, path: str) -> None:
+    call.refuse_inputs(
+        f"Part of the gradient of {call.label(path)} arrived after the hooks had run, so they did "
+        "not see it. That can happen when a call spans devices or threads, writes into an argument "
+        "under no_grad, or runs under compiled autograd. Use a grad hook on the output before it."
     )

@@ -6,7 +6,8 @@ that very memory as its `.grad`, to which a reentrant checkpoint adds, so such a
     def forward(x):
         return checkpoint(lambda x: x * w, x, use_reentrant=True) + w.view_as(x)
 
-Any other write cannot be foreseen. We tell the user, and keep copies for that module from then on.
+So does a call that ends in a custom `Function`, since fused kernels often work in place. Any other
+write cannot be foreseen. It is refused, and that module's later calls keep copies.
 """
 
 from __future__ import annotations
@@ -19,14 +20,9 @@ from hookkit._torch.tensors import version_of
 Held = tuple[Tensor, int | None]
 """A gradient, and the count of its writes as it arrived."""
 
-_OVERWRITTEN = (
-    "were given a grad_output that had been written in place since it arrived, as by a hook or a "
-    "custom backward. Later passes copy it first. To see it as it arrives, use a grad hook."
-)
-
 
 def hold(call: Call, grad: Tensor, must_copy: bool = False) -> Held:
-    if must_copy or call.has_reentrant_checkpoint or _OVERWRITTEN in call.owner.complaints:
+    if must_copy or call.may_overwrite_gradients or call.hooked.notes.copies_gradients:
         return grad.clone(), None
     try:
         return grad, version_of(grad)
@@ -37,5 +33,10 @@ def hold(call: Call, grad: Tensor, must_copy: bool = False) -> Held:
 def take(call: Call, held: Held) -> Tensor:
     grad, version = held
     if version is not None and version_of(grad) != version:
-        call.owner.complain(_OVERWRITTEN)
+        call.hooked.notes.copies_gradients = True
+        call.refuse_inputs(
+            f"The gradient of {call.label('output')} was written in place while it waited for the "
+            "backward hooks, as by a tensor hook or a custom backward. Later passes copy it first, "
+            "so run this one again, or use a grad hook."
+        )
     return grad

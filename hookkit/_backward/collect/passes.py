@@ -13,11 +13,14 @@ from hookkit._backward.collect.held import Held
 from hookkit._backward.nodes import TAG, walk
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
+    BackwardRequest,
     after_backward_pass,
     backward_pass_id,
-    backward_roots,
+    backward_request,
     has_worker_threads,
+    keeps_graph,
     metadata_of,
+    running_node,
 )
 
 Edge = tuple[Node, int]
@@ -27,8 +30,8 @@ Edge = tuple[Node, int]
 class Graph:
     """The graph of the running pass, with its edges reversed."""
 
-    def __init__(self) -> None:
-        self.roots = set(backward_roots())
+    def __init__(self, roots: list[Node]) -> None:
+        self.roots = set(roots)
         """Their gradients come from the caller of `backward`, which is a use that no node shows."""
         self.nodes = [*walk(self.roots, lambda node: True)]
         self._by_tag = {metadata_of(node).get(TAG): node for node in self.nodes}
@@ -64,7 +67,11 @@ class Pass:
     @cached_property
     def graph(self) -> Graph:
         """Read only when a gradient may have gone around one of our nodes."""
-        return Graph()
+        return Graph(self.request.roots)
+
+    @cached_property
+    def request(self) -> BackwardRequest:
+        return backward_request()
 
     @always_eager
     def finish(self) -> None:
@@ -104,3 +111,24 @@ def _forget_ended() -> None:
     for key, reference in [*_running.items()]:
         if reference() is None:
             _running.pop(key, None)
+
+
+_HAS_RUN = "hookkit.has_run"
+
+
+def is_repeated() -> bool:
+    """Whether the running node's hooks have had this gradient already, in an earlier pass.
+
+    Pipeline schedules split backward in two. The first pass goes to the inputs, and notes the
+    gradient that some nodes get. The second goes on from there to the weights, by `GradientEdge`s:
+
+        autograd.grad(loss, x, retain_graph=True)           # a hook halves what Addmm gets
+        autograd.grad(GradientEdge(addmm, 0), w, halved)    # it must not halve that again
+    """
+    if (node := running_node()) is None:
+        return False
+    if _HAS_RUN in node.metadata:  # type: ignore[operator]
+        return current_pass().request.starts_at_edges
+    if keeps_graph() and not current_pass().request.starts_at_edges:
+        metadata_of(node)[_HAS_RUN] = True
+    return False

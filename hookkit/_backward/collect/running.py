@@ -6,8 +6,9 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor
 
-from hookkit._backward.call import Call, Owner, public_path
+from hookkit._backward.call import Call, Hooked, public_path
 from hookkit._backward.collect import edits
+from hookkit._backward.collect.passes import is_repeated
 from hookkit._backward.hooks import GradientHook
 from hookkit._backward.leaves import ONE_TENSOR
 from hookkit._errors import note_hook
@@ -18,29 +19,31 @@ BySlot = dict[int, Tensor]
 
 @always_eager
 def run_grad_hooks(
-    owner: Owner, hooks: Sequence[GradientHook], path: str, given: Tensor | None
+    hooked: Hooked, hooks: Sequence[GradientHook], path: str, given: Tensor | None
 ) -> Tensor | None:
     """Pass one gradient through some grad hooks. `None` if they leave it as it is."""
-    if given is None:
+    if given is None or is_repeated():
         return None
     grad = given
     for hook in hooks:
         if (function := hook.function) is not None:
             try:
-                result = function(owner(), path, grad)
+                result = function(hooked(), path, grad)
             except Exception as error:
-                note_hook(error, function, owner())
+                note_hook(error, function, hooked())
                 raise
             if result is not None:
-                with edits.blamed_on(function, owner):
+                with edits.blamed_on(function, hooked):
                     grad = edits.checked_gradient(path, grad, result)
     return None if grad is given else grad
 
 
 def run_on_share(call: Call, hooks: Sequence[GradientHook], slot: int, share: Tensor) -> BySlot:
     """Run grad hooks on the call's share of one argument's gradient, and give their change."""
-    path = public_path(call.owner(), call.inputs.paths[slot])
-    edited = run_grad_hooks(call.owner, hooks, path, share)
+    if call.is_withheld:
+        return {}
+    path = public_path(call.hooked(), call.inputs.paths[slot])
+    edited = run_grad_hooks(call.hooked, hooks, path, share)
     return {} if edited is None else {slot: edited}
 
 
@@ -54,7 +57,7 @@ def run_backward_hooks(
     """Run the backward hooks, and among them the grad hooks on arguments. They edit `shares`."""
     for hook in call.hooks.on_inputs:
         function, kind = hook.function, hook.kind
-        if function is None:
+        if function is None or call.is_withheld:
             continue
         if kind == "input":
             for slot in sorted(shares):
@@ -63,7 +66,7 @@ def run_backward_hooks(
             continue
         if is_second_order and kind == "short" and not outputs:
             continue  # as in torch, whose hooks count on having a `grad_output`
-        module, inputs, index = call.owner(), call.inputs, call.outputs
+        module, inputs, index = call.hooked(), call.inputs, call.outputs
         grad_args = inputs.filled(shares)
         grad_output = outputs.get(0) if index is ONE_TENSOR else index.filled(outputs)
         try:
@@ -77,7 +80,7 @@ def run_backward_hooks(
             raise
         if result is not None:
             grads = [*map(shares.get, inputs.slots)]
-            with edits.blamed_on(function, call.owner):
+            with edits.blamed_on(function, call.hooked):
                 changes = edits.changes_by_slot(result, inputs, grads, long=kind == "long")
             apply_changes(call, function, changes, shares, released)
 
@@ -87,7 +90,7 @@ def apply_changes(
 ) -> None:
     for slot, grad in changes.items():
         if slot in released:
-            with edits.blamed_on(hook, call.owner):
+            with edits.blamed_on(hook, call.hooked):
                 raise edits.BadEditError(
                     call.inputs.paths[slot],
                     "a new gradient, but the old one had to move on before the call's other "

@@ -20,7 +20,7 @@ from hookkit._backward.collect.gradients import (
     on_output,
 )
 from hookkit._backward.collect.held import hold, take
-from hookkit._backward.collect.passes import current_pass
+from hookkit._backward.collect.passes import current_pass, is_repeated
 from hookkit._backward.collect.running import run_backward_hooks
 from hookkit._backward.nodes import Grads
 from hookkit._torch.dynamo import always_eager
@@ -39,7 +39,7 @@ def before_output_node(
 ) -> None:
     """With a `shape`, the node is that of a tensor of which the output is a reshape."""
     grad = grads[output]
-    if grad is None or (detour is not None and detour.is_taken()):
+    if grad is None or (detour is not None and detour.is_taken()) or is_repeated():
         return
     if shape is not None:
         grad = grad.reshape(*shape or ((),))  # torch reads a `Size` at twice the cost
@@ -56,6 +56,8 @@ def at_only_release(call: Call, slot: int, grad: Tensor | None) -> Tensor | None
     if (grad_output := running.waiting.pop(call, None)) is None:
         edited = before_release(call, slot, True, (grad,))
         return None if edited is None else edited[0]
+    for name in call.stored_views:
+        name.check(call.hooked)
     if running.unfinished or running.has_workers:
         before_hooks(call, running, grad)
     shares = {} if grad is None else {slot: grad}

@@ -13,6 +13,7 @@ see its edit. Nested modules add a *level* each, and each pass picks one for eac
 from __future__ import annotations
 
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -20,9 +21,9 @@ from torch.autograd.graph import Node
 
 from hookkit._backward.call import now
 from hookkit._backward.collect.chain import Listener, Timed, chain_at, listen
-from hookkit._backward.collect.passes import current_pass
-from hookkit._backward.nodes import tag_of
-from hookkit._torch.engine import metadata_of, will_run
+from hookkit._backward.collect.passes import Edge, Graph, current_pass
+from hookkit._backward.nodes import first_inputs, tag_of
+from hookkit._torch.engine import ALIAS, metadata_of, will_run
 
 LATER = "hookkit.later"
 """In the metadata of a later node. It holds whether anything may have used the earlier one."""
@@ -113,3 +114,22 @@ def has_total(node: Node, output: int) -> bool:
     """Whether, in the running pass, no use of this value goes straight to an earlier node."""
     totals, level = metadata_of(node).get((_LEVEL, output), (None, None))
     return totals is None or bool(totals.has_all_at(level))
+
+
+def users_of(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
+    """The users of a tensor, looking through the later nodes that we gave that same tensor."""
+    found = []
+    for node, position in graph.users(edge):
+        is_ours = position == 0 and _is_rebase(node)
+        found += users_of(graph, (node, 0)) if is_ours else [(node, position)]
+    return found
+
+
+def _is_rebase(node: Node) -> bool:
+    return is_later_node(node) and node.name() != ALIAS
+
+
+def is_later_node_of(node: Node, earlier: Node) -> bool:
+    return earlier is node or any(
+        each.next_functions[0][0] is earlier for each in takewhile(_is_rebase, first_inputs(node))
+    )

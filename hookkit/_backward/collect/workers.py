@@ -70,7 +70,7 @@ def postpone_releases(running: Pass) -> None:
 
 def check_weights_elsewhere(running: Pass, call: Call, here: device) -> None:
     """As a call's hooks are about to run: warn later if a weight got its gradient after them."""
-    module = call.owner()
+    module = call.hooked()
     weights = () if module is None else weights_under(module)
     elsewhere = [(w, _state_of(w)) for w in weights if w.device != here and w.requires_grad]
     if elsewhere:
@@ -84,7 +84,7 @@ def _state_of(weight: Tensor) -> tuple[int, int] | None:
 
 def _complain_if_changed(call: Call, before: Sequence[tuple[Tensor, object]]) -> None:
     if any(_state_of(weight) != state for weight, state in before):
-        call.owner.complain(
+        call.hooked.complain(
             "ran before its weights on another device had their gradients, since each device has "
             "a thread of its own. The gradients that they were given are right. To read a weight's "
             "gradient, use weight.register_post_accumulate_grad_hook."

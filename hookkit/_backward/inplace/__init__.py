@@ -10,11 +10,10 @@ view's own node, and any hook on that:
     carrying_back      it reshaped one, and the caller's tensor has to follow
     written_outputs    someone writes into an output that is a view
     detours            whether, in one pass, that view's gradient is at its base
-    later_writes       which writes came after a view was returned
     child_uses         a hooked child wrote into that view, and went on using it
     reshapes           a written output whose base nobody else can reach, which is far easier
-    kept_aliases       a view of ours outlives the call, and one of the two names is reshaped
-    custom_writes      a custom autograd `Function` writes through a view
+    second_names       a view of ours outlives the call, and one of the two names is reshaped
+    forward_state      what all of these know of the call that is ending
     argument           an argument's views, and what they looked like before `forward`
     counter            counts the writes to some memory
     region             a view's part of its base's gradient

@@ -19,11 +19,10 @@ from torch.autograd.graph import Node
 from hookkit._backward.call import Call
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.kept_aliases import after_carrying_back
-from hookkit._backward.inplace.later_writes import CARRIED_BACK
+from hookkit._backward.inplace.counter import CARRIED_BACK
 from hookkit._backward.inplace.region import Layout
 from hookkit._backward.nodes import first_inputs, nodes_of, unseen_write, walk
-from hookkit._errors import warn
+from hookkit._errors import HookError
 from hookkit._torch.engine import (
     RENEWED_VIEW,
     WRITE_THROUGH_VIEW,
@@ -51,7 +50,6 @@ def carry_back(argument: Argument, *, is_returned: bool) -> bool:
     if is_returned and not layout.repeats_elements():
         with _carrying_back(original):
             original.copy_(argument.inner)
-    after_carrying_back(original)
     return True
 
 
@@ -65,13 +63,13 @@ def _carrying_back(tensor: Tensor) -> Iterator[None]:
             metadata_of(node)[CARRIED_BACK] = True
 
 
-def warn_if_used_by_old_name(
+def refuse_if_used_by_old_name(
     call: Call, argument: Argument, ends: Sequence[Node], start: int
 ) -> None:
     """The caller's tensor had its old shape while the nodes from `start` to `ends` were made."""
     if _is_used_by_old_name(argument, ends, start):
-        warn(
-            f"{call.name_of(call.inputs.paths[argument.slot])} was reshaped in place, and forward "
+        raise HookError(
+            f"{call.label(call.inputs.paths[argument.slot])} was reshaped in place, and forward "
             "may also have used it under another name, which still had the old shape. Make that "
             "change out of place."
         )

@@ -19,8 +19,9 @@ from torch.autograd.graph import Node
 
 from hookkit._backward.collect.chain import Listener
 from hookkit._backward.collect.passes import Graph
+from hookkit._backward.collect.totals import is_later_node_of, users_of
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.detours import Route, ViewDetour, is_later_node_of, users_of
+from hookkit._backward.inplace.detours import MIXED, Route, ViewDetour
 from hookkit._backward.nodes import node_of, tag_of
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import WRITE_THROUGH_VIEW, metadata_of, node_number, will_run
@@ -68,5 +69,5 @@ class ChildUses(ViewDetour):
         others = [node.name() for node, _ in users_of(graph, base) if node not in names]
         is_root = any(is_later_node_of(root, base[0]) for root in graph.roots)
         if is_root or others not in ([], [WRITE_THROUGH_VIEW]):
-            return self._admit(Route.MIXED)
+            return self._refuse(MIXED)
         return Route.BASE

@@ -5,27 +5,25 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import tensor_label
 from hookkit._backward.collect.chain import Listener
-from hookkit._backward.collect.gradients import ArgumentNodes
 from hookkit._backward.collect.passes import Edge, Graph, current_pass
-from hookkit._backward.collect.totals import LATER, has_total
-from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.kept_aliases import REMEDY, ShapeCheck
-from hookkit._backward.inplace.later_writes import LaterWrites
+from hookkit._backward.collect.totals import has_total, is_later_node_of, users_of
+from hookkit._backward.hooks import refuse
+from hookkit._backward.inplace.counter import LaterWrites
+from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.inplace.region import Layout, Region
+from hookkit._backward.inplace.second_names import REMEDY
 from hookkit._backward.nodes import first_inputs, tag_of
-from hookkit._errors import HookError, describe, warn
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
     ALIAS,
@@ -39,7 +37,7 @@ from hookkit._torch.engine import (
     will_run,
     window_of,
 )
-from hookkit._torch.tensors import base_of, has_own_kernels, in_func_transform, version_of
+from hookkit._torch.tensors import base_of, has_own_kernels, version_of
 
 REROUTED = "hookkit.rerouted"
 """On a write whose gradient `written_arguments` sends through views: a `Rerouting` per call."""
@@ -52,58 +50,42 @@ class Rerouting(NamedTuple):
     base_id: int
 
 
-class Leaving(Protocol):
-    """What is needed of the call that is ending. It is an `OpenCall`."""
-
-    call: Call
-    start: int
-    end: int
-    arguments: Sequence[Argument]
-    nodes: Sequence[ArgumentNodes]
-    view_detours: Sequence[tuple[Tensor, Any]]
-
-
 class Route(Enum):
     DIRECT = auto()
     """All of the gradient passes the view's node."""
     BASE = auto()
     """It is the view's part of the base's gradient."""
-    MIXED = auto()
-    """It is at the base, summed with that of other uses of the base."""
-    LATE = auto()
-    """It is at the base, which it reaches after the hooks of an enclosing call."""
+    REFUSED = auto()
+    """Neither place has it by itself, and the tools that watch it have been told."""
 
 
-_FLAWS = {
-    Route.MIXED: (
-        "shares memory with a tensor that has other uses, and that memory was later written in "
-        "place, so autograd adds their gradients together. Hooks see their sum"
-    ),
-    Route.LATE: (
-        "shares memory with an argument of an enclosing module, which later wrote into it. Hooks "
-        "see that argument's gradient, after the hooks of the enclosing module"
-    ),
-}
-LOSS = (
-    "is a view whose memory was later written in place. Hooks miss the gradient of its uses after "
-    f"that write. {REMEDY}"
+MIXED = (
+    "shares memory with a tensor that has other uses, and that memory was later written in place, "
+    "so autograd adds their gradients together."
+)
+_LATE = (
+    "shares memory with an argument of an enclosing module, which later wrote into it, so its "
+    "gradient is known only after the hooks of that module."
+)
+LOST = (
+    "is a view whose memory was later written in place, so the gradient of its uses after that "
+    "write cannot be found."
 )
 
 
 class ViewDetour:
     """The way around one view's node. Little is done until a pass finds that it was written."""
 
-    _shapes: ShapeCheck | None = None
-    """If the view is our own."""
-    _later_writes: LaterWrites | None = None
     has_any_name = False
     """The call wrote into it as an argument or our alias, so uses under any name count."""
+    is_of_argument = False
+    """The view is of an argument, whose share of the gradient is found by the same route."""
     base_has_alias = False
     """The caller got our view in place of the base, so a write through either looks alike."""
 
     def __init__(
         self,
-        leaving: Leaving,
+        state: ForwardState,
         slot: int,
         view: Tensor,
         region: Region,
@@ -112,22 +94,16 @@ class ViewDetour:
         base_node: Node,
         run_hooks: Listener | None,
     ) -> None:
-        self._owner, self._path = leaving.call.owner, leaving.call.outputs.paths[slot]
-        self._call_start, self._returned = leaving.start, next_node_number()
+        self._hooked, self._hooks = state.hooked, state.hooks
+        self._path = state.call.outputs.paths[slot]
+        self._call_start, self._returned = state.start, next_node_number()
         self.region, self._run_hooks = region, run_hooks
         self._witness, self.first_version = witness, version_of(witness)
         self._is_plain = type(view) is Tensor or not has_own_kernels(view)
         self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
         base: Any = base_of(view)
         self._base_output, self._base_id = base.output_nr, id(base)
-
-    def follow(self, view: Tensor, shapes: ShapeCheck | None) -> None:
-        """Find out which node is the next write. `shapes` does so already, for a view of ours."""
-        if shapes is not None:
-            self._shapes, self._later_writes = shapes, shapes.writes
-        elif self._is_plain and not in_func_transform():
-            self._later_writes = LaterWrites(base_of(view))
-            self._on_freed = weakref.ref(view, self._later_writes.look)
+        self._later_writes = LaterWrites(base, base_node)
 
     def is_taken(self) -> bool:
         """Whether, in this pass, the gradient is to be found at the base."""
@@ -142,10 +118,7 @@ class ViewDetour:
 
     def if_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
         """At the base's node."""
-        edited = listener(grad) if self.is_taken() else None
-        if edited is not None and (flaw := _FLAWS.get(self._route())):
-            raise HookError(f"{self._name()} {flaw}, and cannot edit it. {REMEDY}")
-        return edited
+        return listener(grad) if self.is_taken() and self._route() is Route.BASE else None
 
     @always_eager
     def at_base(self, listener: Listener, grad: Tensor | None) -> Tensor | None:
@@ -155,9 +128,6 @@ class ViewDetour:
     def _on_part(self, listener: Listener, grad: Tensor) -> Tensor | None:
         edited = listener(self.region.take(grad))
         return None if edited is None else self.region.put(grad, edited)
-
-    def _name(self) -> str:
-        return f"{self._path!r} of {describe(self._owner())}"
 
     def _writes(self) -> int:
         return version_of(self._witness) - self.first_version
@@ -170,8 +140,6 @@ class ViewDetour:
         return route
 
     def _find_route(self, graph: Graph) -> Route:
-        if self._shapes is not None and self._shapes.was_freed_in_time:
-            return Route.DIRECT
         base = graph.find(self._base_tag)
         if not graph.nodes:  # it could not be read
             return self._lose()
@@ -191,28 +159,23 @@ class ViewDetour:
         if not separable or leaf_of(base) is not None:
             return self._lose()
         if any(map(self._is_write_of_enclosing_call, users)):
-            route = Route.LATE
-        elif compiled or self.base_has_alias or not self._is_only_use(graph, edge):
-            route = Route.MIXED
-        else:
-            return Route.BASE
-        return self._admit(route)
+            return self._refuse(_LATE)
+        if compiled or self.base_has_alias or not self._is_only_use(graph, edge):
+            return self._refuse(MIXED)
+        return Route.BASE
 
-    def _admit(self, route: Route) -> Route:
-        warn(f"{self._name()} {_FLAWS[route]}. {REMEDY}")
-        return route
+    def _refuse(self, problem: str) -> Route:
+        hooks = [hook for hook in self._hooks.all if hook.kind != "input" or self.is_of_argument]
+        refuse(hooks, f"{tensor_label(self._hooked(), self._path)} {problem} {REMEDY}")
+        return Route.REFUSED
 
     def _lose(self) -> Route:
-        if self._writes():
-            warn(f"{self._name()} {LOSS}")
-        return Route.DIRECT
+        return self._refuse(LOST) if self._writes() else Route.DIRECT
 
     def _is_gone_around(self, graph: Graph, base: Edge) -> bool:
         """Whether any view of this memory took part in a write, or was used after one."""
-        versions, first = [base], None
-        if self._later_writes is not None:
-            self._later_writes.look()
-            first = self._later_writes.first
+        versions, writes = [base], self._later_writes.nodes()
+        first = node_number(writes[0]) if writes else None
         for writes_left in range(self._writes(), -1, -1):
             # An in-place operation has the old value as its first input.
             users = [n for edge in versions for n, at in users_of(graph, edge) if at == 0]
@@ -232,7 +195,7 @@ class ViewDetour:
         """Whether this user of the base's old node renews a view that was not made from ours."""
         if node.name() != RENEWED_VIEW:
             return False
-        if self._later_writes is not None and self._later_writes.is_first_recorded:
+        if self._later_writes.explained() >= self._writes():
             return True  # ours is renewed only after a write, and then leads to that write's node
         if None in (window := window_of(node)):
             return False
@@ -266,44 +229,21 @@ class ViewDetour:
         others = [
             node for edge in edges for node, _ in users_of(graph, edge) if node not in between
         ]
-        return len(others) <= 1
+        return len(others) <= 1 and all(map(self._is_known_write, others))
+
+    def _is_known_write(self, user: Node) -> bool:
+        """Whether a user of the base's old node surely stands for what came after the next write.
+
+        `h + 1` and `h.add_(1)` leave the same node, and only a base that is alive tells which.
+        """
+        if user.name() == RENEWED_VIEW:  # after a write under no_grad, or else an earlier one
+            return self.first_version == 0
+        return user.name() == WRITE_THROUGH_VIEW or user in (self._later_writes.nodes() or ())
 
     def _is_callers_view(self, node: Node) -> bool:
         return node.name() != ALIAS and node_number(node) < self._call_start
 
 
-class LeafViewDetour(ViewDetour):
-    """For a view of a leaf, such as a weight. Only `no_grad` code can write into one."""
-
-    def __init__(self, leaving: Leaving, slot: int, view: Tensor, *rest: Any) -> None:
-        self._view = weakref.ref(view)
-        super().__init__(leaving, slot, view, *rest)
-
-    def __del__(self) -> None:
-        # We live as long as the view's node. A view that outlives it has been given a new one.
-        if self._view() is not None:
-            self._lose()
-
-
 def _reroutings(node: Node) -> Sequence[Rerouting]:
     found: Sequence[Rerouting] = metadata_of(node).get(REROUTED, ())
     return found
-
-
-def users_of(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
-    """The users of a tensor, looking through the later nodes that we gave that same tensor."""
-    found = []
-    for node, position in graph.users(edge):
-        is_ours = position == 0 and _is_rebase(node)
-        found += users_of(graph, (node, 0)) if is_ours else [(node, position)]
-    return found
-
-
-def _is_rebase(node: Node) -> bool:
-    return LATER in metadata_of(node) and node.name() != ALIAS
-
-
-def is_later_node_of(node: Node, earlier: Node) -> bool:
-    return earlier is node or any(
-        each.next_functions[0][0] is earlier for each in takewhile(_is_rebase, first_inputs(node))
-    )

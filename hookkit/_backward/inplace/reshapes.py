@@ -15,7 +15,7 @@ from typing import Any
 from torch import Size, Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Owner, now
+from hookkit._backward.call import Hooked, now
 from hookkit._backward.collect.chain import listen
 from hookkit._backward.collect.running import run_grad_hooks
 from hookkit._backward.hooks import GradientHook
@@ -24,7 +24,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import RESHAPE, node_number
 from hookkit._torch.tensors import base_of, is_only_way_to_base, version_of
 
-_GradHooks = tuple[Owner, tuple[GradientHook, ...], str]
+_GradHooks = tuple[Hooked, tuple[GradientHook, ...], str]
 """What `run_grad_hooks` takes before the gradient."""
 
 

@@ -36,10 +36,12 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.carrying_back import carry_back, warn_if_used_by_old_name
-from hookkit._backward.inplace.custom_writes import makes_zeros
+from hookkit._backward.inplace.carrying_back import (
+    carry_back,
+    refuse_if_used_by_old_name,
+)
+from hookkit._backward.inplace.counter import is_ours
 from hookkit._backward.inplace.detours import REROUTED, Rerouting
-from hookkit._backward.inplace.later_writes import CARRIED_BACK
 from hookkit._backward.inplace.region import Region
 from hookkit._backward.nodes import (
     Grads,
@@ -50,7 +52,7 @@ from hookkit._backward.nodes import (
     unseen_write,
     walk,
 )
-from hookkit._errors import warn
+from hookkit._errors import HookError
 from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
@@ -77,13 +79,13 @@ def follow(
     """
     allow_second_unpack()
     tops = [*{argument.slot: argument for argument in reversed(written)}.values()]
-    _warn_of_shared_memory(call, tops)
+    _refuse_shared_memory(call, tops)
     regions = [None if each.base is None else each.old_region() for each in written]
     ends = _nodes_of_all([*outputs.values(), *(t for a in written for t in (a.base, a.view))])
     returned = {id(tensor) for tensor in outputs.values()}
     reshaped = [each for each in tops if carry_back(each, is_returned=id(each.inner) in returned)]
     for argument in reshaped:
-        warn_if_used_by_old_name(call, argument, ends, start)
+        refuse_if_used_by_old_name(call, argument, ends, start)
     for argument, region in zip(written, regions, strict=True):
         argument.collect.register_prehook(partial(before_collect, call, argument.slot))
         writes: list[int] = []
@@ -91,11 +93,11 @@ def follow(
         if argument.base is None or _is_custom_view(argument):
             continue  # it was another name that was written, and no gradient of that passes here
         if region is None:
-            _warn_inexact(call, argument, "is a view of a tensor that was reshaped in place")
+            _refuse_inexact(call, argument, "is a view of a tensor that was reshaped in place")
         elif region.is_separable():
             writes += _reroute(call, argument, nodes, region, ends, start)
         else:
-            _warn_inexact(call, argument, "is an expanded or reinterpreted view")
+            _refuse_inexact(call, argument, "is an expanded or reinterpreted view")
 
     # The caller may go on with either name, so they must be one object, as without hooks.
     own = {id(a.inner): a.original for a in tops if a.has_new_history() or a in reshaped}
@@ -111,7 +113,7 @@ def _is_custom_view(argument: Argument) -> bool:
     own = []  # a view may lead to a node that the base had before we gave it later ones
     for node in first_inputs(argument.base_node):
         own.append(node)
-        if metadata_of(node).keys().isdisjoint((LATER, CARRIED_BACK)):
+        if not is_ours(node):
             break
     views = takewhile(lambda node: node not in own, first_inputs(argument.release))
     return argument.base is not None and any(isinstance(n, BackwardCFunction) for n in views)
@@ -132,9 +134,6 @@ def _reroute(
         node.register_hook(partial(_divert, call, own, nodes, region, position))
         rerouting = Rerouting(start, _views_below(argument.release), id(argument.base))
         metadata_of(node).setdefault(REROUTED, []).append(rerouting)
-    if argument.base_node is not None:
-        recover = partial(_recover, call, argument.slot, region, argument.base_output)
-        argument.base_node.register_prehook(recover)
     return [tag_of(node) for node, _ in edges]
 
 
@@ -146,8 +145,6 @@ def _stray_edges(ends: Sequence[Node], argument: Argument, start: int) -> list[t
     """The edges that lead from inside the call to the base's old node."""
 
     def is_old_base(node: Node | None, output: int) -> bool:
-        if makes_zeros(node):
-            node, output = node.next_functions[0]  # type: ignore[union-attr]
         if argument.base_node is None:
             return leaf_of(node) is argument.base
         return node is argument.base_node and output == argument.base_output
@@ -159,7 +156,7 @@ def _stray_edges(ends: Sequence[Node], argument: Argument, start: int) -> list[t
         (node, position)
         for node in walk(ends, is_inside)
         for position, edge in enumerate(node.next_functions)
-        if is_old_base(*edge) and not makes_zeros(node)
+        if is_old_base(*edge)
     ]
 
 
@@ -233,36 +230,25 @@ def _before_release(call: Call, slot: int, writes: list[int], grads: Grads) -> G
         # It does not go by node numbers, so the write may be yet to come. The share leaves there.
         return None if grads[0] is None else (torch.zeros_like(grads[0]),)
     result = before_release(call, slot, False, grads)
-    if result is not None and grads[0] is None:  # autograd lets no hook replace `None`
-        current_pass().notes[call, slot] = result[0]
-        return None
-    return result
-
-
-@always_eager
-def _recover(call: Call, slot: int, region: Region, output: int, grads: Grads) -> Grads | None:
-    """Before the base's old node: hand it a share that could not go out through its release."""
-    share, grad = current_pass().notes.pop((call, slot), None), grads[output]
-    if share is None or grad is None:
-        return None
-    warn(
-        f"The gradient of {call.name_of(call.inputs.paths[slot])} comes only through an in-place "
-        "write, and the hooks of earlier and enclosing modules missed it. Write out of place."
+    if result is None or grads[0] is not None:
+        return result
+    # All earlier uses gave `None`, which autograd lets no hook replace.
+    raise HookError(
+        f"The gradient of {call.label(call.inputs.paths[slot])} comes only through an in-place "
+        "write, so the hooks of earlier and enclosing modules would miss it. Write out of place."
     )
-    grad = grad + region.put(torch.zeros_like(grad), share)
-    return (*grads[:output], grad, *grads[output + 1 :])
 
 
-def _warn_of_shared_memory(call: Call, written: Sequence[Argument]) -> None:
+def _refuse_shared_memory(call: Call, written: Sequence[Argument]) -> None:
     bases = [id(argument.base) for argument in written]
     for argument in reversed(written):
         if argument.base is not None and bases.count(id(argument.base)) > 1:
-            _warn_inexact(call, argument, "shares memory with another argument")
+            _refuse_inexact(call, argument, "shares memory with another argument")
             return
 
 
-def _warn_inexact(call: Call, argument: Argument, reason: str) -> None:
-    warn(
-        f"{call.name_of(call.inputs.paths[argument.slot])} {reason}, and forward wrote into that "
+def _refuse_inexact(call: Call, argument: Argument, reason: str) -> None:
+    call.refuse_inputs(
+        f"{call.label(call.inputs.paths[argument.slot])} {reason}, and forward wrote into that "
         "memory, so hooks cannot tell its gradient apart. Pass a clone, or write out of place."
     )

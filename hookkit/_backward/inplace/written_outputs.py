@@ -30,11 +30,11 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER, listen_to_total
 from hookkit._backward.inplace.child_uses import ChildUses, child_nodes_of
 from hookkit._backward.inplace.counter import chain_with_witness, witness_of
-from hookkit._backward.inplace.detours import LOSS, LeafViewDetour, Leaving, ViewDetour
-from hookkit._backward.inplace.kept_aliases import ShapeCheck
+from hookkit._backward.inplace.detours import LOST, ViewDetour
+from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.inplace.region import Layout, Region
+from hookkit._backward.inplace.second_names import REMEDY
 from hookkit._backward.nodes import Layers, can_view, first_inputs
-from hookkit._errors import warn
 from hookkit._torch.engine import (
     ALIAS,
     RENEWED_VIEW,
@@ -55,58 +55,53 @@ def node_of_value(view: Tensor, node: Node) -> Node | None:
 
 
 def prepare(
-    leaving: Leaving,
+    state: ForwardState,
     slot: int,
     view: Tensor,
     node: Node,
-    shapes: ShapeCheck | None,
     run_hooks: Listener | None,
 ) -> tuple[ViewDetour | None, Listener | None]:
     """Listen at the base of `view`. `run_hooks` runs the call's grad hooks.
 
     Gives the detour for backward hooks, and what runs the grad hooks at the view's own node.
     """
-    call = leaving.call
+    call = state.call
     base: Any = base_of(view)
-    if shapes is not None:
-        region = shapes.region
-    elif can_view(view) and (run_hooks or leaving.nodes or call.hooks.has_backward):
-        region = Region.of(view, base)
-    else:
+    if not (can_view(view) and (run_hooks or state.nodes or call.hooks.has_backward)):
         return None, run_hooks
+    region = Region.of(view, base)
     base_node = base.grad_fn
     if base_node is None:  # a hook on a leaf would outlive the graph
         ends = node, [*first_inputs(node)][-1]
-        of_leaf = LeafViewDetour(leaving, slot, view, region, witness_of(view), *ends, run_hooks)
+        of_leaf = ViewDetour(state, slot, view, region, witness_of(view), *ends, run_hooks)
         return of_leaf, run_hooks and of_leaf.at_view
     chain = chain_with_witness(base)
-    common = leaving, slot, view, region, chain.witness
+    common = state, slot, view, region, chain.witness
     detour = ViewDetour(*common, node, base_node, run_hooks)
-    detour.follow(view, shapes)
     if len(call.outputs.distinct) > 1:
-        leaving.view_detours = [*leaving.view_detours, (base, detour)][-_MOST_REMEMBERED:]
+        state.view_detours = [*state.view_detours, (base, detour)][-_MOST_REMEMBERED:]
 
     listeners, total = chain.after_write, None
     if detour.first_version:
         own = next(dropwhile(_is_later_view, first_inputs(node)))
-        if _was_written_under_two_names(leaving, view, own):
+        if _was_written_under_two_names(state, view, own):
             # At the write itself, a backward hook would take uses inside a call for outside ones.
             if own is node and (not call.hooks.has_backward or LATER in metadata_of(base_node)):
                 total, listeners = detour, chain
             else:
                 total = ViewDetour(*common, own, base_node, run_hooks)
             total.has_any_name = True
-        elif tags := child_nodes_of(own, leaving.start):
+        elif tags := child_nodes_of(own, state.start):
             total = ChildUses(tags, *common, own, base_node, run_hooks)
 
-    if leaving.nodes or call.hooks.has_backward:
-        is_new = node_number(base_node) >= leaving.start
+    if state.nodes or call.hooks.has_backward:
+        is_new = node_number(base_node) >= state.start
         if call.hooks.has_backward:
             # An older base lies below the arguments' nodes, so its hook must not hold them.
-            arrive = partial(on_output, call, slot, leaving.nodes if is_new else ())
+            arrive = partial(on_output, call, slot, state.nodes if is_new else ())
             listeners.append((now(), partial(detour.at_base, arrive)))
         if not is_new:
-            _follow_argument(leaving, view, node, detour, chain)
+            _follow_argument(state, view, node, detour, chain)
     if run_hooks is None:
         return detour, None
 
@@ -128,10 +123,10 @@ def _is_later_view(node: Node) -> bool:
     return node.name() == ALIAS and LATER in metadata_of(node)
 
 
-def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> bool:
+def _was_written_under_two_names(state: ForwardState, view: Tensor, node: Node) -> bool:
     """Whether the call wrote into this view, which stands for an argument or a child's output."""
     base: Any = base_of(view)
-    made = range(leaving.start, next_node_number())
+    made = range(state.start, next_node_number())
     if node.name() != RENEWED_VIEW or node_number(base.grad_fn) not in made:
         return False
     is_ours, version = vars(view) is vars(base), version_of(view)
@@ -144,26 +139,27 @@ def _was_written_under_two_names(leaving: Leaving, view: Tensor, node: Node) -> 
     return True
 
 
-def note_second_name(leaving: Leaving, layers: Layers) -> None:
+def note_second_name(state: ForwardState, layers: Layers) -> None:
     """The caller gets our view in place of a tensor that the call made, and that has others."""
     for layer, node in layers:
         metadata_of(node)[_SECOND_NAME] = version_of(layer)
-        for base, detour in leaving.view_detours:
+        for base, detour in state.view_detours:
             detour.base_has_alias |= base is layer
 
 
 def _follow_argument(
-    leaving: Leaving, view: Tensor, node: Node, detour: ViewDetour, at_base: HookChain
+    state: ForwardState, view: Tensor, node: Node, detour: ViewDetour, at_base: HookChain
 ) -> None:
     """A write into a returned view of an argument leads around the argument's nodes as well."""
     first_old: Any = node
-    while first_old is not None and node_number(first_old) >= leaving.start:
+    while first_old is not None and node_number(first_old) >= state.start:
         first_old = edges[0][0] if (edges := first_old.next_functions) else None
-    for argument in leaving.arguments:
+    for argument in state.arguments:
         # After a write under `no_grad`, its views lead straight to the base's unchanged node.
         is_renewed = first_old is argument.base_node and argument.was_written()
         if (is_renewed or first_old is argument.collect) and argument.base is base_of(view):
-            call, slot = leaving.call, argument.slot
+            call, slot = state.call, argument.slot
+            detour.is_of_argument = True
             others = call.passed_through.get(slot, ())
             call.passed_through = {**call.passed_through, slot: [*others, detour]}
             region = detour.region
@@ -189,7 +185,7 @@ def _share_at_base(call: Call, slot: int, argument: Region, grad: Tensor) -> Ten
     if slot in gradients.released:
         return None
     if not argument.is_separable():
-        warn(f"{call.name_of(call.inputs.paths[slot])} {LOSS}")
+        call.refuse_inputs(f"{call.label(call.inputs.paths[slot])} {LOST} {REMEDY}")
         return None
     zeros = torch.zeros_like(grad)
     ours, rest = zeros, grad

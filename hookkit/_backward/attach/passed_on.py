@@ -1,0 +1,87 @@
+"""An argument that is returned beside other tensors, as an encoder returns `hidden_states[0]`.
+
+    def forward(h):
+        return 3 * h, h
+
+Users ask torch for the gradient of that `h`, by `retain_grad()` or `autograd.grad`, and a view in
+its place would have missed the 3. So the caller gets `h` itself, and grad hooks see its total.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+
+from torch import Tensor
+
+from hookkit._backward.collect.chain import Listener, take_listeners
+from hookkit._backward.collect.running import run_grad_hooks
+from hookkit._backward.collect.totals import listen_to_total
+from hookkit._backward.inplace.forward_state import ForwardState
+from hookkit._torch.dynamo import always_eager
+from hookkit._torch.engine import keeps_graph
+from hookkit._torch.tensors import layers_of, tensor_hooks_of
+from hookkit._tree.walk import leaves_under
+
+
+def is_argument(state: ForwardState, tensor: Tensor) -> bool:
+    if state.arguments:
+        return original_of(state, tensor) is not tensor
+    return any(each is tensor for _, each in leaves_under("", state.inputs))
+
+
+def original_of(state: ForwardState, tensor: Tensor) -> Tensor:
+    """The caller's tensor, if this is the view of it that `forward` was given."""
+    for argument in state.arguments:
+        if argument.inner is tensor:
+            return argument.original
+    return tensor
+
+
+def as_itself(state: ForwardState, tensor: Tensor, path: str) -> Tensor:
+    """The tensor for the caller. If it is a leaf, it has the call's grad hooks already."""
+    original = original_of(state, tensor)
+    # A child that returned our view beside others listens there, and would miss the caller's uses.
+    for argument in state.arguments:
+        if argument.inner is tensor:
+            layer = layers_of(original)[[*map(id, layers_of(tensor))].index(id(argument.view))]
+            for listener in take_listeners(argument.collect):
+                if layer.grad_fn is None:
+                    _listen_to_leaf(layer, listener)
+                else:
+                    listen_to_total(layer, layer.grad_fn, listener)
+    for layer in layers_of(original) if state.hooks.on_output else ():
+        if layer.requires_grad and layer.is_leaf:
+            listener = partial(run_grad_hooks, state.hooked, state.hooks.on_output, path)
+            _listen_to_leaf(layer, listener)
+    return original
+
+
+class _LeafHook:
+    """One tensor hook that runs our listeners on a leaf, latest first.
+
+    A leaf outlives the graphs that use it, and its hooks with it. So this one removes itself in the
+    pass that frees the graph, and forgets the oldest listeners in a loop that runs no backward.
+    """
+
+    __torch_unserializable__ = True  # or `torch.save` of the leaf would warn
+
+    def __init__(self, leaf: Tensor) -> None:
+        self.listeners: deque[Listener] = deque(maxlen=1024)
+        self._handle = leaf.register_hook(self)  # type: ignore[no-untyped-call]
+
+    @always_eager
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if not keeps_graph():
+            self._handle.remove()
+        if grad is None:
+            return None
+        for listener in reversed([*self.listeners]):
+            if (edited := listener(grad)) is not None:
+                grad = edited
+        return grad
+
+
+def _listen_to_leaf(leaf: Tensor, listener: Listener) -> None:
+    known = [hook for hook in (tensor_hooks_of(leaf) or {}).values() if type(hook) is _LeafHook]
+    (known[0] if known else _LeafHook(leaf)).listeners.append(listener)
