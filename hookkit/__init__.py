@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from hookkit._callers import local
 from hookkit._errors import (
     HookError,
     HookSignatureError,
@@ -13,8 +14,7 @@ from hookkit._errors import (
     UsageError,
 )
 from hookkit._handle import Handle, group
-from hookkit._listing import list_hooks
-from hookkit._local import local
+from hookkit._listing import list_hooks, remove_hooks
 from hookkit._module import HookableModule, HookMixin
 from hookkit._parallel import DataParallel, gather, scatter
 from hookkit._register import (
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         monitor,
         patch,
         select,
+        skip,
     )
 else:
     # The tools and the gradient engine are most of the package, so they are imported on first use.
@@ -110,6 +111,8 @@ __all__ = [
     "register_forward_hook",
     "register_forward_pre_hook",
     "register_grad_hook",
+    "remove_hooks",
     "scatter",
     "select",
+    "skip",
 ]

@@ -6,29 +6,111 @@ Pickled modules name these classes and their attributes, so both stay as they ar
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Mapping
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
 
+from hookkit._callers import Callers
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
 from hookkit._handle import Handle
-from hookkit._local import Scope
+from hookkit._recomputation import Guest, insist_on_entry, is_repeating, runs_now
 from hookkit._tables import Tables
 from hookkit._torch.dynamo import always_eager, inline_only
-from hookkit._torch.tables import kwargs_of_current_call
+from hookkit._torch.tables import (
+    FORWARD_HOOKS,
+    PRE_HOOKS,
+    is_being_scripted,
+    kwargs_of_current_call,
+)
 from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 
-class _Adapter:
+class _Adapter(Guest):
     """A callable of ours in one of torch's tables."""
 
+    hook: AnyHook
+
+    @property
+    def users_function(self) -> object:
+        return self.hook
+
+
+class ShortAdapter(_Adapter):
+    """A pre-hook or forward hook of the short form, which torch could call by itself.
+
+    Code that was written for torch looks through the tables for its hook, by class, attribute or
+    equality, and TorchScript reads a hook's source. To those it passes for the hook.
+    """
+
+    def __init__(self, hook: AnyHook) -> None:
+        self.hook = hook
+
+    @inline_only
+    def __call__(self, module: nn.Module, /, *rest: Any) -> Any:
+        if not runs_now(self):
+            return None
+        try:
+            result = self.hook(module, *rest)
+        except Exception as error:
+            note_hook(error, self.hook, module)
+            raise
+        if result is not None:
+            insist_on_entry(self, getattr(module, FORWARD_HOOKS if rest[1:] else PRE_HOOKS))
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "hook" or name.startswith(("_torchdynamo", "_dynamo")):
+            raise AttributeError(name)
+        if name == "__wrapped__":
+            return self.hook
+        if name.startswith("__") and name not in _FUNCTION_ATTRIBUTES:
+            raise AttributeError(name)
+        return getattr(self.hook, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        is_safe = not isinstance(self.hook, _TRACED_BY_KIND) or is_being_scripted()
+        return type(self.hook) if is_safe else ShortAdapter
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.hook
+
+    __hash__ = object.__hash__
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return short_adapter, (), {"hook": self.hook}
+
+
+def short_adapter() -> ShortAdapter:
+    """Pickled modules name this function, so it stays as it is."""
+    return object.__new__(ShortAdapter)
+
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__code__",
+    "__closure__",
+    "__globals__",
+    "__annotations__",
+    "__defaults__",
+    "__kwdefaults__",
+)
+_TRACED_BY_KIND = FunctionType, MethodType, BuiltinFunctionType, partial, nn.Module, PerCallHook
+"""Dynamo would take an adapter that claims to be one of these at its word."""
+
+
+class _LongAdapter(_Adapter):
     @property
     def __name__(self) -> NoReturn:
         raise NotScriptableError  # the first thing that `torch.jit.script` asks of a hook
 
 
-class ForwardAdapter(_Adapter):
+class ForwardAdapter(_LongAdapter):
     """A forward hook of the long form."""
 
     def __init__(self, hook: AnyHook) -> None:
@@ -36,17 +118,21 @@ class ForwardAdapter(_Adapter):
 
     @inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
-        hook = self.hook
+        if not runs_now(self):
+            return None
+        if output is ...:  # called in the short form, so `kwargs` is the output
+            kwargs, output = kwargs_of_current_call(), kwargs
         try:
-            if output is ...:  # called in the short form, so `kwargs` is the output
-                return hook(module, args, kwargs_of_current_call(), kwargs)
-            return hook(module, args, kwargs, output)
+            result = self.hook(module, args, kwargs, output)
         except Exception as error:
-            note_hook(error, hook, module)
+            note_hook(error, self.hook, module)
             raise
+        if result is not None:
+            insist_on_entry(self, getattr(module, FORWARD_HOOKS))
+        return result
 
 
-class PreAdapter(_Adapter):
+class PreAdapter(_LongAdapter):
     """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
 
     has_warned_of_shape = False
@@ -62,6 +148,8 @@ class PreAdapter(_Adapter):
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
         if kwargs is None:
             return self._call_in_short_form(module, args)
+        if not (self.is_ours or runs_now(self)):
+            return None
         try:
             result = self.hook(module, args, kwargs)
         except Exception as error:
@@ -69,6 +157,7 @@ class PreAdapter(_Adapter):
             raise
         if result is None or self.is_ours:
             return result
+        insist_on_entry(self, getattr(module, PRE_HOOKS))
         return self.interpret(module, args, kwargs, result)
 
     def _call_in_short_form(self, module: nn.Module, args: Args) -> Args:
@@ -173,13 +262,19 @@ class Spent(PerCallHook):
 class TemporaryHook(PerCallHook):
     """A hook that lasts for one block, and that a copy of the model must not inherit."""
 
-    __slots__ = ("key", "tables")
+    __slots__ = ("copies", "key", "tables")
     key: int
     tables: Tables
 
-    def adopt(self, spent: Spent) -> None:
-        """See to it that `spent` is called when the block ends."""
-        raise NotImplementedError
+    copies: list[weakref.ref[Spent]]
+    """What it has become in deep copies, to be removed from them when the block ends."""
+
+    def listed(self) -> list[tuple[AnyHook, Handle]] | None:
+        """Its rows for `list_hooks`, if it does not stand for itself."""
+        return None
+
+    def dismiss(self) -> None:
+        """It is about to be removed by `remove_hooks`, and not by its owner."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spent, (), {"handle": Handle(self.key, self.tables)}
@@ -189,29 +284,38 @@ class TemporaryHook(PerCallHook):
         if place not in memo:  # a tool's two entries share an id
             memo[place] = spent = Spent()
             spent.handle = copy.deepcopy(Handle(self.key, self.tables), memo)
-            self.adopt(spent)
+            self.copies[:] = [*(each for each in self.copies if each()), weakref.ref(spent)]
         found: Spent = memo[place]
         return found
+
+
+def remove_from_copies(copies: list[weakref.ref[Spent]]) -> None:
+    while copies:
+        if (spent := copies.pop()()) is not None:
+            spent()
 
 
 class LocalHook(TemporaryHook):
     """A user's hook that was registered inside `local()`."""
 
-    __slots__ = ("hook", "scope")
+    __slots__ = ("callers", "hook")
+    is_users = True
 
-    def __init__(self, hook: AnyHook, scope: Scope, tables: Tables, key: int) -> None:
-        self.hook, self.scope, self.tables, self.key = hook, scope, tables, key
+    def __init__(self, hook: AnyHook, callers: Callers, tables: Tables, key: int) -> None:
+        self.hook, self.callers, self.tables, self.key = hook, callers, tables, key
+        self.copies = []
 
     @property
     def __name__(self) -> str:
         return name_of(self.hook)
 
-    def adopt(self, spent: Spent) -> None:
-        self.scope.at_end.append(spent)
+    def has_caller(self) -> bool:
+        return self.callers.has_caller()
 
     @always_eager
     def for_call(self, module: nn.Module) -> AnyHook | None:
-        return self if self.scope.has_caller() else None
+        # In a recomputation, the table entry has been asked whether it ran the first time.
+        return self if is_repeating() or self.callers.has_caller() else None
 
     @inline_only
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,12 +329,12 @@ class LocalTableHook(LocalHook):
 
     @always_eager
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.hook(*args) if self.scope.has_caller() else None
+        return self.hook(*args) if self.for_call(args[0]) else None
 
 
 def users_hook(entry: Any) -> AnyHook:
     """The callable that was registered, without what hookkit put around it."""
-    while isinstance(entry, PreAdapter | ForwardAdapter | LocalHook):
+    while issubclass(type(entry), _Adapter | LocalHook):
         entry = entry.hook
     hook: AnyHook = entry
     return hook

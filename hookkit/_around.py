@@ -29,6 +29,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
+from hookkit._recomputation import Guest, insist_on_entry, may_repeat, runs_now
 from hookkit._signature import forward_signature
 from hookkit._tables import AROUND_ID, HookGroup, Tables, lock
 from hookkit._torch import dynamo
@@ -36,7 +37,7 @@ from hookkit._torch.tables import PRE_HOOKS, is_call_frame, reread_forward
 from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 
-class AroundEntry:
+class AroundEntry(Guest):
     """One around hook. Pickled modules name this class and its state, so both stay as they are."""
 
     is_innermost = False
@@ -45,6 +46,10 @@ class AroundEntry:
     def __init__(self, function: AnyHook) -> None:
         self.function = function
         self.warns_of_none = not getattr(function, "may_return_none", False)
+
+    @property
+    def users_function(self) -> object:
+        return self.function
 
 
 _is_innermost = attrgetter("is_innermost")
@@ -73,14 +78,17 @@ class AroundHooks(HookGroup[AroundEntry]):
             if isinstance(hook.function, PerCallHook):
                 self.for_every_call = None
 
-    @dynamo.always_eager
+    @dynamo.eager_unless_inlined
     def for_call(self, module: nn.Module) -> Sequence[AroundEntry]:
         """The hooks that serve the call that is beginning."""
         chosen = []
         for hook in self.hooks:
-            function: AnyHook | None = hook.function
+            function: AnyHook | None = hook.function if runs_now(hook) else None
             if isinstance(function, PerCallHook):
-                function = function.for_call(module)
+                ask = function.for_traced_call if is_dynamo_compiling() else function.for_call
+                function = ask(module)
+            elif function is not None:
+                insist_on_entry(hook, self.by_id)
             if function is not None:
                 chosen.append(hook if function is hook.function else AroundEntry(function))
         return chosen
@@ -251,7 +259,8 @@ class InstanceForward:
         if getattr(module.forward, "__self__", None) is not self:
             return self.run_forward(module, args, kwargs)  # one further out has run the hooks
         hooks: Sequence[AroundEntry] | None = self.group.for_every_call
-        hooks = self.group.for_call(module) if hooks is None else hooks
+        if hooks is None or is_dynamo_compiling() or may_repeat():
+            hooks = self.group.for_call(module)
         return self.run(module, hooks, args, kwargs)
 
     def _caller(self) -> nn.Module:

@@ -108,7 +108,9 @@ checks_after_removal: list[Callable[[], None]] = []
 """Each may warn. A warning can be an error, so they wait until no hook is half removed."""
 
 
-def run_checks_after_removal() -> None:
+def run_checks_after_removal(error: BaseException | None = None) -> None:
+    if error is not None:  # a pass that failed has no results to doubt
+        checks_after_removal.clear()
     while checks_after_removal:
         with contextlib.suppress(IndexError):  # another thread took the last
             checks_after_removal.pop()()

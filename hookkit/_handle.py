@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,10 +16,12 @@ from typing_extensions import Self
 
 from hookkit import _pausing
 from hookkit._around import notice_late_hook
-from hookkit._errors import UsageError, run_checks_after_removal
-from hookkit._pausing import Pause, PutBack, remember_place
-from hookkit._tables import HookGroup, Table, Tables, lock, new_id, retire_id
-from hookkit._torch.dynamo import after_hooks_changed
+from hookkit._callers import Local
+from hookkit._errors import UsageError, describe, name_of, run_checks_after_removal
+from hookkit._pausing import Pause, PutBack, ids_after, move_before, remember_place
+from hookkit._recomputation import Guest, has_notes, note_departure
+from hookkit._tables import WATCH_ID, HookGroup, Table, Tables, lock, new_id, retire_id
+from hookkit._torch.dynamo import after_hooks_changed, is_in_use
 
 
 class Handle(RemovableHandle):
@@ -32,6 +35,8 @@ class Handle(RemovableHandle):
     """
 
     id: int
+    _local: Local | None = None
+    """The `local()` that would otherwise remove the hook at its end."""
 
     def __init__(
         self, id: int, tables: Tables, home: int = 0, module: nn.Module | None = None
@@ -47,8 +52,10 @@ class Handle(RemovableHandle):
     def remove(self) -> None:
         """Remove the hook. Safe to call twice, during a call, or after the module is gone."""
         with lock:
-            remove_hook(self._live_tables(), self.id)
+            remove_hook(self._live_tables(), self.id, self._module)
             after_hooks_changed()
+        if self._local is not None:
+            self._local.members.pop(self.id, None)
         run_checks_after_removal()
 
     def paused(self) -> AbstractContextManager[None]:
@@ -63,6 +70,7 @@ class Handle(RemovableHandle):
         key = self.id
         group = next((group for group in tables.groups() if key in group.by_id), None)
         put_back = _entries_of(tables, key) if group is None else _member_of(tables, group, key)
+        _leave_ways_back(tables, key, self._module)
         tables.remove(key)
 
         def resume() -> None:
@@ -79,6 +87,17 @@ class Handle(RemovableHandle):
     def __enter__(self) -> Self:
         return self
 
+    def __repr__(self) -> str:
+        return f"<Handle of {self._description()}>"
+
+    def _description(self) -> str:
+        tables = self._live_tables()
+        if (entry := entry_of(tables, self.id)) is None:
+            return f"a {'paused' if _pausing.is_paused(tables.pre, self.id) else 'removed'} hook"
+        module = self._module() if self._module else None
+        place = "" if module is None else f" on {describe(module)}"
+        return f"the hook {name_of(getattr(entry, 'users_function', entry))}{place}"
+
     # Pickled modules hold this state, so it stays as it is.
     def __getstate__(self) -> tuple[Any, ...]:
         return self.id, tuple(self._live_tables()), self._home
@@ -89,22 +108,95 @@ class Handle(RemovableHandle):
         Handle.__init__(self, key, Tables._make(tables), home)
 
 
-def remove_hook(tables: Tables, key: int) -> None:
+ModuleRef = Callable[[], nn.Module | None] | None
+
+
+def remove_hook(tables: Tables, key: int, module: ModuleRef = None) -> None:
     """Remove a hook for good, also if it is paused."""
     _pausing.note_removed(tables.pre, key)
+    _leave_ways_back(tables, key, module)
     tables.remove(key)
+
+
+def _home_of(tables: Tables, key: int) -> tuple[Table, HookGroup[Any] | None]:
+    """The list that a hook is in, and the group whose list that is."""
+    for group in tables.groups():
+        if key in group.by_id:
+            return group.by_id, group
+    return (tables.pre if key in tables.pre else tables.forward), None
+
+
+def entry_of(tables: Tables, key: int) -> Any:
+    return _home_of(tables, key)[0].get(key)
+
+
+def _leave_ways_back(tables: Tables, key: int, module: ModuleRef) -> None:
+    if has_notes():
+        table, group = _home_of(tables, key)
+        # A gradient hook is needed only for compiled code to save the same tensors, and in a
+        # reentrant region it would even run.
+        is_for_gradients = group is not None and group.key == WATCH_ID
+        if is_in_use() or not is_for_gradients:
+            way_back = partial(_WayBack, tables, key, module)
+            note_departure(table.get(key), way_back, for_all=not is_for_gradients)
+
+
+class _WayBack:
+    """How a hook that is about to leave can return for a recomputation."""
+
+    def __init__(self, tables: Tables, key: int, module: ModuleRef) -> None:
+        self._tables, self._key, self._module = tables, key, module
+        table, group = _home_of(tables, key)
+        list_id = (id(table), None) if group is None else (id(tables.pre), group.key)
+        self._later = ids_after(list_id, table, key)
+        self._group, self._entry = group, table[key]
+        if group is None:
+            self._add = _entries_adder(tables, key)
+        elif group.key == WATCH_ID:  # graphs hold the hook itself, to which it must stay removed
+            self._entry = copy.copy(self._entry)
+
+    def put_back(self) -> Guest | None:
+        tables, key = self._tables, self._key
+        if key in _home_of(tables, key)[0]:
+            return None
+        if self._group is None:
+            self._add()
+        else:
+            group = tables.group(self._group.key) or self._group
+            is_watch = group.key == WATCH_ID
+            group.add(key, copy.copy(self._entry) if is_watch else self._entry, prepend=False)
+            group.install(tables)
+        table, holder = _home_of(tables, key)
+        move_before(table, key, self._later)
+        if holder is not None:
+            holder.changed()
+        if (module := self._module() if self._module else None) is not None:
+            notice_late_hook(module, tables, key)
+        after_hooks_changed()
+        entry: Guest = table[key]
+        return entry
+
+    def take_away(self) -> None:
+        _leave_ways_back(self._tables, self._key, self._module)
+        self._tables.remove(self._key)
+        after_hooks_changed()
+
+
+def _entries_adder(tables: Tables, key: int) -> Callable[[], None]:
+    """A function that adds this id's entries again, with their flags."""
+    flags = {name: key in getattr(tables, name) for name in Tables._fields if "_" in name}
+    return partial(tables.add, key, tables.pre.get(key), tables.forward.get(key), **flags)
 
 
 def _entries_of(tables: Tables, key: int) -> Callable[[bool], bool]:
     """A function that adds this id's entries again if told to, and says whether it has."""
-    pre, forward = tables.pre.get(key), tables.forward.get(key)
-    flags = {name: key in getattr(tables, name) for name in Tables._fields if "_" in name}
+    add = _entries_adder(tables, key)
     homes = [table for table in (tables.pre, tables.forward) if key in table]
     places = [remember_place((id(table), None), table, key) for table in homes]
 
     def put_back(wanted: bool) -> bool:
         if wanted:
-            tables.add(key, pre, forward, **flags)
+            add()
         for restore, table in zip(places, homes, strict=True):
             restore(table)
         return wanted and bool(homes)
@@ -138,6 +230,10 @@ class TorchHandle(Handle):
         self.id = id
         self.hooks_dict_ref = weakref.ref(OrderedDict() if table is None else table)
         self.extra_dict_ref = tuple(weakref.ref(each) for each in flags if each is not None)
+
+    def _description(self) -> str:
+        hook = (self.hooks_dict_ref() or {}).get(self.id)
+        return "a hook that is not in place" if hook is None else f"the hook {name_of(hook)}"
 
     def _flags(self) -> list[Table]:
         return [table for each in self.extra_dict_ref if (table := each()) is not None]
@@ -194,6 +290,12 @@ class GroupHandle(Handle):
     def paused(self) -> AbstractContextManager[None]:
         return _all_paused(self._handles)
 
+    def _description(self) -> str:
+        shown = [handle._description() for handle in self._handles[:3]]
+        return ", ".join(
+            [f"{len(self._handles)} hooks", *shown, *["..."] * (len(self._handles) > 3)]
+        )
+
     def __getstate__(self) -> tuple[Any, ...]:
         return (self._handles,)
 
@@ -226,14 +328,14 @@ def group(handles: Iterable[RemovableHandle]) -> Handle:
     given: list[Handle] = []
     try:
         for handle in handles:
-            given.append(_as_handle(handle))
+            given.append(as_handle(handle))
         return GroupHandle(given)
     except BaseException:
         GroupHandle(given).remove()
         raise
 
 
-def _as_handle(handle: Any) -> Handle:
+def as_handle(handle: Any) -> Handle:
     if isinstance(handle, Handle):
         return handle
     if not isinstance(handle, RemovableHandle):
@@ -241,5 +343,5 @@ def _as_handle(handle: Any) -> Handle:
             f"group takes the handles that register_* functions return, but got {handle!r}."
         )
     if hasattr(handle, "handles"):  # from torch's `register_multi_grad_hook`
-        return GroupHandle(map(_as_handle, handle.handles))
+        return GroupHandle(map(as_handle, handle.handles))
     return TorchHandle(handle.id, handle.hooks_dict_ref(), [ref() for ref in handle.extra_dict_ref])

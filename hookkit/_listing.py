@@ -1,4 +1,4 @@
-"""Listing the hooks under a model."""
+"""Listing and removing the hooks under a model."""
 
 from __future__ import annotations
 
@@ -6,45 +6,32 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
-from typing_extensions import Self
 
-from hookkit._adapters import Spent, users_hook
+from hookkit._adapters import Spent, TemporaryHook, users_hook
 from hookkit._errors import name_of
 from hookkit._handle import Handle, TorchHandle
+from hookkit._pausing import paused_ids
 from hookkit._register import check_module
-from hookkit._tables import AROUND_ID, FIRST_ID, WATCH_ID, HookGroup, Table, Tables, tables_of
+from hookkit._tables import AROUND_ID, FIRST_ID, WATCH_ID, HookGroup, Table, Tables, lock, tables_of
 from hookkit._text import Rows
 from hookkit._torch.tables import NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOOKS
 
 _GRADIENT_KINDS = {"long": "backward", "short": "backward", "output": "grad", "input": "grad"}
 
-Listed = tuple[str, Callable[..., Any], Handle]
 
+class HookInfo(NamedTuple):
+    """One registered hook. `handle` removes or pauses it, whoever registered it."""
 
-class _Fields(NamedTuple):
     module: str
     kind: str
     hook: Callable[..., Any]
-
-
-class HookInfo(_Fields):
-    """One registered hook. It unpacks into `(module, kind, hook)`.
-
-    Attributes:
-        handle: Removes or pauses the hook, whoever registered it.
-    """
-
     handle: Handle
-
-    def with_handle(self, handle: Handle) -> Self:
-        self.handle = handle
-        return self
 
 
 class HookList(Rows[HookInfo]):
-    """Rows of `(module, kind, hook)`."""
+    """Rows of `(module, kind, hook, handle)`."""
 
-    _columns = HookInfo._fields
+    _columns = HookInfo._fields[:3]
 
     def _cell(self, column: str, value: Any) -> str:
         return name_of(value) if column == "hook" else super()._cell(column, value)
@@ -53,25 +40,44 @@ class HookList(Rows[HookInfo]):
 def list_hooks(model: nn.Module) -> HookList:
     """The hooks on `model` and every module under it, whoever registered them, in running order.
 
-    Each row has the module's name, the kind of hook and the callable, and a `.handle`. The kinds
-    are `forward_pre`, `around`, `forward`, `backward`, `grad`, and torch's `full_backward_pre` and
+    Each row has the module's name, the kind of hook, the callable and a handle. The kinds are
+    `forward_pre`, `around`, `forward`, `backward`, `grad`, and torch's `full_backward_pre` and
     `full_backward`. The result prints as a table. A paused hook is not listed.
     """
     check_module(model)
-    return HookList(
-        [
-            HookInfo(name, kind, hook).with_handle(handle)
-            for name, module in model.named_modules()
-            for kind, hook, handle in hooks_on(module)
-            if not isinstance(hook, Spent)
-        ]
-    )
+    rows = []
+    for name, module in model.named_modules():
+        for kind, hook, handle in hooks_on(module):
+            listed = hook.listed() if isinstance(hook, TemporaryHook) else None
+            for pair in [(hook, handle)] if listed is None else listed:
+                rows.append(HookInfo(name, kind, *pair))
+    return HookList([row for row in rows if not isinstance(row.hook, Spent)])
 
 
-def hooks_on(module: nn.Module) -> Iterator[Listed]:
+def remove_hooks(model: nn.Module) -> None:
+    """Remove all that hookkit put on `model` and every module under it, paused hooks included.
+
+    The hooks of torch and of other libraries stay, and so do those that torch's own methods
+    registered on a module without the mixin.
+    """
+    check_module(model)
+    with lock:
+        for module in model.modules():
+            for _, hook, _ in [*hooks_on(module)]:
+                if isinstance(hook, TemporaryHook):
+                    hook.dismiss()
+        for module in model.modules():
+            tables = tables_of(module)
+            handles = [handle for _, _, handle in hooks_on(module)]
+            for handle in (*handles, *(Handle(key, tables) for key in paused_ids(tables.pre))):
+                if handle.id >= FIRST_ID:
+                    handle.remove()
+
+
+def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any], Handle]]:
     tables = tables_of(module)
 
-    def entries(kind: str, table: Table, *flags: Table) -> Iterator[Listed]:
+    def entries(kind: str, table: Table, *flags: Table) -> Iterator[Any]:
         for key, entry in [*table.items()]:
             if key < FIRST_ID:
                 handle: Handle = TorchHandle(key, table, flags)
@@ -81,7 +87,7 @@ def hooks_on(module: nn.Module) -> Iterator[Listed]:
             if key != WATCH_ID and not isinstance(entry, HookGroup):
                 yield kind, users_hook(entry), handle
 
-    def members(group_id: int, kind_of: Callable[[Any], str]) -> Iterator[Listed]:
+    def members(group_id: int, kind_of: Callable[[Any], str]) -> Iterator[Any]:
         group = tables.group(group_id)
         for key, hook in [*group.by_id.items()] if group else ():
             yield kind_of(hook), users_hook(hook.function), Handle(key, tables, 0, module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -13,7 +14,7 @@ from typing_extensions import Self
 
 from hookkit import _register
 from hookkit._errors import SCRIPT_REFUSAL, HookError, describe
-from hookkit._handle import Handle
+from hookkit._handle import Handle, as_handle
 from hookkit._listing import hooks_on
 from hookkit._pipeline import make_call
 from hookkit._tables import AROUND_ID, tables_of, unshare_tables
@@ -142,6 +143,9 @@ class HookMixin(nn.Module):
         self: Any, hook: AnyHook, *, prepend: bool = False, with_kwargs: bool | None = None
     ) -> Handle:
         """See [`register_forward_pre_hook`][hookkit.register_forward_pre_hook]."""
+        if _is_called_by_library():
+            options = {"prepend": prepend, "with_kwargs": bool(with_kwargs)}
+            return _by_torch(nn.Module.register_forward_pre_hook, self, hook, options)
         return _register.register_forward_pre_hook(
             self, hook, prepend=prepend, with_kwargs=with_kwargs
         )
@@ -191,6 +195,10 @@ class HookMixin(nn.Module):
         always_call: bool = False,
     ) -> Handle:
         """See [`register_forward_hook`][hookkit.register_forward_hook]."""
+        if _is_called_by_library():
+            options = {"prepend": prepend, "with_kwargs": bool(with_kwargs)}
+            options["always_call"] = always_call
+            return _by_torch(nn.Module.register_forward_hook, self, hook, options)
         return _register.register_forward_hook(
             self, hook, prepend=prepend, with_kwargs=with_kwargs, always_call=always_call
         )
@@ -260,6 +268,27 @@ class HookMixin(nn.Module):
             raise HookError(f"{describe(self)}: {SCRIPT_REFUSAL}")
         prepare: Callable[[], nn.Module] = getattr(super(), "__prepare_scriptable__", lambda: self)
         return prepare()
+
+
+_LIBRARIES = {
+    *("torch", "torchao", "torchvision", "transformers", "accelerate", "peft", "diffusers"),
+    *("deepspeed", "lightning", "pytorch_lightning", "captum", "opacus", "timm", "wandb"),
+}
+
+
+def _is_called_by_library() -> bool:
+    """Whether a library is registering a hook that it needs, as it would on any module.
+
+    That hook is none of ours: `local()` must not confine it, nor `remove_hooks` take it away.
+    """
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    return caller.partition(".")[0] in _LIBRARIES
+
+
+def _by_torch(register: Any, module: Any, hook: object, options: dict[str, bool]) -> Handle:
+    _register.check_module(module)
+    _register.open_tables(module)
+    return as_handle(register(module, hook, **options))
 
 
 def _has_plain_call(cls: type[HookMixin]) -> bool:

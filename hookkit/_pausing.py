@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hookkit._tables import WATCH_ID, Table, lock
+from hookkit._tables import LAST_ID, WATCH_ID, Table, keep_last, lock
 from hookkit._torch.dynamo import after_hooks_changed
 
 PutBack = Callable[[], None]
@@ -28,7 +28,7 @@ class _Order:
 
     def update(self, live: Table) -> None:
         """Fit in the hooks that are new, as their neighbours in the table say."""
-        keys = [key for key in [*live] if key != WATCH_ID]
+        keys = [key for key in [*live] if key not in (LAST_ID, WATCH_ID)]
         known = [at for at, key in enumerate(keys) if key in self.ids]
         first, last = (known[0], known[-1]) if known else (0, -1)
         for at in range(last - 1, first, -1):
@@ -58,11 +58,23 @@ def remember_place(list_id: ListId, live: Table, key: int) -> Callable[[Table | 
             del _orders[list_id]
         if table is not None and key in table:
             order.update(OrderedDict.fromkeys(other for other in [*table] if other != key))
-            for other in (*order.ids[order.ids.index(key) :], WATCH_ID):
-                if other in table:
-                    table.move_to_end(other)
+            move_before(table, key, order.ids[order.ids.index(key) + 1 :])
 
     return restore
+
+
+def ids_after(list_id: ListId, live: Table, key: int) -> list[int]:
+    """The ids that follow `key`, those of paused hooks included."""
+    order = _orders.get(list_id) or _Order()
+    order.update(live)
+    return order.ids[order.ids.index(key) + 1 :]
+
+
+def move_before(table: Table, key: int, later: list[int]) -> None:
+    for other in key, *later:
+        if other in table:
+            table.move_to_end(other)
+    keep_last(table)
 
 
 class Pause:
@@ -99,6 +111,10 @@ def paused(home: Table, key: int, take_out: Callable[[Pause], PutBack]) -> Itera
 
 def is_paused(home: Any, key: int) -> bool:
     return bool(_pauses) and (id(home), key) in _pauses
+
+
+def paused_ids(home: Any) -> list[int]:
+    return [key for table, key in [*_pauses] if table == id(home)]
 
 
 def note_removed(home: Any, key: int) -> None:

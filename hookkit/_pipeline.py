@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._adapters import ForwardAdapter, PreAdapter, checked_pair, users_hook
+from hookkit._adapters import ForwardAdapter, PreAdapter, ShortAdapter, checked_pair, users_hook
 from hookkit._around import InstanceForward
 from hookkit._errors import describe, note_hook, warn
+from hookkit._recomputation import may_repeat
 from hookkit._tables import AROUND_ID, FIRST_ID, Table, tables_of
 from hookkit._torch.tables import (
     FORWARD_HOOKS,
@@ -42,6 +43,8 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
         pre_hooks, forward_hooks = state[PRE_HOOKS], state[FORWARD_HOOKS]
         if not (pre_hooks or forward_hooks):
             return self.forward(*args, **kwargs) if kwargs else self.forward(*args)
+        if may_repeat():  # each adapter must then decide whether its hook runs
+            return super(owner, self).__call__(*args, **kwargs)  # type: ignore[misc]
 
         output = remaining = flagged = hook = around = None
         try:
@@ -54,6 +57,10 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                             if not hook.is_ours:
                                 result = hook.interpret(self, args, kwargs, result)
                             args, kwargs = result
+                    elif type(hook) is ShortAdapter:
+                        function = hook.hook
+                        if (result := function(self, args)) is not None:
+                            args = result if isinstance(result, tuple) else (result,)
                     elif flags and (flagged := flagged or _flagged(pre_hooks, flags))(hook):
                         if (result := hook(self, args, kwargs)) is not None:
                             args, kwargs = checked_pair(hook, self, result)
@@ -83,6 +90,9 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                 if type(hook) is ForwardAdapter:
                     function = hook.hook
                     result = function(self, args, kwargs, output)
+                elif type(hook) is ShortAdapter:
+                    function = hook.hook
+                    result = function(self, args, output)
                 elif flags and (flagged := flagged or _flagged(forward_hooks, flags))(hook):
                     result = hook(self, args, kwargs, output)
                 else:

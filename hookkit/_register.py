@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 from torch import LongTensor, Tensor, nn
 from torch.jit import ScriptModule
 
 from hookkit import _signature
-from hookkit._adapters import ForwardAdapter, LocalHook, LocalTableHook, PreAdapter
+from hookkit._adapters import (
+    ForwardAdapter,
+    LocalHook,
+    LocalTableHook,
+    PreAdapter,
+    ShortAdapter,
+    remove_from_copies,
+)
 from hookkit._around import AroundEntry, around_hooks_in, notice_late_hook
-from hookkit._errors import HookError, name_of
-from hookkit._handle import Handle, remove_hook
-from hookkit._local import current_scope
+from hookkit._callers import Callers, current_local
+from hookkit._errors import HookError, describe, name_of
+from hookkit._handle import Handle, entry_of, remove_hook
 from hookkit._pausing import is_paused, note_prepended
+from hookkit._recomputation import note_arrival
 from hookkit._signature import check_around_hook, is_long_form
 from hookkit._tables import (
     FIRST_ID,
@@ -140,7 +149,7 @@ def register_forward_pre_hook(
     long = is_long_form(hook, _signature.PRE, with_kwargs)
 
     def add(tables: Tables, key: int, function: AnyHook) -> None:
-        entry = PreAdapter(function, merges=with_kwargs is None) if long else function
+        entry = PreAdapter(function, merges=with_kwargs is None) if long else ShortAdapter(function)
         tables.add(key, pre=entry, pre_kwargs=long, prepend=prepend)
         if prepend:
             note_prepended((id(tables.pre), None), key)
@@ -225,7 +234,7 @@ def register_forward_hook(
     long = is_long_form(hook, _signature.FORWARD, with_kwargs)
 
     def add(tables: Tables, key: int, function: AnyHook) -> None:
-        entry = ForwardAdapter(function) if long else function
+        entry = ForwardAdapter(function) if long else ShortAdapter(function)
         flags = {"forward_kwargs": long, "forward_always": always_call}
         tables.add(key, None, entry, **flags, prepend=prepend)
         if prepend:
@@ -338,20 +347,32 @@ def _register(
     home: int = 0,
 ) -> Handle:
     """What all kinds share: an id, `local()`, compiled models, and leaving nothing half done."""
-    scope = current_scope()
+    local = current_local()
     with lock:
         tables = open_tables(module)
         key = free_id(tables)
+        handle = Handle(key, tables, home, module)
         try:
-            add(tables, key, hook if scope is None else as_local(hook, scope, tables, key))
+            if local is not None:
+                hook = as_local(hook, Callers(local, was_chosen=True), tables, key)
+                who = f"The hook {name_of(hook)} on {describe(module)}"
+                remove = partial(_remove_local, handle, hook.copies)
+                local.members[key], handle._local = (
+                    (remove, partial(hook.callers.report, who)),
+                    local,
+                )
+            add(tables, key, hook)
+            note_arrival(entry_of(tables, key))
             notice_late_hook(module, tables, key)
-            handle = Handle(key, tables, home, module)
-            if scope is not None:
-                scope.at_end.append(handle.remove)
             return handle
         except BaseException:
             remove_hook(tables, key)
             raise
+
+
+def _remove_local(handle: Handle, copies: list[Any]) -> None:
+    handle.remove()
+    remove_from_copies(copies)
 
 
 def add_gradient_hook(
@@ -411,7 +432,7 @@ def free_id(tables: Tables) -> int:
 
 def temporary_id(tables: Tables) -> int:
     """An id for a tool's entries. It is used again, so that compiled graphs are too."""
-    key = FIRST_ID
+    key = FIRST_ID + 1
     while key in tables.pre or key in tables.forward or is_paused(tables.pre, key):
         key += 1
     return key

@@ -30,6 +30,10 @@ WATCH_ID = 1 << 40
 AROUND_ID = WATCH_ID - 1
 """The id of the pre-hook entry that serves a module's around hooks."""
 
+LAST_ID = WATCH_ID - 2
+"""The id of the entries of tools that take gradients. They stay last but for the watch, so that a
+value and its gradient are those of one tensor."""
+
 _ids = itertools.count(WATCH_ID + 1)
 _get_tables = itemgetter(*FORWARD_TABLES)
 _OWNER = "_hookkit_tables_owner"
@@ -211,7 +215,13 @@ def _place(table: Table, key: int, prepend: bool) -> None:
     if prepend:
         table.move_to_end(key, last=False)
     else:
-        table.move_to_end(WATCH_ID)
+        keep_last(table)
+
+
+def keep_last(table: Table) -> None:
+    for key in LAST_ID, WATCH_ID:
+        if key in table:
+            table.move_to_end(key)
 
 
 class _Reader:
@@ -237,10 +247,9 @@ class _Reader:
             return items
         items = [*OrderedDict.items(table)]
         if WATCH_ID in table and items and items[-1][0] != WATCH_ID:
-            items.sort(key=lambda item: item[0] == WATCH_ID)
+            items.sort(key=lambda item: (item[0] == WATCH_ID, item[0] == LAST_ID))
             with lock:
-                if WATCH_ID in table:
-                    table.move_to_end(WATCH_ID)
+                keep_last(table)
         return items
 
     def values(self) -> list[Any]:

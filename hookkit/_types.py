@@ -92,14 +92,28 @@ class PerCallHook:
     """A backward, grad or around hook that is asked, as each call begins, what serves that call."""
 
     __slots__ = ()
+    is_users = False
+    """Whether it holds a user's hook, and is not a part of a tool."""
 
     def for_call(self, module: nn.Module) -> AnyHook | None:
         """The function for this call, or `None` to let the call run as if there were no hook."""
         raise NotImplementedError
 
     def for_traced_call(self, module: nn.Module) -> AnyHook | None:
-        """The same while Dynamo traces the call. A hook that cannot be traced breaks the graph."""
+        """The same while Dynamo traces the call. By default, it breaks the graph."""
+        _as_plain_python()
         return self.for_call(module)
+
+    def has_caller(self) -> bool:
+        """For a user's hook: whether it serves the code that is running now."""
+        return True
+
+
+def _as_plain_python() -> None:
+    """Dynamo breaks its graph at a call of this. `torch.compiler.disable` would import Dynamo."""
+
+
+vars(_as_plain_python).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="hookkit")
 
 
 ArgsFrom: TypeAlias = tuple[A, Unpack[tuple[Any, ...]]]

@@ -62,7 +62,7 @@ def test_list_hooks():
     hk.register_grad_hook(model[1][0], quiet)
     hk.register_backward_hook(model[1][0], quiet, prepend=True)
     hooks = hk.list_hooks(model)
-    assert hooks[0] == ("", "forward_pre", long)
+    assert hooks[0][:3] == ("", "forward_pre", long)
     assert str(hooks).splitlines() == [
         "module  kind           hook",
         "(root)  forward_pre    long",
@@ -196,7 +196,6 @@ def test_rows_remove_hooks_whose_handles_are_lost(make):
     for register in REGISTERS.values():
         register(module, quiet)
     for row in hk.list_hooks(module):
-        _, _, hook = row
-        assert hook is quiet
+        assert row.hook is quiet
         row.handle.remove()
     assert state_of(module)[1] == before | {"_is_full_backward_hook": "True"}

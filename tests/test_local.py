@@ -54,6 +54,7 @@ def test_another_caller_gets_its_own_tensors(make):
     with hk.local():
         make.backward(module, times_ten)
         assert elsewhere(lambda: module(x)) is x
+        assert module(x) is not x
 
 
 def test_blocks_nest_and_end_on_an_exception(make):
@@ -121,39 +122,22 @@ def test_a_monitor_ends_with_the_block(make):
     )
 
 
-def test_without_it_tools_serve_every_thread_and_warn_when_they_meet(make):
+def test_shared_tools_serve_every_thread(make):
     model = nn.Sequential(make(), make())
 
     def other(name):
         with hk.patch(model, name, lambda y: y + 1):
             return model(1)
 
-    with hk.capture(model, "0") as acts:
-        assert elsewhere(lambda: other("1")) == 10
-        with pytest.warns(hk.HookWarning, match=r"patch and capture .*'0'.*local\(\)") as caught:
-            assert [elsewhere(lambda: other("0")) for _ in range(3)] == [12] * 3
-    assert (len(caught), acts.calls("0")) == (1, [3, 4, 4, 4])
-
-
-def test_two_tasks_meet_too(make):
-    module = make()
-
-    async def request():
-        with hk.capture(module):
-            await asyncio.sleep(0)
-            module(1)
-
-    async def serve():
-        await asyncio.gather(request(), request())
-
-    with pytest.warns(hk.HookWarning, match="two threads or tasks"):
-        asyncio.run(serve())
+    with hk.capture(model, "0", shared=True) as acts:
+        assert [elsewhere(lambda name=name: other(name)) for name in "10"] == [10, 12]
+    assert acts.calls("0") == [3, 4]
 
 
 @pytest.mark.parametrize("stop", [True, "forward"])
 def test_stop_never_ends_another_threads_call(make, stop):
     model, results = nn.Sequential(make(), make()), []
-    with hk.capture(model, "0", stop=stop) as acts:
+    with hk.capture(model, "0", stop=stop, shared=True) as acts:
         results.append(elsewhere(lambda: model(1)))
         results.append(model(2))
     assert (results, acts.calls("0")) == ([9] if stop is True else [9, None], [3, 6])

@@ -8,19 +8,24 @@ from typing import Literal
 from torch import nn
 
 from hookkit._errors import HookError
+from hookkit._recomputation import Guest
 from hookkit._types import AnyHook, PerCallHook
 
 Kind = Literal["long", "short", "output", "input"]
 """A backward hook of the long or short form, or a grad hook on the output or on the arguments."""
 
 
-class GradientHook:
+class GradientHook(Guest):
     """Pickled modules name this class, `function` and `kind`, so they stay as they are."""
 
     def __init__(self, function: AnyHook, kind: Kind) -> None:
         self.function: AnyHook | None = function
         """`None` once the hook is removed, so that a graph that outlives it keeps nothing alive."""
         self.kind = kind
+
+    @property
+    def users_function(self) -> object:
+        return self.function
 
     @property
     def withhold(self) -> Callable[[str], object] | None:

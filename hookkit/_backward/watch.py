@@ -20,6 +20,7 @@ from hookkit._backward.hooks import CallHooks, GradientHook
 from hookkit._backward.inplace import second_names
 from hookkit._backward.nodes import node_of
 from hookkit._errors import checks_after_removal
+from hookkit._recomputation import may_repeat, runs_now
 from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
 from hookkit._torch.dynamo import eager_unless_inlined
 from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported
@@ -104,10 +105,12 @@ class Watch(HookGroup[GradientHook]):
     @eager_unless_inlined
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """The last pre-hook."""
-        if not is_grad_enabled():
+        # Under `no_grad` too: a reentrant checkpoint has gradients only when it is recomputed.
+        present = self._present() if is_dynamo_compiling() or may_repeat() else None
+        if not is_grad_enabled() or (present is not None and not present.all):
             return None
-        if is_dynamo_compiling():
-            return compiled.enter(module, CallHooks(self.hooks), args, kwargs)
+        if present is not None and is_dynamo_compiling():
+            return compiled.enter(module, present, args, kwargs)
         last = module.__dict__[FORWARD_HOOKS].get(WATCH_ID)
         if last is None or last.hook.__self__ is not self:
             self._complain_if_separated(module)
@@ -116,7 +119,7 @@ class Watch(HookGroup[GradientHook]):
             self._complain(module, "are not part of a traced or exported program.")
             return None
 
-        hooks = self._call_hooks or self._sort_hooks()
+        hooks = present or self._call_hooks or self._sort_hooks()
         if hooks.varies and (hooks := hooks.for_call(module)) is None:
             return None
         hooked = self._hooked and self._hooked()
@@ -132,13 +135,17 @@ class Watch(HookGroup[GradientHook]):
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         """The last forward hook. It also runs when `forward` has raised."""
         if is_dynamo_compiling():
-            return compiled.leave(module, CallHooks(self.hooks), args, kwargs, output)
+            present = self._present()
+            return compiled.leave(module, present, args, kwargs, output) if present.all else None
         if type(kwargs) is not _KwargsWithCall or kwargs.watch is not self:
             self._complain_if_missed(module, (args, kwargs), output)
             return None
         call, kwargs.watch = kwargs.call, None
         del kwargs.call  # a forward hook may have kept the dict
         return call.leave(output, args, kwargs)
+
+    def _present(self) -> CallHooks:
+        return CallHooks([hook for hook in [*self.hooks] if runs_now(hook)])
 
     def _sort_hooks(self) -> CallHooks:
         with lock:

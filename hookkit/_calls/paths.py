@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -18,26 +18,10 @@ from hookkit._tree.containers import Contents, builder_for, contents_of
 from hookkit._tree.walk import all_paths, is_under, join
 from hookkit._types import ATTENTION_PARTS, Args, Kwargs
 
-Step = tuple[Any, Contents, int]
+Turn = tuple[Any, Contents, int]
 """A container, its contents, and the position of the child that leads on."""
 
 _MOST_PATHS_SHOWN = 40
-
-
-class Place(NamedTuple):
-    """Where a value is. An `edit` or `keep` function gets one, if it requires a second argument.
-
-    Attributes:
-        module: The module's name.
-        call: The number of its call, from 0.
-        path: The value's path.
-        phase: `"forward"` for a value, `"backward"` for a gradient.
-    """
-
-    module: str
-    call: int
-    path: str
-    phase: Literal["forward", "backward"]
 
 
 _INSIDE = re.compile(
@@ -83,7 +67,7 @@ def value_at(root: Any, path: str, module_name: str, point: str = "") -> Any:
     """`root` is the value at the path's first segment."""
     if "." not in path:
         return root
-    _, contents, position = _steps(root, path, module_name, point)[-1]
+    _, contents, position = _turns(root, path, module_name, point)[-1]
     return contents[1][position]
 
 
@@ -92,42 +76,43 @@ def replace_at(
 ) -> Any:
     if "." not in path:
         return edit(root)
-    steps = _steps(root, path, module_name, point)
-    value = edit(steps[-1][1][1][steps[-1][2]])
-    for container, contents, position in reversed(steps):
+    turns = _turns(root, path, module_name, point)
+    value = edit(turns[-1][1][1][turns[-1][2]])
+    for container, contents, position in reversed(turns):
         children = list(contents[1])
         children[position] = value
         value = builder_for(container, contents)(children)
     return value
 
 
-def describe(root: Any, path: str, point: str = "") -> str:
-    there = islice(all_paths(root, join(point, path.partition(".")[0])), _MOST_PATHS_SHOWN)
+def paths_in(value: Any, path: str) -> str:
+    """For a message: the paths in a value that is itself at `path`."""
+    there = islice(all_paths(value, path), _MOST_PATHS_SHOWN)
     return f"Its paths are {', '.join(path for path, _ in there)}."
 
 
-def _steps(root: Any, path: str, module_name: str, point: str) -> list[Step]:
-    steps = _search(root, path.partition(".")[2])
-    if steps is None:
+def _turns(root: Any, path: str, module_name: str, point: str) -> list[Turn]:
+    turns = _search(root, path.partition(".")[2])
+    if turns is None:
         if is_dynamo_compiling():
             break_graph("hookkit reports a wrong path as plain Python")
         raise PathError(
             f"This call of {module_label(module_name)!r} has nothing at {join(point, path)!r}. "
-            f"{describe(root, path, point)}"
+            f"{paths_in(root, join(point, path.partition('.')[0]))}"
         )
-    return steps
+    return turns
 
 
-def _search(value: Any, rest: str) -> list[Step] | None:
+def _search(value: Any, rest: str) -> list[Turn] | None:
     """A key may hold dots itself, so the path cannot be split beforehand."""
     contents = None if isinstance(value, Tensor) else contents_of(value)
     if contents is not None:
         for position, key in enumerate([f"{key}" for key in contents[0]]):
-            step = value, contents, position
+            turn = value, contents, position
             if rest == key:
-                return [step]
+                return [turn]
             if rest.startswith(key + "."):
                 below = _search(contents[1][position], rest[len(key) + 1 :])
                 if below is not None:
-                    return [step, *below]
+                    return [turn, *below]
     return None

@@ -1,4 +1,4 @@
-"""Running a tool from inside a compiled graph, with no graph break.
+"""Keeping the account from inside a compiled graph, with no graph break.
 
 While Dynamo traces a tool's hook, the hook adds one operator to the graph:
 
@@ -16,55 +16,91 @@ for gradients uses up its key, and the message tells apart the calls within one 
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
+from collections import deque
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hookkit._errors import warn
-from hookkit._text import module_label
+from hookkit._calls.account import Tap
+from hookkit._calls.tool import Call
+from hookkit._signature import forward_parameters
 from hookkit._torch import dynamo
-from hookkit._torch.engine import backward_pass_id
+from hookkit._torch.checkpoints import saves_through_hooks
+from hookkit._torch.operations import outside_modes
 from hookkit._tree.constants import put_together, take_apart
 from hookkit._types import AnyHook, Args, Kwargs
 
-if TYPE_CHECKING:
-    from hookkit._calls.block import Block
+_MOST_OFFLOADED = 1024
+
+
+class _Thread(threading.local):
+    key: Tensor | None = None
+    latest: Call[Any] | None = None
+    """The call that a graph reported last, which is the one that asks for gradients."""
 
 
 class Channel:
-    """The way from a graph to one block's hooks on one module."""
+    """The way from a graph to one tap. Dynamo guards on all that traced code reads of it."""
 
-    def __init__(self, block: Block[Any], name: str, options: Any) -> None:
+    def __init__(self, tap: Tap) -> None:
         _define_operator()
-        self.block, self.name, self.options = block, name, options
-        self.renew_key()
+        tool, target = tap.account.tool, tap.target
+        self.tap, self.tool, self.thread = tap, tool, _Thread()
+        self.is_traceable = tool.is_traceable or not tap.is_target
+        self.edits, self.watches = (tap.is_target and tool.edits is each for each in (True, False))
+        self.has_inputs = target.inputs
+        self.has_model_inputs = tap.is_model and tool.wants_model_inputs
+        self.call: Call[Any] = Call("", target.module, target.options)
+        """What a traced edit is handed. It has no name or number, which would tie the graph."""
+        self.call.parameters = forward_parameters(target.module)
+        self.offloaded: deque[_Run] = deque(maxlen=_MOST_OFFLOADED)
 
-    def renew_key(self) -> None:
-        run = _Run(self)
-        with torch.inference_mode(False):
-            key = torch.tensor(run.number, device="cpu")
-        vars(key.untyped_storage())["hookkit_run"] = run  # which so lives while a graph keeps it
-        self.key = key
+    @staticmethod
+    def of(tap: Tap) -> Channel:
+        tap.channel = channel = tap.channel or Channel(tap)
+        return channel
+
+    @property
+    @dynamo.eager_unless_inlined
+    def key(self) -> Tensor:
+        """For this thread's next run."""
+        if (key := self.thread.key) is None:
+            run = _Run(self)
+            with torch.inference_mode(False), outside_modes():
+                self.thread.key = key = torch.tensor(run.number, device="cpu")
+            vars(key.untyped_storage())["hookkit_run"] = run  # so it lives while a graph needs it
+        return key
 
     # --- Traced by Dynamo ---------------------------------------------------------------------
 
-    def report_inputs(self, args: Args, kwargs: Kwargs | None) -> None:
-        self._report("inputs", (None, None) if kwargs is None else (args, kwargs))
+    def trace_inputs(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        if not self.is_traceable:
+            dynamo.break_graph("hookkit runs this tool, with these options, as plain Python")
+        is_wanted = self.watches and self.has_inputs
+        is_wanted = is_wanted and self.tool.wants_traced(self.call, "input", (args, kwargs))
+        self._report("inputs", (args, kwargs) if is_wanted or self.has_model_inputs else None)
+        return (
+            self.tool.on_inputs(self.call, args, kwargs) if self.edits and self.has_inputs else None
+        )
 
-    def report_output(self, output: Any) -> None:
-        self._report("output", output)
+    def trace_output(self, output: Any) -> Any:
+        is_wanted = self.watches and self.tool.wants_traced(self.call, "output", output)
+        self._report("output", output if is_wanted else None)
+        return self.tool.on_output(self.call, output) if self.edits else None
 
     def _report(self, event: str, value: Any) -> None:
         tensors: list[Tensor] = []
         numbers: list[int] = []
         message = _new_message(event, take_apart(value, tensors, numbers))
-        torch.ops.hookkit.report(self.key, message, [t.detach() for t in tensors], numbers)
+        key = dynamo.read_at_each_run(self, "key")
+        torch.ops.hookkit.report(key, message, [t.detach() for t in tensors], numbers)
 
-    def gradient_hook(self, kind: str) -> AnyHook:
-        key, call = self.key, _new_message("bind", kind)
+    def trace_gradient_hook(self, kind: str) -> AnyHook:
+        key, call = dynamo.read_at_each_run(self, "key"), _new_message("bind", kind)
         torch.ops.hookkit.report(key, call, [], [])
         return partial(_report_gradient, key, call)
 
@@ -110,35 +146,24 @@ def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int
     channel = run and run.channel()
     if run is None or channel is None:  # the block has ended
         return
-    (event, details), block, name = _messages[message], channel.block, channel.name
-    thread = block.thread
-    thread.in_graph = True
-    try:
-        if event == "inputs":
-            block.open_call(name, block.modules.get(name), *put_together(details, tensors, numbers))
-            thread.latest[name] = block.current(name)
-        elif event == "output":
-            thread.latest[name] = block.current(name)
-            block.close_call(name, put_together(details, tensors, numbers))
-        elif event == "bind":
-            _bind(run, channel, message, details)
-        elif (hook := run.hooks.get(details[0])) is not None:
-            hook(None, details[1], tensors[0])
-    finally:
-        thread.in_graph = False
+    (event, details), tap = _messages[message], channel.tap
+    if event == "inputs":
+        arguments = put_together(details, tensors, numbers)
+        tap.open(tap.target.module, arguments, dynamo.frame_of_compiled_call(), True)
+        channel.thread.latest = tap.current()
+    elif event == "output":
+        channel.thread.latest = tap.current()
+        tap.close(put_together(details, tensors, numbers), None)
+    elif event == "bind":
+        _bind(run, channel, message, details)
+    elif (hook := run.hooks.get(details[0])) is not None:
+        hook(None, details[1], tensors[0])
 
 
 def _bind(run: _Run, channel: Channel, message: int, kind: Any) -> None:
-    block, name = channel.block, channel.name
-    if message in run.hooks and backward_pass_id() != -1:
-        return  # a checkpoint inside the graph is being recomputed
-    call = block.thread.latest.get(name)
-    hook = None if call is None else block.gradient_hook(name, call, kind)
-    if message in run.hooks:
-        hook = None
-        warn(
-            f"{block.tool}: two threads began the same compiled graph at once, so the gradients of "
-            f"{module_label(name)!r} cannot be told apart and are left out. Use hookkit.local()."
-        )
-    run.hooks[message] = hook
-    channel.renew_key()
+    if message not in run.hooks:  # or else a checkpoint inside the graph is being recomputed
+        call = channel.thread.latest
+        run.hooks[message] = None if call is None else channel.tool.gradient_hook(call, kind)
+        channel.thread.key = None
+        if saves_through_hooks():  # `save_on_cpu` keeps a copy of the key, and lets go of ours
+            channel.offloaded.append(run)

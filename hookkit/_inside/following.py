@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from hookkit._adapters import Spent, TemporaryHook
+from hookkit._adapters import Spent, TemporaryHook, remove_from_copies
 from hookkit._around import AroundEntry
 from hookkit._handle import remove_hook
 from hookkit._inside.audience import refuse
@@ -59,13 +59,11 @@ class _Hook(TemporaryHook):
 
     def __init__(self, follower: _Follower, tables: Tables, key: int) -> None:
         self.follower, self.tables, self.key = follower, tables, key
+        self.copies = follower.copies
 
     @property
     def __name__(self) -> str:
         return "+".join(dict.fromkeys(client.tool for client in self.follower.clients))
-
-    def adopt(self, spent: Spent) -> None:
-        self.follower.copies.append(spent)
 
 
 class _Around(_Hook):
@@ -139,7 +137,7 @@ class _Follower:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.clients: list[Client] = []
-        self.copies: list[Spent] = []
+        self.copies: list[ref[Spent]] = []
         self._places: list[tuple[Tables, int]] = []
 
     def add(self, client: Client) -> None:
@@ -165,8 +163,7 @@ class _Follower:
                 while self._places:
                     remove_hook(*self._places[-1])
                     self._places.pop()
-                while self.copies:
-                    self.copies.pop()()
+                remove_from_copies(self.copies)
 
 
 def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterable[nn.Module]:

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import is_inference_mode_enabled
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -38,11 +39,28 @@ def any_reentrant() -> bool:
     return count_reentrant() > _WITH_NO_NODE
 
 
+def saves_through_hooks() -> bool:
+    return _saved_tensor_hooks(False) is not None
+
+
+def may_be_in_region() -> bool:
+    """A quick test of whether the caller is in a checkpoint, or in its recomputation.
+
+    A non-reentrant one has hooks for saved tensors. A reentrant one is an autograd `Function`,
+    which turns forward-mode AD off. So does inference mode, under which we take it for none.
+    """
+    return (
+        _saved_tensor_hooks(False) is not None
+        or backward_pass_id() != -1
+        or not (forward_ad_enabled() or is_inference_mode_enabled())
+    )
+
+
 class Recomputation:
     """Stands in for the function that recomputes one region, and runs it inside some contexts."""
 
-    def __init__(self, recompute: Callable[..., Any]) -> None:
-        self.recompute = recompute
+    def __init__(self, recompute: Callable[..., Any], *, is_reentrant: bool) -> None:
+        self.recompute, self.is_reentrant = recompute, is_reentrant
         self.contexts: dict[object, Callable[[], AbstractContextManager[object]]] = {}
         """What to enter, by whoever asked for it."""
 
@@ -66,7 +84,8 @@ def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputati
 
 def _wrapped(region: Any, attribute: str) -> Recomputation:
     if type(found := getattr(region, attribute)) is not Recomputation:
-        setattr(region, attribute, found := Recomputation(found))
+        found = Recomputation(found, is_reentrant=attribute == "run_function")
+        setattr(region, attribute, found)
     return found
 
 
@@ -77,9 +96,7 @@ def enclosing_checkpoints(
 
     Yields the object that stands for the region, and the name of its attribute that recomputes it.
     """
-    in_function = not forward_ad_enabled()  # `Function.apply` turns it off
-    if torch.is_inference_mode_enabled() or not (in_function or torch.is_grad_enabled()):
-        return
+    in_function = not (forward_ad_enabled() or is_inference_mode_enabled())
     if not in_function and _saved_tensor_hooks(False) is None:
         return
     # The composable checkpoint works through module hooks, and leaves no frame on the stack.
@@ -125,7 +142,12 @@ def _codes_of(forward: Any) -> Iterator[object]:
 
 def in_torch_recomputation() -> bool:
     """Whether the caller, inside a backward pass, is being run by `torch.utils.checkpoint`."""
-    return any(map(is_checkpoint_frame, frames()))
+    for frame in frames():
+        if frame.f_globals is vars(torch.autograd.graph):  # a pass within the checkpoint's own
+            return False
+        if is_checkpoint_frame(frame):
+            return True
+    return False
 
 
 def is_checkpoint_frame(frame: FrameType) -> bool:

@@ -8,15 +8,15 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from types import CodeType
+from contextlib import AbstractContextManager, nullcontext, suppress
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hookkit._errors import HookError
-from hookkit._torch import require
+from hookkit._torch import frames, require
 from hookkit._torch.tables import ALL_TABLES, FORWARD_HOOKS, PRE_HOOKS
 from hookkit._torch.tensors import owner_of
 
@@ -28,12 +28,17 @@ _COMPILE = "hooks under torch.compile"
 
 def is_in_use() -> bool:
     """Whether this process has called `torch.compile`. Many libraries only import Dynamo."""
-    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    evaluator: Any = sys.modules.get("torch._dynamo.eval_frame")
     converter: Any = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is None or converter is None:
+    if evaluator is None or converter is None:
         return False
-    backends = [*frames.cached_backends.values()]
+    backends = [*evaluator.cached_backends.values()]
     return bool(converter.input_codes.seen) or any(map(callable, backends))
+
+
+def no_compilation() -> AbstractContextManager[object]:
+    """Waits for any other thread's compilation, which would fail if hooks changed under it."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", nullcontext())
 
 
 # --- Frames that Dynamo leaves alone ----------------------------------------------------------
@@ -173,15 +178,28 @@ def _restore_side_effects(tracer: Any) -> None:
     _output_of(tracer).side_effects = vars(_output_of(tracer)).pop("hookkit_side_effects")
 
 
-def prepare_now(owner: Any) -> None:
-    """From traced code, call `owner.prepare()` for real, once, so that the trace can go on."""
+def read_at_each_run(owner: object, name: str) -> Any:
+    """From traced code: a property of `owner` that is run as plain Python, and not traced.
+
+    Dynamo takes the result as it takes any attribute. So before each run of the graph it reads the
+    property again, on the calling thread, to check its guards and to fetch the graph's inputs.
+    """
     from torch._dynamo.comptime import comptime
 
-    comptime(_prepare_now)
+    value = None
+    comptime(_read_at_each_run)
+    return value
 
 
-def _prepare_now(tracer: Any) -> None:
-    _real_value(tracer, "owner").prepare()
+def _read_at_each_run(tracer: Any) -> None:
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import VariableTracker
+
+    frame = tracer._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    owner, name = frame.symbolic_locals["owner"].realize(), tracer.get_local("name")
+    source = owner.source and AttrSource(owner.source, name.as_python_constant())
+    value = getattr(owner.value, name.as_python_constant())
+    frame.symbolic_locals["value"] = VariableTracker.build(frame, value, source)
 
 
 def _real_value(tracer: Any, name: str) -> Any:
@@ -191,6 +209,13 @@ def _real_value(tracer: Any, name: str) -> Any:
 
 def _output_of(tracer: Any) -> Any:
     return tracer._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+
+
+def frame_of_compiled_call() -> FrameType:
+    """From code that a graph runs: a frame that lasts through all the graphs of this call."""
+    stack = [*frames()]
+    wrappers = [f for f in stack if f.f_globals.get("__name__") == "torch._dynamo.eval_frame"]
+    return (wrappers or stack)[-1]
 
 
 def in_compiled_autograd() -> bool:

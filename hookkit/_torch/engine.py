@@ -89,6 +89,11 @@ def leaf_of(node: Node | None) -> Tensor | None:
 backward_pass_id: Callable[[], int] = function("torch._C._current_graph_task_id", "the tools")
 """A number unique to the running backward pass, or -1 outside one."""
 
+keeps_graph: Callable[[], bool] = function(
+    "torch._C._autograd._get_current_graph_task_keep_graph", "activation checkpointing"
+)
+"""Whether the running backward pass retains its graph."""
+
 will_run: Callable[[Node], bool] = function("torch._C._will_engine_execute_node", _GRADIENTS)
 """Whether the running backward pass includes a node."""
 

@@ -30,7 +30,12 @@ class Replica(NamedTuple):
 _batches: weakref.WeakKeyDictionary[threading.Thread, Batch] = weakref.WeakKeyDictionary()
 
 
-def replica_of_this_thread() -> Replica | None:
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.replica = _replica_of_this_thread()
+
+
+def _replica_of_this_thread() -> Replica | None:
     """torch tells a replica nothing of its place, so that is read from the waiting caller."""
     this = threading.current_thread()
     if (
@@ -48,3 +53,6 @@ def replica_of_this_thread() -> Replica | None:
                     batch = _batches.setdefault(threads[0], Batch(len(threads), caller))
                     return Replica(threads.index(this), batch)
     return None
+
+
+this_thread = _ThisThread()

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from types import FrameType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 from typing import Any, Final
 
 import torch
@@ -72,6 +73,11 @@ def is_being_exported() -> bool:
     return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or is_exporting()
 
 
+def is_being_scripted() -> bool:
+    """Whether TorchScript is reading the caller's hooks."""
+    return any(f.f_globals.get("__name__") == "torch.jit._recursive" for f in frames())
+
+
 def has_own_dispatch(cls: type[nn.Module]) -> bool:
     """Whether a class replaces the inner half of `Module.__call__`."""
     return cls._call_impl is not Module._call_impl
@@ -131,3 +137,28 @@ def reread_forward(module: nn.Module) -> None:
         inner = frame.f_locals["inner"]
         cell = inner.__closure__[inner.__code__.co_freevars.index("forward_call")]
         cell.cell_contents = module.forward
+
+
+def finish_interrupted_calls(traceback: TracebackType | None) -> None:
+    """Run the hooks that tidy up after each module call which a `BaseException` has cut short.
+
+    torch runs `always_call` hooks only for an `Exception`. And a module under FSDP2 that misses its
+    forward hook keeps its gathered weights, which are stale after the optimizer's next step.
+    """
+    stack = [frame for frame, _ in walk_tb(traceback)]
+    calls: dict[Module, dict[str, Any]] = {}
+    for frame in stack:  # the mixin's own `__call__` has run the `always_call` hooks
+        is_torchs = frame.f_code is Module._call_impl.__code__
+        if is_torchs or frame.f_code.co_name == "__call__":
+            local = frame.f_locals
+            if isinstance(module := local.get("self"), Module):
+                calls[module] = local if is_torchs else calls.get(module, {})
+    for module, local in reversed(calls.items()):
+        done = local.get("called_always_called_hooks", module._forward_hooks)
+        for key, hook in [*module._forward_hooks.items()]:
+            state = getattr(getattr(hook, "__self__", None), "_training_state", None)
+            if getattr(state, "name", None) == "FORWARD":
+                hook(module, (), None)
+            elif key in module._forward_hooks_always_called and key not in done:
+                rest = [local["kwargs"]] * (key in module._forward_hooks_with_kwargs)
+                hook(module, local["args"], *rest, None)

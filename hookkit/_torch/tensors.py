@@ -47,6 +47,11 @@ def write_detector(tensors: Sequence[Tensor], *, may_compare: bool = True) -> Ca
     )
 
 
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` or `retain_grad` has been called on it."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def is_held_by_others(tensor: Tensor, but: int = 0) -> bool:
     """Whether a view of this tensor exists, or a node has saved this very object."""
     count: int = tensor._use_count()  # type: ignore[attr-defined]

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hookkit._calls.block import Block, in_backward, inside
-from hookkit._signature import forward_parameters
+from hookkit._calls.block import Block
+from hookkit._calls.tool import Call, Target, Tool, inside
 from hookkit._text import Rows
+from hookkit._torch.dynamo import always_eager
+from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.walk import leaves_under
 from hookkit._types import Args, Kwargs
-from hookkit.tools._select import Where, select
+from hookkit.tools._select import Choice, Where
 from hookkit.tools._statistics.numbers import shape_of
 
 if TYPE_CHECKING:
@@ -24,7 +26,10 @@ if TYPE_CHECKING:
 _LONGEST_SOURCE = 90
 
 
-def list_paths(model: nn.Module, *where: Where) -> AbstractContextManager[PathList, None]:
+@always_eager
+def list_paths(
+    model: nn.Module, *where: Where, shared: bool = False
+) -> AbstractContextManager[PathList, None]:
     """Within a `with` block, fill a table with the paths of each selected module's first call.
 
     It has a row for each tensor among the inputs, the operations, the parts of an attention and
@@ -33,8 +38,9 @@ def list_paths(model: nn.Module, *where: Where) -> AbstractContextManager[PathLi
     Args:
         model: Any module.
         *where: The modules, as for [`select`][hookkit.select].
+        shared: Serve every caller, and not only the calls made from inside the block.
     """
-    return _Listing(select(model, *where))
+    return Block(_Listing(Choice(model, where)), shared=shared)
 
 
 class PathRow(NamedTuple):
@@ -69,42 +75,42 @@ class PathList(Rows[PathRow]):
         return text if len(text) <= _LONGEST_SOURCE else text[: _LONGEST_SOURCE - 3] + "..."
 
 
-class _Listing(Block[list[PathRow]]):
-    tool = "list_paths"
+class _Listing(Tool[list[PathRow]]):
+    name = "list_paths"
 
-    def set_up(self) -> PathList:
+    def __init__(self, choice: Choice) -> None:
+        self._choice = choice
+
+    def start(self) -> PathList:
         self._table = PathList()
         return self._table
 
-    def install(self, name: str, module: nn.Module) -> None:
-        self.follow_calls(name, module, reads_inputs=True)
-        self.follow_inside(name, module)
+    def targets(self) -> Iterator[Target]:
+        for name, module in self._choice.modules.items():
+            yield Target(name, module, inputs=True, inside=True)
 
-    def begin(self, name: str) -> list[PathRow] | None:
-        if in_backward() or self.count(name) > 0:
-            return None
-        return self._table.by_module.setdefault(name, [])
+    def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
+        if ran is not None:
+            self._choice.warn_of_unused(self.name, ran)
+        return False
 
-    def on_inputs(
-        self, name: str, call: list[PathRow], module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> None:
-        _add(
-            call,
-            name,
-            "input",
-            forward_parameters(module).by_name(args, kwargs),
-            _source_of(module),
+    def begin(self, call: Call[list[PathRow]]) -> bool:
+        # A recomputation is followed too, to no end but that compiled code runs as it did.
+        call.state = (
+            [] if call.is_recomputation else self._table.by_module.setdefault(call.name, [])
         )
+        return call.number == 0
 
-    def on_output(self, name: str, call: list[PathRow], output: Any) -> None:
-        _add(call, name, "output", output, _source_of(self.modules[name]))
+    def on_inputs(self, call: Call[list[PathRow]], args: Args, kwargs: Kwargs) -> None:
+        named = call.parameters.by_name(args, kwargs)
+        _add(call.state, call.name, "input", named, _source_of(call.module))
 
-    def requests(self, name: str, call: list[PathRow]) -> Sequence[Request]:
-        return [
-            inside().Request.for_everything(
-                partial(_add_operation, call, name), partial(_add_part, call, name)
-            )
-        ]
+    def on_output(self, call: Call[list[PathRow]], output: Any) -> None:
+        _add(call.state, call.name, "output", output, _source_of(call.module))
+
+    def requests(self, call: Call[list[PathRow]]) -> Sequence[Request]:
+        listeners = (partial(add, call.state, call.name) for add in (_add_operation, _add_part))
+        return [inside().Request.for_everything(*listeners)]
 
 
 def _source_of(module: nn.Module) -> str:
@@ -122,7 +128,7 @@ def _add(rows: list[PathRow], name: str, path: str, value: Any, source: str) -> 
 def _add_operation(
     rows: list[PathRow], name: str, point: str, source: Source, arguments: Any, result: Any, _: int
 ) -> None:
-    if not in_backward():
+    if backward_pass_id() == -1:  # or else a checkpoint inside the forward is run again
         _add(
             rows,
             name,
@@ -135,5 +141,5 @@ def _add_operation(
 def _add_part(
     rows: list[PathRow], name: str, point: str, source: Source, shape: Sequence[int]
 ) -> None:
-    if not in_backward():
+    if backward_pass_id() == -1:  # or else a checkpoint inside the forward is run again
         rows.append(PathRow(name, point, tuple(shape), str(source)))

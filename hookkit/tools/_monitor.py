@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, distributed, nn
 
-from hookkit._calls.block import in_backward
-from hookkit._errors import UsageError
-from hookkit._handle import GroupHandle, Handle
+from hookkit._calls.block import Block
+from hookkit._calls.stations import TapHandle
+from hookkit._errors import UsageError, run_checks_after_removal, warn
+from hookkit._handle import GroupHandle
 from hookkit._text import Rows, module_label
-from hookkit._tree.walk import Outline, leaves_under
-from hookkit.tools._recording.observer import Observed, Observer, Plan, resolve
+from hookkit._torch.dynamo import always_eager
+from hookkit._tree.walk import Outline, is_under, leaves_under
+from hookkit.tools._recording.observer import Find, Observed, Observer, resolve
 from hookkit.tools._records import Record
 from hookkit.tools._reports.summary import plot_scales
-from hookkit.tools._select import Modules, Where
+from hookkit.tools._select import Where
 from hookkit.tools._statistics.moments import Moments, Total, read_all
 from hookkit.tools._stores import Reduce
 
@@ -28,6 +31,7 @@ Key = tuple[str, str, str]
 """A module, a path and a phase."""
 
 
+@always_eager
 def monitor(
     model: nn.Module,
     *where: Where,
@@ -45,8 +49,8 @@ def monitor(
         at: One or more paths, as for [`capture`][hookkit.capture].
         grads: Also follow the gradients of those values.
     """
-    modules, _, plans = resolve(model, where, at, grads=grads)
-    return Monitor(_Monitoring(modules, plans, grads=grads))
+    choice, _, plans = resolve(model, where, at, grads=grads)
+    return Monitor(_Monitoring(choice, plans, grads=grads))
 
 
 class ReadingRow(NamedTuple):
@@ -86,16 +90,17 @@ class Reading(Rows[ReadingRow]):
 class Monitor(GroupHandle):
     """What [`monitor`][hookkit.monitor] gives: a [`Handle`][hookkit.Handle] that can be read."""
 
-    def __init__(self, block: Any = None) -> None:
-        self._block: _Monitoring | None = block
-        self._store = _Statistics()
+    def __init__(self, tool: Any = None) -> None:
         super().__init__()
+        self._tool: _Monitoring | None = tool
+        self._store = _Statistics()
+        self._block = block = None if tool is None else Block(tool, shared=True)
         if block is not None:
-            block.store = self._store
-            block.__enter__()
-            self._handles = [Handle(key, tables, 0, module) for tables, key, module in block.places]
-            if block.scope is not None:
-                block.scope.at_end.append(self.remove)
+            tool.store = self._store
+            block.start(None)
+            self._handles = [TapHandle(block.taps)]
+            if block.local is not None:
+                block.local.members[self.id] = block.end, partial(block.after_end, None)
 
     def read(self, all_ranks: bool = False) -> Reading:
         """A table of all calls since the last read. The statistics then start afresh.
@@ -109,6 +114,8 @@ class Monitor(GroupHandle):
                 "or pass all_ranks=torch.distributed.is_initialized()."
             )
         parts = [self._store.take()]
+        for reason in self._store.take_reasons():
+            warn(f"{reason} The monitor has left that row out.")
         if all_ranks:
             own, parts = parts[0], [{}] * distributed.get_world_size()
             distributed.all_gather_object(parts, own)
@@ -120,20 +127,28 @@ class Monitor(GroupHandle):
             [ReadingRow(*key, *total.figures()) for key, total in zip(keys, totals, strict=True)]
         )
 
-    def paused(self) -> AbstractContextManager[None]:
-        """Within a `with` block, count no calls."""
-        if self._block is not None:
-            self._block.was_paused = True
-        return super().paused()
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within a `with` block, count no calls and no gradients."""
+        with super().paused(), nullcontext() if self._tool is None else self._tool.paused():
+            yield
 
     def remove(self) -> None:
         """Stop for good. What has been gathered can still be read."""
-        if self._block is not None:
-            self._block.end()
+        self._end(None)
+        run_checks_after_removal()
 
-    def __exit__(self, *error: Any) -> None:
+    def _end(self, error: BaseException | None) -> None:
+        if (block := self._block) is not None:
+            block.end(error)
+            self._handles = []
+            if block.local is not None:
+                block.local.members.pop(self.id, None)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if self._block is not None and self._block.is_entered:
-            self._block.__exit__(*error)
+            self._end(error)
+            self._block.after_end(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can be copied. The copy's has ended."""
@@ -141,31 +156,26 @@ class Monitor(GroupHandle):
 
 
 class _Monitoring(Observer):
-    tool = "monitor"
-    was_paused = False
+    name = "monitor"
+    _pauses = 0
 
-    def __init__(self, modules: Modules, plans: dict[str, Plan], *, grads: bool) -> None:
-        super().__init__(modules, plans, grads=grads)
-        self._repeats = grads and any(plan.inside for plan in plans.values())
+    def start(self) -> None:
+        self.is_open = True
 
-    def complaint(self) -> str | None:
-        return None if self.was_paused else super().complaint()  # they may have run in the pause
+    def end(self, error: BaseException | None) -> None:
+        self.is_open = False
 
-    def begin(self, name: str) -> Observed | None:
-        if self._repeats:  # a recomputation must save the same tensors, even after a pause begins
-            number = self.repeatable(name, self.count)
-        elif in_backward():  # under reentrant checkpointing, only the recomputation has a graph
-            number = 0 if self.grads else None
-        else:
-            number = self.count(name)
-        return None if number is None else Observed(name, number)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A pause of its taps keeps new calls away, and this the gradients of earlier ones."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
 
-    def gradient_target(self, call: Observed) -> Any:
-        return lambda: call if self.is_entered and not self._is_paused() else None
-
-    def _is_paused(self) -> bool:
-        """A gradient inside a forward or a compiled graph has no registered hook to say so."""
-        return not any(key in tables.forward for tables, key, _ in self.places)
+    def finder(self, record: Observed) -> Find:
+        return lambda: record if self.is_open and not self._pauses else None
 
 
 class _Statistics:
@@ -173,6 +183,7 @@ class _Statistics:
 
     def __init__(self) -> None:
         self._moments: dict[Key, Moments] = {}
+        self._withheld: dict[Key, str] = {}
         self._lock = threading.Lock()
 
     def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
@@ -188,6 +199,13 @@ class _Statistics:
     def finish(self, record: Record) -> None:
         pass
 
+    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
+        self._withheld[record.module, path, phase] = reason
+
+    def take_reasons(self) -> list[str]:
+        withheld, self._withheld = self._withheld, {}
+        return [*dict.fromkeys(withheld.values())]
+
     def _add(self, key: Key, tensor: Tensor) -> None:
         if tensor.is_floating_point():
             with self._lock:
@@ -198,4 +216,8 @@ class _Statistics:
     def take(self) -> dict[Key, Total]:
         with self._lock:
             moments, self._moments = self._moments, {}
+        for module, path, phase in [*self._withheld]:
+            under = [k for k in moments if k[::2] == (module, phase) and is_under(k[1], [path])]
+            for key in under:
+                del moments[key]
         return dict(zip(moments, read_all([*moments.values()]), strict=True))

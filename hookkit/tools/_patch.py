@@ -2,45 +2,48 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from hookkit._adapters import users_hook
-from hookkit._backward import Layout
 from hookkit._calls import paths
-from hookkit._calls.block import Block, ToolHook, in_backward, inside
-from hookkit._calls.paths import Path, Place
-from hookkit._calls.traced import Channel
-from hookkit._errors import HookError, UsageError, name_of, warn
-from hookkit._signature import forward_parameters, requires_two_arguments
-from hookkit._tables import AROUND_ID, tables_of
+from hookkit._calls.block import Block
+from hookkit._calls.paths import Path
+from hookkit._calls.tool import Call, Target, Tool, inside
+from hookkit._errors import HookError, UsageError
+from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
-from hookkit._torch.checkpoints import in_torch_recomputation
-from hookkit._torch.dynamo import break_graph
-from hookkit._torch.tensors import write_detector
-from hookkit._tree.walk import leaves, map_leaves
+from hookkit._torch.dynamo import always_eager
+from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._types import Args, Kwargs
-from hookkit.tools._select import Where, select
+from hookkit.tools._editing.edit import Edit, checked_index
+from hookkit.tools._editing.recorded import Recorded
+from hookkit.tools._editing.repeating import check_that_it_repeats
+from hookkit.tools._paths import Place, call_with_place
+from hookkit.tools._records import Capture
+from hookkit.tools._select import Choice, Where
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request
 
 
+@always_eager
 def patch(
     model: nn.Module,
     where: Where,
     edit: object,
     *,
     at: str = "output",
-    calls: int | Iterable[int] | None = None,
+    index: object = None,
+    calls: int | Iterable[int] | slice | None = None,
+    shared: bool = False,
 ) -> AbstractContextManager[None, None]:
     """Within a `with` block, replace the value at a path of each selected module.
 
@@ -50,282 +53,171 @@ def patch(
     Args:
         model: Any module.
         where: The modules, as for [`select`][hookkit.select].
-        edit: A function from the old value to the new one, or a constant. A function that requires
-            a second argument is given the value's [`Place`][hookkit.Place]. A constant's tensors
-            are cloned for each use, so that the model cannot write into them.
+        edit: A function from the old value to the new one. It gets a copy, which it may write
+            into, and also the value's [`Place`][hookkit.Place] if it requires a second argument.
+            Or a constant: a number or tensor is expanded to the tensor that it replaces. Or a
+            [`Capture`][hookkit.Capture], from which each module gets its own value.
         at: A path, such as `output.0`, `input.attention_mask` or `attention.heads`. Inside a
-            forward the edit gets a copy, which it may write into, and it must keep the shape.
-        calls: The numbers of the calls to patch, counted per module from 0. By default, all.
+            forward the edit must keep the shape.
+        index: Replace only this part of each tensor, such as `numpy.s_[:, -1]`.
+        calls: The numbers of the calls to patch, counted per module from 0, or a slice of them.
+        shared: Serve every caller, and not only the calls made from inside the block.
     """
     if edit is None and at == "output":
         raise UsageError("patch cannot make the whole output None, which hooks take for unchanged.")
-    return _Patch(select(model, where), edit, paths.parse(at), _call_numbers(calls))
+    choice, path = Choice(model, [where]), paths.parse(at)
+    return Block(Patch(choice, edit, path, checked_index(index), _numbers(calls)), shared=shared)
 
 
-def _call_numbers(calls: Any) -> Collection[int] | None:
-    if calls is None or (isinstance(calls, range) and calls.start >= 0 and calls.step > 0):
-        return calls
+def _numbers(calls: Any) -> Collection[int] | None:
+    if calls is None:
+        return None
+    numbers: Collection[int]
     try:
-        numbers = frozenset(map(operator.index, calls if isinstance(calls, Iterable) else [calls]))
-    except TypeError:
-        numbers = frozenset([-1])
-    if any(number < 0 for number in numbers):
-        raise UsageError(f"calls={calls!r} must be call numbers from 0 up, such as [0, 2].")
+        if isinstance(calls, slice):
+            stop = sys.maxsize if calls.stop is None else calls.stop
+            numbers = range(calls.start or 0, stop, 1 if calls.step is None else calls.step)
+            bounds = [numbers.start, numbers.stop, numbers.step]
+        elif isinstance(calls, range):
+            numbers, bounds = calls, [*calls[:1], *calls[-1:]]
+        else:
+            given = calls.tolist() if hasattr(calls, "tolist") else calls
+            given = [*given] if isinstance(given, Iterable) else [given]
+            if any(
+                isinstance(each, bool) or "bool" in str(getattr(each, "dtype", ""))
+                for each in given
+            ):
+                raise UsageError(
+                    f"calls={calls!r} has booleans, but it takes the numbers of the calls. For a "
+                    "mask, pass [n for n, chosen in enumerate(mask) if chosen]."
+                )
+            numbers = frozenset(map(operator.index, given))
+            bounds = [*numbers]
+    except (TypeError, ValueError) as error:
+        if isinstance(error, UsageError):
+            raise
+        bounds = [-1]
+    if any(number < 0 for number in bounds):
+        raise UsageError(
+            f"calls={calls!r} must be call numbers from 0 up, such as [0, 2] or slice(1, None). "
+            "None counts from the end, which is not known while the calls are made."
+        )
     return numbers
 
 
-_ranks = itertools.count()
-_SKIPPED = -1
-
-
-class _Patch(Block[int]):
-    """Keeps, for each call that is patched, its number."""
-
-    tool = "patch"
+class Patch(Tool[None]):
+    name = "patch"
+    edits = True
 
     def __init__(
-        self, modules: dict[str, nn.Module], edit: Any, at: Path, calls: Collection[int] | None
+        self,
+        choice: Choice,
+        edit: Any,
+        at: Path,
+        index: tuple[Any, ...] | None,
+        calls: Collection[int] | None,
     ) -> None:
-        super().__init__(modules)
-        self._edit, self._at, self._calls = edit, at, calls
-        self._takes_place = callable(edit) and requires_two_arguments(edit)
-        self._side = "inside" if at.point else at.side
-        self.can_be_traced = calls is None and not at.point and not self._takes_place
-        self._patched: dict[str, int] = {}
-        """For each module, the latest call that was."""
-        self._warnings: set[str] = set()
-
-    def set_up(self) -> None:
-        self.rank = next(_ranks)
-        self._patched.clear()
-
-    def install(self, name: str, module: nn.Module) -> None:
-        # First, so that captures and transformers' `hidden_states` see the patched value.
-        self.follow_calls(name, module, reads_inputs=self._side == "input", prepend=True)
-        _order_patches(module)
-        if self._side == "inside":
-            self.follow_inside(name, module)
-
-    def begin(self, name: str) -> int | None:
-        if in_backward() and self.thread.replay is None:
-            number = self._number_of_unmatched_recomputation(name)
-        else:
-            number = self.repeatable(name, self._number_if_chosen)
-        if number is None and self.thread.in_graph:
-            raise HookError(
-                f"patch: a call of {module_label(name)!r} from outside the block is being run "
-                "again by compiled code that has the edit. Run its backward pass outside the block "
-                "too."
-            )
-        return None if number == _SKIPPED else number
-
-    def _number_if_chosen(self, name: str) -> int:
-        number = self.count(name)
-        if self._calls is not None and number not in self._calls:
-            return _SKIPPED
-        self._patched[name] = number
-        return number
-
-    def _number_of_unmatched_recomputation(self, name: str) -> int | None:
-        if name not in self._patched or in_torch_recomputation():
-            return None  # it repeats a call from before the block
-        if self._calls is not None or (self._takes_place and self._patched[name] > 0):
-            raise HookError(
-                f"patch: {module_label(name)!r} is run again during backward by code that does not "
-                "say which call it repeats. Leave out calls= and the edit's second parameter, or "
-                "use torch.utils.checkpoint."
-            )
-        return self._patched[name]
-
-    def on_unknown_function(self, node: Node) -> None:
-        function = name_of(node)
-
-        def check(_: object) -> None:
-            if not self.is_entered:
-                raise HookError(
-                    f"patch: {function} may run {list(self.modules)} again, but the "
-                    "patch has ended, so gradients would be wrong. Run backward inside the block."
-                )
-
-        node.register_prehook(check)
-
-    # --- At a module's border -----------------------------------------------------------------
-
-    def on_inputs(
-        self, name: str, call: int, module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> tuple[Args, Kwargs]:
-        edit = partial(self._new_argument, name, call)
-        found = self._edited_arguments(forward_parameters(module), args, kwargs, name, edit)
-        if found is None:
-            raise HookError(
-                f"patch: at='input' stands for a dict of all the arguments of "
-                f"{module_label(name)!r}, so the edit must give a dict with "
-                f"{[*forward_parameters(module).by_name(args, {})]}. To edit one argument, name "
-                "it, as in at='input.x'."
-            )
-        return found
-
-    def _edited_arguments(
-        self, parameters: Any, args: Args, kwargs: Kwargs, name: str, edit: Callable[..., Any]
-    ) -> tuple[Args, Kwargs] | None:
-        named, within = paths.arguments_at(parameters, args, kwargs, self._at.text)
-        positional = [*named][: len(args)]
-        edited = paths.replace_at(named, within, name, partial(edit, named))
-        if not isinstance(edited, Mapping) or not all([key in edited for key in positional]):  # noqa: C419
-            return None
-        rest = dict(edited)
-        return tuple([rest.pop(key) for key in positional]), rest
-
-    def on_output(self, name: str, call: int, output: Any) -> Any:
-        if self._side != "output" or self.thread.in_graph:
-            return None
-        return paths.replace_at(
-            output, self._at.text, name, partial(self._new_value, name, call, output)
+        self._choice, self.model = choice, choice.model
+        self._at, self._index, self._calls = at, index, calls
+        self._recorded: dict[str, Recorded] = {}
+        if isinstance(edit, Capture):
+            for name, module in choice.modules.items():
+                self._recorded[name] = Recorded(self.name, edit, name, module, at)
+        self._edit: Any = None if self._recorded else edit
+        self.wants_model_inputs = self._takes_place = callable(edit) and requires_two_arguments(
+            edit
         )
+        # Traced code does not know the number of its call.
+        is_numbered = calls is not None or any(not r.is_constant for r in self._recorded.values())
+        self.is_traceable = not (is_numbered or self._takes_place or at.point)
 
-    def _new_argument(self, name: str, call: int, root: Any, old: Any) -> Any:
-        was_written = write_detector([tensor for _, tensor in leaves(old)], may_compare=call == 0)
-        new = self._new_value(name, call, root, old)
-        if was_written():
-            self._warn_once(
-                name,
-                "wrote into the caller's own tensor, so whatever else uses it, such as a later "
-                "layer with the same mask, gets the edit too. Edit a clone, and return that.",
-            )
-        return new
-
-    def _new_value(self, name: str, call: int, root: Any, old: Any) -> Any:
-        at = self._at
-        if not callable(self._edit):
-            new = map_leaves(Tensor.clone, self._edit)
-        elif (
-            new := self._edit(old, *[Place(name, call, at.text, "forward")] * self._takes_place)
-        ) is None:
-            raise HookError(
-                f"patch: the edit {name_of(self._edit)} returned None for {at.text!r} of "
-                f"{module_label(name)!r}. Return the new value, also after an in-place change. "
-                f"{paths.describe(root, at.within, at.point)}"
-            )
-        if _drops_structure(old, new):
-            self._warn_once(
-                name,
-                f"gave a tensor where there was a {type(old).__name__}, and the caller may unpack "
-                f"it along its first dimension. To edit one item, name it: at='{at.text}.0'.",
-            )
-        return new
-
-    def _warn_once(self, name: str, problem: str) -> None:
-        if problem not in self._warnings:
-            self._warnings.add(problem)
-            warn(f"patch: the edit of {self._at.text!r} of {module_label(name)!r} {problem}")
-
-    # --- Inside a forward ---------------------------------------------------------------------
-
-    def requests(self, name: str, call: int) -> Sequence[Request]:
-        return [
-            inside().Request(
-                self._at.point, self._at.side, "edit", partial(self._visit, name, call)
-            )
-        ]
-
-    def _visit(self, name: str, call: int, root: Any, locate: Any) -> Any:
-        root, within = locate(root, self._at.within)
-
-        def edit(old: Any) -> Any:
-            copy = map_leaves(lambda t: _laid_out(t, t), old)
-            copies = [tensor for _, tensor in leaves(copy)]
-            was_written = [write_detector([tensor]) for tensor in copies]
-            new = self._new_value(name, call, root, copy)
-            before, after = leaves(old), leaves(new)
-            shapes = [[t.shape for _, t in each] for each in (before, after)]
-            if before and shapes[0] != shapes[1]:
-                raise HookError(
-                    f"patch: the edit of {self._at.text!r} of {module_label(name)!r} gave "
-                    f"{_shapes(new)}, but it must keep the shape, {_shapes(old)}."
-                )
-            # The model keeps its own container, and its own tensor where the copy is unchanged.
-            found = iter(zip(after, copies, was_written, strict=False))
-
-            def final(own: Tensor) -> Tensor:
-                (_, given), copied, is_written = next(found)
-                return own if given is copied and not is_written() else _laid_out(given, own)
-
-            is_like = type(new) is type(old) or not isinstance(old, tuple)
-            if before and is_like:
-                olds = iter(before)
-                return map_leaves(lambda _: final(next(olds)[1]), new)
-            return map_leaves(final, old) if before else new
-
-        return paths.replace_at(root, within, name, edit, self._at.point)
-
-    # --- Under torch.compile ------------------------------------------------------------------
+    @property
+    def users_function(self) -> object:
+        return self._edit
 
     def likeness(self) -> object:
         return super().likeness(), self._at, getattr(self._edit, "__code__", type(self._edit))
 
-    def traced_options(self, name: str) -> Any:
-        return forward_parameters(self.modules[name]) if self._side == "input" else None
+    def start(self) -> None:
+        self._applied: set[str] = set()
 
-    def trace_inputs(self, channel: Channel, args: Args, kwargs: Kwargs | None) -> Any:
-        channel.report_inputs(args, None)
-        if kwargs is None:
+    def targets(self) -> Iterator[Target]:
+        is_inside = bool(self._at.point)
+        is_input = self._at.side == "input" and not is_inside
+        for name, module in self._choice.modules.items():
+            yield Target(name, module, self._recorded.get(name), inputs=is_input, inside=is_inside)
+
+    def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
+        if ran is not None and self._calls != frozenset():
+            hint = (
+                "" if self._calls is None else "None of the chosen calls came, or else this holds. "
+            )
+            self._choice.require_use(self.name, ran, self._applied, hint)
+        return False
+
+    # --- One call -----------------------------------------------------------------------------
+
+    def begin(self, call: Call[None]) -> bool:
+        goes_by_number = self._takes_place or (call.options and not call.options.is_constant)
+        if not call.is_matched and (self._calls is not None or (goes_by_number and call.number)):
+            raise HookError(
+                f"patch: {module_label(call.name)!r} is run again during backward by code that "
+                "does not say which call it repeats. Leave out calls= and the edit's second "
+                "parameter, or use torch.utils.checkpoint."
+            )
+        if self._calls is not None and call.number not in self._calls:
+            return False
+        self._applied.add(call.name)
+        return True
+
+    def on_inputs(self, call: Call[None], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        named, within = paths.arguments_at(call.parameters, args, kwargs, self._at.text)
+        positional = [*named][: len(args)]
+        is_wrong = within == "input" and isinstance(self._edit, torch.Tensor | int | float)
+        edit = partial(self._new_value, call)
+        edited = None if is_wrong else paths.replace_at(named, within, call.name, edit)
+        if not isinstance(edited, Mapping) or not all([key in edited for key in positional]):  # noqa: C419
+            Edit(self.name, call.name, self._at, None).refuse(
+                f"stands for a dict of all the arguments, so it must give a dict with "
+                f"{positional}. To edit one argument, name it, as in at='input.x'."
+            )
+        rest = dict(edited)
+        return tuple([rest.pop(key) for key in positional]), rest
+
+    def on_output(self, call: Call[None], output: Any) -> Any:
+        if self._at.side != "output" or self._at.point:
             return None
-        edited = self._edited_arguments(channel.options, args, kwargs, "", self._traced_value)
-        if edited is None:
-            break_graph("hookkit reports a wrong edit as plain Python")
-        return edited
+        return paths.replace_at(output, self._at.text, call.name, partial(self._new_value, call))
 
-    def trace_output(self, channel: Channel, output: Any) -> Any:
-        channel.report_output(None)
-        if self._side != "output":
-            return None
-        return paths.replace_at(output, self._at.text, "", partial(self._traced_value, output))
+    def requests(self, call: Call[None]) -> Sequence[Request]:
+        def visit(root: Any, locate: Any) -> Any:
+            root, within = locate(root, self._at.within)
+            edit = partial(self._new_value, call)
+            return paths.replace_at(root, within, call.name, edit, self._at.point)
 
-    def _traced_value(self, root: Any, old: Any) -> Any:
-        if not callable(self._edit):
-            new = map_leaves(lambda tensor: tensor.clone(), self._edit)
-        elif (new := self._edit(old)) is None:
-            break_graph("hookkit reports a wrong edit as plain Python")
-        if _drops_structure(old, new):
-            break_graph("hookkit warns of a doubtful edit as plain Python")
+        return [inside().Request(self._at.point, self._at.side, "edit", visit)]
+
+    def _new_value(self, call: Call[None], old: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._edited(call, old)
+        # Selective checkpointing would save our copies, and then find them written into.
+        with outside_dispatch_modes():
+            new = self._edited(call, old)
+        if call.memo is not None and call.options is None:
+            check_that_it_repeats(call, self._at, old, new)
         return new
 
-    def complaint(self) -> str | None:
-        missed = {name: self.count(name) for name in self.counters if name not in self._patched}
-        never_ran = super().complaint()
-        if not (missed and self._calls):
-            return never_ran
-        too_few = f"patch: none of the chosen calls came. Modules ran this many times: {missed}."
-        return f"{never_ran} {too_few}" if never_ran else too_few
+    def _edited(self, call: Call[None], old: Any) -> Any:
+        edit, recorded = Edit(self.name, call.name, self._at, self._index), call.options
+        if recorded is not None:
+            value = recorded.constant if recorded.is_constant else recorded.for_call(call.number)
+            return edit.by_recorded(old, value)
+        if not callable(self._edit):
+            return edit.by_constant(old, self._edit)
+        return edit.by_function(old, partial(self._run_function, call), self._edit)
 
-
-def _drops_structure(old: Any, new: Any) -> bool:
-    return isinstance(new, Tensor) and isinstance(old, (tuple, list, dict))
-
-
-def _shapes(value: Any) -> object:
-    return map_leaves(lambda tensor: tuple(tensor.shape), value)
-
-
-def _laid_out(values: Tensor, like: Tensor) -> Tensor:
-    """A copy with the dtype and strides of `like`, on which the kernels that follow depend."""
-    if type(like) is not Tensor or like.layout is not torch.strided or like.is_nested:
-        return values.clone()
-    if Layout.of(like).repeats_elements():
-        return values.to(like, copy=True)
-    return like.new_empty_strided(like.shape, like.stride()).copy_(values)
-
-
-def _order_patches(module: nn.Module) -> None:
-    """Prepending put the newest patch first, where the oldest belongs."""
-    tables = tables_of(module)
-    for table in tables.pre, tables.forward:
-        hooks: dict[int, object] = {key: users_hook(entry) for key, entry in [*table.items()]}
-        ranks = {
-            key: hook.block.rank
-            for key, hook in hooks.items()
-            if isinstance(hook, ToolHook) and isinstance(hook.block, _Patch)
-        }
-        for key in *sorted(ranks, key=ranks.__getitem__, reverse=True), AROUND_ID:
-            if key in table:
-                table.move_to_end(key, last=False)
+    def _run_function(self, call: Call[None], value: Any, path: str) -> Any:
+        if not self._takes_place:
+            return self._edit(value)
+        place = Place(call.name, call.number, path, "forward")
+        return call_with_place(self._edit, value, place, call.model_pass)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar, overload
 
 from torch import nn
 
-from hookkit._errors import SelectionError, name_of
+from hookkit._errors import HookError, SelectionError, name_of, warn
 from hookkit._register import check_module
+from hookkit._text import module_label
 from hookkit._torch.tables import WRAPPED_MODULES, children_of, has_forward
 
 Modules: TypeAlias = dict[str, nn.Module]
@@ -46,7 +47,7 @@ def select(model: nn.Module, *where: Where) -> dict[str, Any]:
         >>> list(select(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), "*"))
         ['0', '1']
     """
-    return one_name_each(select_every_name(model, where))
+    return Choice(model, where).modules
 
 
 def one_name_each(modules: Modules) -> Modules:
@@ -61,8 +62,55 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES)
 
 
-def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
-    """`select`, with a module under each of its names that matched."""
+class Choice:
+    """The modules that a tool's `where` stands for, and what to say of those that never run."""
+
+    def __init__(self, model: nn.Module, where: Sequence[Where]) -> None:
+        self.model = model
+        self.by_every_name, self.parts = _select_each(model, where)
+        self.modules = one_name_each(self.by_every_name)
+
+    def joined(self, other: Choice) -> Choice:
+        self.by_every_name |= other.by_every_name
+        self.modules, self.parts = one_name_each(self.by_every_name), self.parts + other.parts
+        return self
+
+    def warn_of_unused(self, tool: str, ran: Collection[str]) -> None:
+        """Of each module that was named. Of a pattern or a class, only if none of its own ran."""
+        unused = {module: name for name, module in self.modules.items() if name not in ran}
+        told: dict[str, None] = {}
+        for modules, is_by_name in self.parts if unused else ():
+            names = [unused[module] for module in modules.values() if module in unused]
+            if is_by_name or len(names) == len(modules):
+                told |= dict.fromkeys(names)
+        if told:
+            warn(f"{tool}: these modules never ran: {_some(told)}. {WHY_UNSEEN}")
+
+    def require_use(self, tool: str, ran: Collection[str], used: object, hint: str = "") -> None:
+        """For a tool that edits: results that it had no part in would pass for edited ones."""
+        if ran and not used:
+            raise HookError(
+                f"{tool} of {_some(self.modules)} was never applied, though the model ran. "
+                f"{hint}{WHY_UNSEEN}"
+            )
+        self.warn_of_unused(tool, ran)
+
+
+WHY_UNSEEN = (
+    "Hooks are not reached by a direct .forward(), or on a container or a module whose parent only "
+    "uses its weights."
+)
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(map(module_label, [*names][:12]))
+    return shown if len(names) <= 12 else f"{shown} and {len(names) - 12} more"
+
+
+def _select_each(
+    model: nn.Module, where: Sequence[Where]
+) -> tuple[Modules, list[tuple[Modules, bool]]]:
+    """All that matched. Then the matches of each `where`, and whether it names them one by one."""
     check_module(model)
     modules = {"": model}
     _add_names(children_of(model), "", (model,), modules)
@@ -71,6 +119,7 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
     names_by_id = {id(m): name for name, m in reversed(modules.items())} if by_identity else {}
     plain_names = _plain_names(modules)
     matched: set[str] = set()
+    parts = []
     for one in choices:
         names = _matches(one, modules, names_by_id)
         if isinstance(one, str) and (plain_names or plain_name(one) != one):
@@ -78,7 +127,9 @@ def select_every_name(model: nn.Module, where: Sequence[Where]) -> Modules:
         if not names:
             raise SelectionError(_no_match(one, model, modules))
         matched.update(names)
-    return {name: module for name, module in modules.items() if name in matched}
+        is_by_name = isinstance(one, nn.Module) or (isinstance(one, str) and "*" not in one)
+        parts.append(({name: modules[name] for name in names}, is_by_name))
+    return {name: module for name, module in modules.items() if name in matched}, parts
 
 
 def _add_names(

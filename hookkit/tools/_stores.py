@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Protocol
@@ -9,10 +10,10 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from hookkit._calls.tool import Outcome
 from hookkit._errors import HookError, UsageError
 from hookkit._text import module_label
 from hookkit._torch.transforms import has_hidden_batch, is_wrapper, usable_here
-from hookkit._tree.copies import holds_tensors as holds_tensors
 from hookkit._tree.copies import is_numpy, snapshot
 from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
 from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
@@ -74,8 +75,69 @@ class Store(Protocol):
     def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
         """Take the gradient of one leaf. `run` is the number of the backward pass."""
 
+    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
+        """What was or will be put for this phase and path is wrong, for this reason."""
 
-class Memory(Records):
+
+class Recording(Records):
+    """Records that are being made. They keep count of the model's passes.
+
+    What a failed pass has left stays readable, for whoever caught the error to look at. It is
+    dropped as the next pass begins, so that all modules go on to hold the same passes.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        super().__init__(selection)
+        self.lock = threading.RLock()
+        self.next_pass = 0
+        self._pending: dict[int, Outcome] = {}
+        """The passes that have ended since the latest began, and whose end is not yet final."""
+
+    def settled(self, number: int, *, is_whole: bool) -> None:
+        """A pass is over for good, and counts."""
+        if is_whole:
+            self.unfinished.pop(number, None)
+        else:
+            self.drop([number])
+
+    def begin_pass(self) -> int:
+        with self.lock:
+            while self._pending:
+                number, outcome = self._pending.popitem()
+                self.passes += outcome == "interrupted"
+                self.settled(number, is_whole=outcome == "returned")
+            self.next_pass += 1
+            return self.next_pass - 1
+
+    def end_pass(self, number: int, outcome: Outcome) -> None:
+        """After Ctrl-C, a pass counts only once the program has shown that it goes on."""
+        with self.lock:
+            self.passes += outcome != "interrupted"
+            if outcome == "returned" and not self.selection.has_grads:
+                self.settled(number, is_whole=True)
+            else:  # with gradients, it is not whole before its backward pass has run
+                self._pending[number] = outcome
+
+    def close(self, error: BaseException | None) -> None:
+        with self.lock:
+            self.is_recording = False
+            while self._pending:
+                number, outcome = self._pending.popitem()
+                if error is not None:
+                    self.passes -= outcome != "interrupted"
+                elif outcome == "returned":
+                    self.settled(number, is_whole=True)
+                elif outcome == "raised":
+                    self.passed_over(number)
+
+    def passed_over(self, number: int) -> None:
+        """The last pass failed and the error was caught. It counts, and its calls stay for now."""
+
+    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
+        record.withhold(phase, path, reason)
+
+
+class Memory(Recording):
     """Copies, on their own devices or on `device`."""
 
     def __init__(self, selection: Selection, device: torch.device | None = None) -> None:
@@ -109,7 +171,12 @@ class Memory(Records):
     def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
         record.grad_shapes = {**record.grad_shapes, path: (outline, leaves)}
 
-    finish = Records.add
+    def finish(self, record: Record) -> None:
+        with self.lock:
+            self.add(record)
+
+    def can_reuse_reads(self) -> bool:
+        return not self._has_wrappers
 
     def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
         record.add_grad(leaf, self._kept(record, reduce, grad, leaf), run)
@@ -126,16 +193,21 @@ class Memory(Records):
         for record in self.in_order:
             grads = {path: self.gradient(record, path) for path in record.values if record.grads}
             values = self._usable(record.values)
-            calls.append((record.module, record.number, values, grads, [*record.reduced]))
-        return from_pickle, (1, tuple(self.selection), calls)
+            extras = [*record.reduced], dict(record.withheld)
+            calls.append((record.module, record.number, values, grads, *extras))
+        return from_pickle, (2, tuple(self.selection), calls, self.passes)
 
 
-def from_pickle(version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]]) -> Memory:
+def from_pickle(
+    version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]], passes: int = 0
+) -> Memory:
     """Pickles name this function, so it stays as it is. They hold plain data, and no outline."""
     memory = Memory(Selection(*selection))
-    for module, number, values, grads, not_tensors in calls:
+    for module, number, values, grads, not_tensors, *withheld in calls:
         record = Record(module, number)
         record.values, record.grads, record.reduced = values, grads, not_tensors
         record.grad_shapes = {path: (0, [path]) for path in grads}
+        record.withheld = dict(*withheld)  # since version 2
         memory.add(record)
+    memory.passes = passes if version > 1 else memory.fewest_calls()
     return memory

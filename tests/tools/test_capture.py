@@ -61,7 +61,7 @@ def test_a_failed_call_is_not_recorded(make):
 
 def test_threads(make):
     module = make()
-    with hk.capture(module, "", at=["input.x", "output"], grads=True) as acts:
+    with hk.capture(module, "", at=["input.x", "output"], grads=True, shared=True) as acts:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda n: (n * module(leaf(float(n)))).backward(), range(100)))
     rows = zip(listed(acts.calls("")), listed(acts.grads.calls("")), strict=True)
@@ -203,9 +203,13 @@ def test_all_or_nothing(mlp):
 
 def test_modules_that_never_ran(mlp):
     with pytest.warns(hk.HookWarning, match="never ran: act, last") as caught:
-        with hk.capture(mlp, "*"):
+        with hk.capture(mlp, "first", "act", mlp.last):
             mlp.first(torch.ones(3))
     assert [warning.filename for warning in caught] == [__file__]
+    with hk.capture(mlp, "*", nn.Linear):
+        mlp.first(torch.ones(3))
+    with pytest.warns(hk.HookWarning, match=r"never ran: act\."), hk.capture(mlp, "*", nn.ReLU):
+        mlp.first(torch.ones(3))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

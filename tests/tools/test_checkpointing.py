@@ -102,10 +102,11 @@ def test_capture(layer, x, run, frozen):
     assert_close(acts.grads.calls(""), list(expected))
 
 
-def test_feature_loss_under_reentrant_checkpointing_warns(layer, x):
-    with pytest.warns(hk.HookWarning, match="use_reentrant=False"):
-        with hk.capture(layer, "", detach=False):
-            WAYS["reentrant"](layer, x)
+def test_a_feature_loss_under_reentrant_checkpointing_is_withheld(layer, x):
+    with hk.capture(layer, "", detach=False) as acts:
+        WAYS["reentrant"](layer, x)
+    with pytest.raises(hk.HookError, match="use_reentrant=False"):
+        acts[""]
 
 
 def test_the_composable_checkpoint(layer, x):

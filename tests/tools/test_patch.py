@@ -48,7 +48,7 @@ def test_chosen_calls(make, calls, expected):
 
 def test_chosen_calls_that_never_come(make):
     module = make()
-    with pytest.warns(hk.HookWarning, match="none of the chosen"), hk.patch(module, "", 0, calls=4):
+    with pytest.raises(hk.HookError, match="None of the chosen"), hk.patch(module, "", 0, calls=4):
         module(1)
 
 

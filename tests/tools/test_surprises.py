@@ -21,19 +21,16 @@ from tests.helpers import ROOT, Out, leaf, listed, run_python, state_of, tiny_gp
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_an_edit_that_writes_into_a_shared_argument(make, mode):
     model = nn.ModuleList(make(lambda x, mask: x * mask) for _ in range(2))
-    with mode(), pytest.warns(hk.HookWarning, match=r"'input\.mask' of '0' wrote into") as caught:
-        with hk.patch(model, "0", torch.Tensor.zero_, at="input.mask"):
-            for _ in range(2):
-                mask = torch.ones(1)
-                assert [block(torch.ones(1), mask).item() for block in model] == [0, 0]
-    assert len(caught) == 1
+    with mode(), hk.patch(model, "0", torch.Tensor.zero_, at="input.mask"):
+        mask = torch.ones(1)
+        assert [block(torch.ones(1), mask).item() for block in model] == [0, 1]
 
 
 def test_a_tensor_in_place_of_a_tuple(make):
     module = make(lambda x: (x, None))
-    with pytest.warns(hk.HookWarning, match=r"where there was a tuple.*at='output\.0'"):
+    with pytest.raises(hk.HookError, match=r"where there was a tuple.*at='output\.0'"):
         with hk.patch(module, "", torch.zeros(2, 3)):
-            assert module(torch.ones(2, 3)).shape == (2, 3)
+            module(torch.ones(2, 3))
 
 
 def test_any_name_that_was_selected(make):
@@ -103,12 +100,11 @@ def test_slices():
 )
 def test_keys_that_print_alike(make, keys):
     module = make(lambda x: {"odd": keys(2 * x, 3 * x), "fine": 4 * x})
-    with (
-        pytest.warns(hk.HookWarning, match="print alike") as caught,
-        hk.capture(module, grads=True) as acts,
-    ):
+    with hk.capture(module, at=["output.odd", "output.fine"], grads=True) as acts:
         total(module(leaf(1.0))).backward()
-    assert (len(caught), listed(acts.grads[""])) == (1, {"odd": keys(None, None), "fine": [1]})
+    with pytest.raises(hk.HookError, match="print alike"):
+        acts.grads[""]
+    assert listed(acts[""]) == {"output.odd": keys([2], [3]), "output.fine": [4]}
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
-from hookkit._around import AroundEntry
-from hookkit._calls.block import ToolHook, dropping_unfinished_calls
-from hookkit._register import add_around_hook, free_id, open_tables
-from hookkit._tables import lock
+from hookkit._calls.tool import Call, Target
 from hookkit._torch.dynamo import always_eager
-
-if TYPE_CHECKING:
-    from hookkit.tools._capture import _Capturing
+from hookkit._torch.replicas import this_thread
+from hookkit._torch.tables import finish_interrupted_calls
+from hookkit._types import Args, Kwargs
+from hookkit.tools._recording.observer import NO_PATHS, Observer
 
 
 class Stop(BaseException):
@@ -35,8 +33,6 @@ class _StopReplica(Exception):
 
 
 class _Progress(threading.local):
-    in_model = False
-
     def __init__(self) -> None:
         self.done: set[str] = set()
 
@@ -44,80 +40,73 @@ class _Progress(threading.local):
 class Stopper:
     """Raises `Stop` in the block's own calls. `each_call` ends only one call of the model."""
 
-    def __init__(self, block: _Capturing, model: nn.Module, each_call: bool) -> None:
-        self._block, self._model, self._each_call = block, model, each_call
+    def __init__(
+        self, capture: Observer, finish: Callable[[Call[Any]], None], *, each_call: bool
+    ) -> None:
+        self._model, self._names, self._scope = (
+            capture.choice.model,
+            {*capture.plans},
+            capture.scope,
+        )
+        self._finish, self._each_call = finish, each_call
         self._progress = _Progress()
-        self._signal = Stop()
-        self._calls_under_way = 0
+        self._signals = {} if each_call else {self._scope.thread: Stop()}
+        """By thread, the signal that something there is waiting to catch."""
+        self.has_ended_block = False
 
-    def install(self) -> None:
+    def add_targets(self, targets: dict[nn.Module, Target]) -> None:
         if self._each_call:
-            with lock:
-                tables = open_tables(self._model)
-                hook = _AroundModel(self._block, "", tables, free_id(tables))
-                hook.stopper = self
-                self._block.places.append((tables, hook.key, self._model))
-                add_around_hook(self._model, tables, hook.key, AroundEntry(hook), prepend=True)
+            unselected = Target("", self._model, NO_PATHS, is_selected=False)
+            targets.setdefault(self._model, unselected).around = "outermost"
 
-    def after(self, name: str) -> None:
+    def after(self, call: Call[Any]) -> None:
         """A selected module has returned."""
-        block, progress = self._block, self._progress
-        progress.done.add(name)
-        is_replica = block.thread.replica is not None
-        can_be_caught = (
-            not self._each_call or progress.in_model or (is_replica and self._calls_under_way)
-        )
-        if not (can_be_caught and self._has_all() and block.is_own_call()):
+        self._progress.done.add(call.name)
+        signal, replica = self._signals.get(threading.get_ident()), this_thread.replica
+        for_caller = None if replica is None else self._signals.get(replica.batch.caller)
+        if not ((signal or for_caller) and self._has_all(call.outer) and self._scope.has_caller()):
             return
-        for other in block.modules.keys() - progress.done:
-            is_model = self._each_call and block.modules[other] is self._model
-            if (call := block.current(other)) is not None and not is_model:
-                block.finish(call)  # it will never return
-        if is_replica and not progress.in_model:
-            raise type("StopReplica", (_StopReplica,), {"signal": lambda: self._signal})()
-        raise self._signal
+        for other in self._under_way(call.outer):
+            if not (self._each_call and other.module is self._model):
+                self._finish(other)  # it will never return
+        self.has_ended_block = not self._each_call
+        if signal is None:
+            raise type("StopReplica", (_StopReplica,), {"signal": lambda: for_caller})()
+        raise signal
 
-    def _has_all(self) -> bool:
+    def _under_way(self, call: Call[Any] | None) -> Iterator[Call[Any]]:
+        while call is not None:
+            if call.is_taken and call.name in self._names - self._progress.done:
+                yield call
+            call = call.outer
+
+    def _has_all(self, innermost: Call[Any] | None) -> bool:
         """A call that is still running counts, if only its arguments are wanted."""
-        block = self._block
-        return all(
-            block.current(name) is not None
-            and not (block.plans[name].outputs or block.plans[name].inside)
-            for name in block.modules.keys() - self._progress.done
-        )
+        running = [
+            c for c in self._under_way(innermost) if not (c.options.outputs or c.options.inside)
+        ]
+        return self._names <= {*self._progress.done, *(call.name for call in running)}
 
     def catches(self, error: BaseException | None) -> bool:
-        if error is self._signal:
-            self._signal.__traceback__ = None  # it holds the frames of the forward pass
-        return error is self._signal
+        if error is None or error not in [*self._signals.values()]:
+            return False
+        finish_interrupted_calls(error.__traceback__)
+        error.__traceback__ = None  # it holds the frames of the forward pass
+        return True
 
-    def call_model(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        progress = self._progress
-        if progress.in_model or not self._block.is_own_call():
+    @always_eager
+    def call_model(
+        self, call: Call[Any], forward: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> Any:
+        if (thread := threading.get_ident()) in self._signals or not self._scope.has_caller():
             return forward(*args, **kwargs)
-        progress.in_model, progress.done = True, set()
-        self._calls_under_way += 1
         try:
-            with dropping_unfinished_calls():
-                output = forward(*args, **kwargs)
-            return None if self._has_all() else output
+            self._signals[thread], self._progress.done = Stop(), set()
+            output = forward(*args, **kwargs)
+            return None if self._has_all(call) else output
         except Stop as error:
             if not self.catches(error):
                 raise
             return None
         finally:
-            self._calls_under_way -= 1
-            progress.in_model = False
-
-
-class _AroundModel(ToolHook):
-    __slots__ = ("stopper",)
-    stopper: Stopper
-    may_return_none = True
-
-    def for_call(self, module: nn.Module) -> Callable[..., Any]:
-        return self
-
-    @always_eager
-    def __call__(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.stopper.call_model(forward, args, kwargs)
+            self._signals.pop(thread, None)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from hookkit._errors import HookError, import_extra, warn
-from hookkit.tools._records import Capture, Record, Records, Selection
+from hookkit.tools._records import Capture, Record, Selection
 from hookkit.tools._storage import layout
 from hookkit.tools._storage.codec import Json, decode
 from hookkit.tools._storage.shards import MALFORMED, Shards
+from hookkit.tools._stores import Recording
 
 Manifest = dict[str, Any]
 
@@ -100,7 +101,7 @@ def selection_in(manifest: Manifest) -> Selection:
     return Selection(by_module, manifest.get("other_names", {}), manifest["grads"])
 
 
-class FolderRecords(Records):
+class FolderRecords(Recording):
     """Records whose values are JSON, which says where in the shards their tensors are."""
 
     reads_lazily = True
@@ -112,9 +113,6 @@ class FolderRecords(Records):
             folder, layout.digest_of(manifest) if manifest["version"] > 1 else None
         )
         self.shard_count = 0
-        self.unfinished: dict[int, list[Record]] = {}
-        """For each call of the model that has not ended, the calls that it has left."""
-        self.passes_begun = 0
         self._calls: dict[tuple[str, int], Record] = {}
 
     def read_shards(self) -> None:
@@ -130,21 +128,30 @@ class FolderRecords(Records):
                     self._replay(event)
             except MALFORMED as error:
                 raise self.shards.damaged(number, error) from error
+        if manifest["version"] == 1:
+            self.passes = self.fewest_calls()
 
     def _replay(self, event: Json) -> None:
         if "ended" in event:
             self.unfinished.pop(event["ended"], None)
+            self.passes += 1
+        elif "failed" in event:
+            self.passes += 1
         elif "dropped" in event:
             self.drop(event["dropped"])
         else:
             key = event["module"], event["call"]
             record = self._calls.get(key) or self._calls.setdefault(key, Record(*key))
-            if "grad" in event:
+            if "withheld" in event:
+                record.withhold(*event["withheld"])
+            elif "grad" in event:
                 record.add_grad(event["path"], event["grad"], event["pass"])
             else:
                 record.values, record.grad_shapes = event["values"], event["shapes"]
                 self._check_paths(record)
-                self.add_in_pass(record, event.get("within"))
+                record.within = event.get("within")
+                self.next_pass = max(self.next_pass, event.get("within", -1) + 1)
+                self.add(record)
             if "reduced" in event:
                 record.reduced = event["reduced"]
 
@@ -160,21 +167,11 @@ class FolderRecords(Records):
             "Copy the folder again as a whole, or repeat the capture."
         )
 
-    def add_in_pass(self, record: Record, model_call: int | None) -> None:
-        self.add(record)
-        if model_call is not None:
-            self.unfinished.setdefault(model_call, []).append(record)
-            self.passes_begun = max(self.passes_begun, model_call + 1)
-
-    def drop(self, model_calls: Collection[int]) -> None:
-        dropped = {record for number in model_calls for record in self.unfinished.pop(number, ())}
-        self.in_order = [record for record in self.in_order if record not in dropped]
-        for name in {record.module for record in dropped}:
-            self.by_module[name] = [each for each in self.by_module[name] if each not in dropped]
-            if not self.by_module[name]:
-                del self.by_module[name]
-        for record in dropped:
-            self._calls.pop((record.module, record.number), None)
+    def drop(self, passes: Iterable[int]) -> None:
+        for number in passes:
+            for record in self.unfinished.get(number, ()):
+                self._calls.pop((record.module, record.number), None)
+            super().drop([number])
 
     def value(self, record: Record, path: str) -> Any:
         return decode(record.values[path], {"tensor": self.tensor})

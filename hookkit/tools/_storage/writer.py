@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,7 +19,6 @@ from torch import Tensor, nn
 from hookkit._errors import HookError, PathError, UsageError, import_extra
 from hookkit._text import module_label
 from hookkit._torch.operations import outside_modes
-from hookkit._torch.replicas import replica_of_this_thread
 from hookkit._torch.transforms import outside_transforms
 from hookkit._tree.walk import Outline, fill
 from hookkit.tools._records import Record, Selection
@@ -158,14 +156,10 @@ class Writer(FolderRecords):
         super().__init__(folder, manifest)
         self._folder, self._unlock, self._made_folder = folder, unlock, made_folder
         self.allows_no_calls = resumes
-        self._lock = threading.RLock()
         self._tensors: dict[str, Tensor] = {}
         self._events: list[str] = []
         self._bytes = self._event_bytes = 0
         self._has_failed = self._is_closed = False
-        self._open_passes: dict[int, list[int]] = {}
-        """By thread, the calls of the model that are under way."""
-        self._awaiting_backward: list[int] = []
         self._flushed_at = time.monotonic()
         self._process = os.getpid()
         self.read_shards()
@@ -189,10 +183,6 @@ class Writer(FolderRecords):
             self._buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._typed_buffers: dict[torch.dtype, Tensor] = {}
         self._write_manifest(complete=False)
-
-    def next_numbers(self) -> dict[str, int]:
-        """For each module that has calls already, the number of its next."""
-        return {name: calls[-1].number + 1 for name, calls in self.by_module.items()}
 
     # --- Values -------------------------------------------------------------------------------
 
@@ -222,7 +212,7 @@ class Writer(FolderRecords):
 
     def _check_fit(self, module: str, path: str, data: Json) -> None:
         """Only a run's first value must be like the stored ones, since one run may vary too."""
-        with self._lock:
+        with self.lock:
             count = self._unchecked.pop((module, path), 0)
             stored = (each.values[path] for each in self.by_module.get(module, [])[:count])
             if problem := resuming.other_kind(stored, data, path, self._describe):
@@ -254,14 +244,15 @@ class Writer(FolderRecords):
     def finish(self, record: Record) -> None:
         if self._is_forked():
             return
-        with self._lock:
-            model_call = self._current_pass()
-            self.add_in_pass(record, model_call)
-            self._has_results |= model_call is None
-            within = {} if model_call is None else {"within": model_call}
+        with self.lock:
+            self.add(record)
+            self._has_results |= record.within is None
+            within = {} if record.within is None else {"within": record.within}
             self._add_call(record, values=record.values, shapes=record.grad_shapes, **within)
-            if model_call is None:
-                self._flush_if_overdue()
+
+    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
+        record.withhold(phase, path, reason)
+        self._add_call(record, withheld=[phase, path, reason])
 
     def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
         record.add_grad(leaf, data := self._encode(record, grad, reduce, leaf), run)
@@ -278,7 +269,7 @@ class Writer(FolderRecords):
                 f"capture: {path!r} of {module_label(record.module)!r} has dtype {tensor.dtype}, "
                 "which safetensors cannot store. Convert it with keep=."
             )
-        with self._lock, outside_transforms():
+        with self.lock, outside_transforms():
             place = [self.shard_count, len(self._tensors)]
             start, end = self._bytes, self._bytes + tensor.nbytes
             if end < SHARD_BYTES:
@@ -299,44 +290,26 @@ class Writer(FolderRecords):
         )
 
     def tensor(self, place: Any) -> Tensor:
-        with self._lock:
+        with self.lock:
             if place[0] == self.shard_count and not self._has_failed:
                 return self._tensors[str(place[1])].clone()
         return super().tensor(place)
 
     # --- Calls of the model -------------------------------------------------------------------
 
-    def begin_pass(self) -> int:
-        with self._lock:
-            self._end_passes(self._awaiting_backward)
-            number, self.passes_begun = self.passes_begun, self.passes_begun + 1
-            self._open_passes.setdefault(threading.get_ident(), []).append(number)
-            return number
+    def settled(self, number: int, *, is_whole: bool) -> None:
+        if self._has_failed or self._is_closed:
+            return
+        if is_whole:
+            self._has_results |= self.unfinished.pop(number, None) is not None
+            self._add(f'{{"ended": {number}}}')
+            self._flush_if_overdue()
+        else:
+            self._drop_passes([number])
+            self.passed_over(number)
 
-    def end_pass(self, number: int, *, has_failed: bool) -> None:
-        with self._lock:
-            for calls in self._open_passes.values():
-                if number in calls:  # with any later ones, which an interrupt has left behind
-                    del calls[calls.index(number) :]
-            if has_failed:
-                self._drop_passes([number] if self.allows_no_calls else [])
-            elif self.selection.has_grads:  # it is not whole before its backward pass has run
-                self._awaiting_backward.append(number)
-            else:
-                self._end_passes([number])
-
-    def _current_pass(self) -> int | None:
-        calls = self._open_passes.get(threading.get_ident())
-        if not calls and self._open_passes and (replica := replica_of_this_thread()) is not None:
-            calls = self._open_passes.get(replica.batch.caller)
-        return calls[-1] if calls else None
-
-    def _end_passes(self, numbers: list[int]) -> None:
-        while numbers and not (self._has_failed or self._is_closed):
-            if self.unfinished.pop(number := numbers.pop(), None) is not None:
-                self._has_results = True
-                self._add(f'{{"ended": {number}}}')
-                self._flush_if_overdue()
+    def passed_over(self, number: int) -> None:
+        self._add(f'{{"failed": {number}}}')
 
     def _drop_passes(self, numbers: list[int]) -> None:
         if any(number in self.unfinished for number in numbers) and not self._has_failed:
@@ -345,16 +318,15 @@ class Writer(FolderRecords):
 
     # --- Files --------------------------------------------------------------------------------
 
-    def close(self, error: BaseException | None, *, was_stopped: bool) -> None:
-        """`was_stopped`: `stop=True` ended the model's call, so no more is to come of it."""
+    def close(self, error: BaseException | None) -> None:
         if self._is_forked():
             return
         try:
-            with self._lock:
+            with self.lock:
                 if not self._has_failed:
-                    self._close(error, was_stopped)
+                    self._close(error)
         finally:
-            self._is_closed = True
+            self._is_closed, self.is_recording = True, False
             vars(self).pop("_buffer", None)
             self._typed_buffers = {}
             self._unlock()
@@ -362,15 +334,13 @@ class Writer(FolderRecords):
                 with suppress(OSError):  # unless it is empty
                     self._folder.rmdir()
 
-    def _close(self, error: BaseException | None, was_stopped: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         if self._misfit and self._undo():
             return
-        if was_stopped:
-            self._end_passes([number for calls in self._open_passes.values() for number in calls])
-        if error is None:
-            self._end_passes(self._awaiting_backward)
+        awaits_backward = "returned" in self._pending.values()
+        super().close(error)
         is_mistake = isinstance(error, PathError | UsageError) or (error and not self.in_order)
-        if is_mistake and not (self._has_results or self._awaiting_backward):
+        if is_mistake and not (self._has_results or awaits_backward):
             self._delete_files()  # so that the corrected program finds the folder free
             return
         if self.allows_no_calls:
@@ -400,7 +370,7 @@ class Writer(FolderRecords):
 
     def _add(self, text: str) -> None:
         """Add an event, given as JSON."""
-        with self._lock:
+        with self.lock:
             self._events.append(text)
             self._event_bytes += len(text)
             is_full = len(self._events) + len(self._tensors) >= _SHARD_ENTRIES
@@ -454,7 +424,7 @@ class Writer(FolderRecords):
             ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock:
+        with self.lock:
             if not (self._is_closed or self._has_failed):
                 self._flush()
         return super().__reduce__()

@@ -1,0 +1,274 @@
+"""Making a checkpoint recompute with the hooks and tools that its first run had, and no others.
+
+    with hook:                        the region notes that the hook ran in it
+        y = checkpoint(block, x)
+    other = register(...)             the hook's removal left the region a way to put it back
+    y.backward()                      it is back while the region runs again, and `other` sits out
+
+Each hook, and each tool's presence on one module, is a `Guest`. It asks `takes_part` as a call
+begins. A guest that was put back is really in torch's tables, as compiled code needs it to be, and
+so it is also that answer which hides it from other callers meanwhile.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet, ref
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from hookkit._bindings import Bindings
+from hookkit._errors import HookError, name_of
+from hookkit._tables import HookGroup, lock
+from hookkit._torch.checkpoints import (
+    Recomputation,
+    enclosing_recomputations,
+    in_torch_recomputation,
+    may_be_in_region,
+    saves_through_hooks,
+)
+from hookkit._torch.dynamo import eager_unless_inlined, read_at_each_run
+from hookkit._torch.engine import backward_pass_id, keeps_graph
+from hookkit._torch.tensors import forward_ad_enabled
+from hookkit._types import PerCallHook
+
+
+class Guest:
+    """Something of ours that runs in a module's calls."""
+
+    __slots__ = ()
+
+    @property
+    def users_function(self) -> object:
+        """What the user gave to be run."""
+        raise NotImplementedError
+
+    def has_caller(self) -> bool:
+        """Whether it serves the code that is running now."""
+        function = self.users_function
+        return not isinstance(function, PerCallHook) or function.has_caller()
+
+    @property
+    @eager_unless_inlined
+    def runs_now(self) -> bool:
+        """A table entry asks this. Outside checkpoints, a local hook looks at the caller itself."""
+        return not may_repeat() or self._only_serves_others() or takes_part(self)
+
+    def _only_serves_others(self) -> bool:
+        """Whether this entry is for a group of hooks or for tools, which ask for themselves."""
+        function = self.users_function
+        if isinstance(function, PerCallHook):
+            return not function.is_users
+        return isinstance(getattr(function, "__self__", None), HookGroup)
+
+
+def runs_now(guest: Guest) -> bool:
+    """`guest.runs_now`, also from traced code."""
+    answer: bool = read_at_each_run(guest, "runs_now") if is_dynamo_compiling() else guest.runs_now
+    return answer
+
+
+class WayBack(Protocol):
+    """How a guest that has left returns for a while."""
+
+    def put_back(self) -> Guest | None:
+        """Gives what is now in the tables, or `None` if the guest was there again anyway."""
+
+    def take_away(self) -> None: ...
+
+
+class Checkpoint:
+    """What we know of one checkpointed region."""
+
+    def __init__(self, *, is_reentrant: bool) -> None:
+        self.is_reentrant = is_reentrant
+        self.notes: WeakKeyDictionary[Guest, list[Any]] = WeakKeyDictionary()
+        """The guests that ran in it. A tool adds a note for each call."""
+        self.own: WeakSet[Guest] = WeakSet()
+        """Those that the region's own code made. It makes them again, so we do not."""
+        self.ways_back: dict[Guest, WayBack] = {}
+        self.bindings = Bindings()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Around each recomputation."""
+        outer = _thread.repeat
+        with ExitStack() as stack:
+            # The last to leave comes back first, and so each finds the neighbours that it had.
+            for guest, way_back in reversed([*self.ways_back.items()]):
+                if (present := stack.enter_context(_borrowing(guest, way_back))) is not None:
+                    self.notes.setdefault(present, [])
+            stack.enter_context(self.bindings.restored())
+            try:
+                _thread.repeat = _Repeat(self)
+                yield
+            finally:
+                _thread.repeat = outer
+        # A hook may hold outputs, which hold this region, in a cycle that Python cannot collect.
+        if self.is_reentrant and not keeps_graph():
+            self.ways_back.clear()
+
+
+class _Repeat:
+    """One recomputation that is under way."""
+
+    def __init__(self, region: Checkpoint) -> None:
+        self.region = region
+        self.calls: Counter[Guest] = Counter()
+
+
+class _Thread(threading.local):
+    repeat: _Repeat | None = None
+
+
+_thread = _Thread()
+_regions_of: WeakKeyDictionary[Guest, WeakSet[Checkpoint]] = WeakKeyDictionary()
+_borrowed: Counter[Guest] = Counter()
+"""The guests that are back, each for so many recomputations."""
+_stand_ins: dict[Guest, Guest] = {}
+"""What is in the tables for each guest that is back. That is mostly the guest itself."""
+
+
+def may_repeat() -> object:
+    """A quick test. If it is false, no guest need ask `takes_part`."""
+    return _borrowed or may_be_in_region()
+
+
+def has_notes() -> bool:
+    """Whether any region has noted a guest that still exists."""
+    return bool(_regions_of)
+
+
+def is_repeating() -> bool:
+    """Whether this thread is recomputing a region in which guests ran."""
+    return _thread.repeat is not None
+
+
+def takes_part(guest: Guest) -> bool:
+    """Whether `guest` runs in the call that begins now. Any region around the call notes it."""
+    repeat = _thread.repeat
+    if repeat is not None and guest in repeat.region.notes:
+        answer = True
+    elif repeat is not None and guest not in repeat.region.own:
+        answer = _is_never_noted() and _has_caller(guest)
+    elif repeat is None and backward_pass_id() != -1 and in_torch_recomputation():
+        answer = _is_never_noted() and _has_caller(guest)  # no guest ran in this region
+    else:
+        answer = _has_caller(guest)
+    for region in _regions_around(guest) if answer else ():
+        if guest not in region.notes:
+            region.notes[guest] = []
+            region.bindings.note(guest.users_function)
+            with lock:
+                _regions_of.setdefault(guest, WeakSet()).add(region)
+    return answer
+
+
+def _is_never_noted() -> bool:
+    """Under inference mode a reentrant region cannot be told cheaply, so such calls are as new."""
+    return torch.is_inference_mode_enabled() and not saves_through_hooks()
+
+
+def _has_caller(guest: Guest) -> bool:
+    return guest not in _borrowed and guest.has_caller()
+
+
+def _regions_around(guest: Guest | None) -> list[Checkpoint]:
+    regions = []
+    for found in enclosing_recomputations():
+        if isinstance(found, Recomputation):
+            if Checkpoint not in found.contexts:
+                found.contexts[Checkpoint] = Checkpoint(is_reentrant=found.is_reentrant)
+            region: Any = found.contexts[Checkpoint]
+            if guest is None or guest not in region.own:
+                regions.append(region)
+    return regions
+
+
+def note_call(guest: Guest, note: object) -> bool:
+    """Leave `note` for each recomputation of this call. Says whether there may be one."""
+    regions = _regions_around(guest)
+    for region in regions:
+        region.notes.setdefault(guest, []).append(note)
+    return bool(regions)
+
+
+def next_note(guest: Guest) -> Any:
+    """The note of the call that is now being repeated, or `None`."""
+    repeat = _thread.repeat
+    notes = [] if repeat is None else repeat.region.notes.get(guest, [])
+    if repeat is None or repeat.calls[guest] >= len(notes):
+        return None
+    repeat.calls[guest] += 1
+    return notes[repeat.calls[guest] - 1]
+
+
+def note_arrival(guest: Guest) -> None:
+    """A guest has just been made, perhaps by a checkpointed function."""
+    if may_repeat():
+        repeat = _thread.repeat
+        for region in (*_regions_around(None), *([] if repeat is None else [repeat.region])):
+            region.own.add(guest)
+
+
+def note_departure(guest: object, way_back: Callable[[], WayBack], *, for_all: bool = True) -> None:
+    """A guest is about to be removed or paused. Without `for_all`, reentrant regions let it go."""
+    if isinstance(guest, Guest) and (regions := _regions_of.get(guest)):
+        way = way_back()
+        for region in [*regions]:
+            if for_all or not region.is_reentrant:
+                region.ways_back.pop(guest, None)
+                region.ways_back[guest] = way
+
+
+@contextmanager
+def _borrowing(guest: Guest, way_back: WayBack) -> Iterator[Guest | None]:
+    """Several devices may recompute at once, so the last one to finish takes the guest away."""
+    with lock:
+        if (present := _stand_ins.get(guest) or way_back.put_back()) is not None:
+            _stand_ins[guest] = present
+            _borrowed[present] += 1
+    try:
+        yield present
+    finally:
+        with lock:
+            if present is not None and _borrowed[present] > 1:
+                _borrowed[present] -= 1
+            elif present is not None:
+                way_back.take_away()
+                del _borrowed[present], _stand_ins[guest]
+
+
+def insist_on(who: str, is_present: Callable[[], bool]) -> None:
+    """A guest has changed a value. Refuse a backward pass that may repeat the call without it.
+
+    An autograd `Function` that calls modules may run them again in a way that we cannot join.
+    """
+    for node in enclosing_recomputations():
+        if not isinstance(node, Recomputation):
+            node.register_prehook(partial(_insist, name_of(node), who, is_present))
+
+
+def _insist(node: str, who: str, is_present: Callable[[], bool], _: object) -> None:
+    if not is_present():
+        raise HookError(
+            f"{node} may run a module again, but {who} has ended, so gradients would be wrong. "
+            "Run backward inside the block, or use torch.utils.checkpoint."
+        )
+
+
+def insist_on_entry(entry: Guest, table: Mapping[int, object]) -> None:
+    """The same for a hook, which must still be in `table`."""
+    if not is_dynamo_compiling() and not forward_ad_enabled():  # as it is inside a `Function`
+        who = f"the hook {name_of(entry.users_function)}"
+        insist_on(who, partial(_holds, ref(table), ref(entry)))
+
+
+def _holds(table: ref[Any], entry: ref[Guest]) -> bool:
+    return any(each is entry() for each in [*(table() or {}).values()])

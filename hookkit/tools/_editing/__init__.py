@@ -1,0 +1,6 @@
+"""What `patch`, `skip` and `sweep` share.
+
+edit       from the old value to the new one: copies, indices, constants
+recorded   the values of a `Capture`, as the source of an edit
+repeating  checks that an edit does in a recomputation what it did the first time
+"""

@@ -1,0 +1,77 @@
+"""`Place`, which tells a user's function where its value is. Pickles name this file."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from hookkit._calls.tool import ModelPass
+from hookkit._errors import HookError
+from hookkit._signature import forward_parameters
+
+
+class Place(NamedTuple):
+    """Where a value is. An `edit` or `keep` function gets one, if it requires a second argument.
+
+    Attributes:
+        module: The module's name.
+        call: The number of its call, from 0.
+        path: The value's path.
+        phase: `"forward"` for a value, `"backward"` for a gradient.
+    """
+
+    module: str
+    call: int
+    path: str
+    phase: Literal["forward", "backward"]
+
+    @property
+    def inputs(self) -> Mapping[str, Any]:
+        """The arguments, by name, of the call of `model` that the value belongs to.
+
+        An argument that was left out reads as its default.
+        """
+        model_pass = _thread.model_pass
+        if model_pass is None or model_pass.arguments is None:
+            raise HookError(
+                "Place.inputs has the arguments of a call of the model that the tool was given, "
+                "and there is none under way. Read it inside the edit or keep function, and call "
+                "that model itself, not its .forward or a part of it."
+            )
+        model, args, kwargs = model_pass.arguments
+        parameters = forward_parameters(model)
+        inputs = _Inputs(parameters.by_name(args, kwargs))
+        inputs.defaults = parameters.defaults
+        return inputs
+
+
+class _Inputs(dict[str, Any]):
+    defaults: Mapping[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self.defaults:
+            raise _NoSuchInputError(f"The model was given no {name!r}. It got {[*self]}.")
+        return self.defaults[name]
+
+
+class _NoSuchInputError(HookError, KeyError):
+    __str__ = Exception.__str__  # a KeyError would print its message in quotes
+
+
+class _Thread(threading.local):
+    model_pass: ModelPass | None = None
+
+
+_thread = _Thread()
+
+
+def call_with_place(
+    function: Callable[[Any, Place], Any], value: Any, place: Place, model_pass: ModelPass | None
+) -> Any:
+    """A `Place` holds no tensors, so that one which the user keeps keeps no batch alive."""
+    outer, _thread.model_pass = _thread.model_pass, model_pass
+    try:
+        return function(value, place)
+    finally:
+        _thread.model_pass = outer

@@ -1,0 +1,120 @@
+"""Running a model without some of its modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from hookkit._calls import paths
+from hookkit._calls.block import Block
+from hookkit._calls.tool import Call, Target, Tool
+from hookkit._errors import UsageError
+from hookkit._text import module_label
+from hookkit._torch.dynamo import always_eager
+from hookkit._tree.containers import SCALARS, contents_of
+from hookkit._tree.walk import all_paths, leaves, map_leaves
+from hookkit._types import Args, Kwargs
+from hookkit.tools._editing.edit import refuse
+from hookkit.tools._editing.recorded import Recorded
+from hookkit.tools._records import Capture
+from hookkit.tools._select import Choice, Where
+
+
+@always_eager
+def skip(
+    model: nn.Module, where: Where, outputs: Capture | None = None, *, shared: bool = False
+) -> AbstractContextManager[None, None]:
+    """Within a `with` block, the selected modules do not run. Their hooks still do.
+
+    A call that is given state which it might have changed, such as a key-value cache, is a
+    `HookError`.
+
+    Args:
+        model: Any module.
+        where: The modules, as for [`select`][hookkit.select].
+        outputs: A [`Capture`][hookkit.Capture] of their outputs, of which each returns a copy. By
+            default, each returns a copy of its first argument.
+        shared: Serve every caller, and not only the calls made from inside the block.
+    """
+    if outputs is not None and not isinstance(outputs, Capture):
+        raise UsageError(
+            f"outputs must be a Capture of the skipped modules, but got a "
+            f"{type(outputs).__name__}. To give one a value of your own, add a patch."
+        )
+    return Block(_Skip(Choice(model, [where]), outputs), shared=shared)
+
+
+class _Skip(Tool[None]):
+    name = "skip"
+    edits = True
+
+    def __init__(self, choice: Choice, outputs: Capture | None) -> None:
+        self._choice, self.model = choice, choice.model
+        self._recorded = {
+            name: Recorded(self.name, outputs, name, module, paths.parse("output"))
+            for name, module in choice.modules.items()
+            if outputs is not None
+        }
+        self.is_traceable = all(each.is_constant for each in self._recorded.values())
+
+    def start(self) -> None:
+        self._has_skipped = False
+
+    def targets(self) -> Iterator[Target]:
+        for name, module in self._choice.modules.items():
+            yield Target(name, module, self._recorded.get(name), inputs=True, around="innermost")
+
+    def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
+        if ran is not None:
+            # A module inside a skipped one does not run, and that is as the user wished.
+            inner = {m for name in ran & self._choice.modules.keys() for m in self._inside(name)}
+            ran = ran | {name for name, module in self._choice.modules.items() if module in inner}
+            self._choice.require_use(self.name, ran, self._has_skipped)
+        return False
+
+    def _inside(self, name: str) -> Iterator[nn.Module]:
+        return self._choice.modules[name].modules()
+
+    def begin(self, call: Call[None]) -> bool:
+        self._has_skipped = True
+        return True
+
+    def around(
+        self, call: Call[None], forward: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> Any:
+        named, recorded = call.parameters.by_name(args, kwargs), call.options
+        who = "a module" if is_dynamo_compiling() else repr(module_label(call.name))
+        for path, value in hidden_state(named):
+            refuse(
+                f"skip: {who} is given a {type(value).__name__} as {path!r}, which it might have "
+                "changed, and what comes after would miss that. If it is a key-value cache, call "
+                "the model with use_cache=False."
+            )
+        if recorded is None:
+            first = [name for name in (*call.parameters.in_order, *named) if name in named]
+            if not first:
+                refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
+            return map_leaves(lambda tensor: tensor.clone(), named[first[0]])
+        value = recorded.constant if recorded.is_constant else recorded.for_call(call.number)
+        devices = [tensor.device for _, tensor in leaves(named)]
+        return map_leaves(lambda t: t.to(devices[0] if devices else t.device, copy=True), value)
+
+
+_STATELESS = Tensor, Enum, torch.dtype, torch.device, slice, range, frozenset
+
+
+def hidden_state(arguments: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The arguments, and parts of them, that can be changed and that hookkit cannot see into."""
+    return [
+        (path, value)
+        for path, value in all_paths(arguments, "")
+        if type(value) not in SCALARS
+        and not (isinstance(value, _STATELESS) or callable(value))
+        and contents_of(value) is None
+    ]
