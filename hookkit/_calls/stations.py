@@ -224,12 +224,10 @@ def _join_station(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
         pre = PreAdapter(after.before, merges=False)
         pre.is_ours = True
         tables.add(key, pre, after, pre_kwargs=True, forward_always=True)
-    for table in (tables.pre, tables.forward) if earlier is not None else ():
-        move_before(
-            table,
-            key,
-            [other for other in table if other not in {key, FIRST_ID, AROUND_ID, *earlier}],
-        )
+    if earlier is not None:
+        before = {key, FIRST_ID, AROUND_ID, *earlier}
+        for table in tables.pre, tables.forward:
+            move_before(table, key, [other for other in table if other not in before])
     if edits:
         _move_first(tables.pre)
         _move_first(tables.forward)

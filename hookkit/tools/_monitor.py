@@ -100,7 +100,7 @@ class Monitor(GroupHandle):
             block.start(None)
             self._handles = [TapHandle(block.taps)]
             if block.local is not None:
-                block.local.members[self.id] = block.end, partial(block.after_end, None)
+                block.local.members[self.id] = block.end, partial(tool.callers.report, tool.name)
 
     def read(self, all_ranks: bool = False) -> Reading:
         """A table of all calls since the last read. The statistics then start afresh.
