@@ -1,8 +1,8 @@
-"""A training step with a monitor on every block's values and gradients, against one without."""
+"""A training step with a monitor on values and gradients, against one without."""
 
 import copy
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,23 +12,46 @@ import hookkit as hk
 from benchmarks.timing import added_times, report
 
 IDS = torch.arange(4 * 128).view(4, 128)
+BLOCKS = "transformer.h.*"
 
 
-def step(model: Any) -> None:
-    model.zero_grad()
-    model(IDS, labels=IDS, use_cache=False).loss.backward()
+def has_weights(name: str, module: torch.nn.Module) -> bool:
+    return any(True for _ in module.parameters(recurse=False))
 
 
-def rows(label: str, model: Any, *, compiled: bool) -> None:
-    plain, watched, paused = (copy.deepcopy(model) for _ in range(3))
+class Run:
+    """A copy of the model that trains."""
+
+    def __init__(self, model: Any, *, compiled: bool) -> None:
+        self.model = copy.deepcopy(model)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
+        self.call: Callable[..., Any] = torch.compile(self.model) if compiled else self.model
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        self.call(IDS, labels=IDS, use_cache=False).loss.backward()
+        self.optimizer.step()
+
+
+def rows(model: Any, *, compiled: bool) -> None:
+    cases: dict[str, tuple[list[Any], bool]] = {
+        "every block": ([BLOCKS], True),
+        "every block, paused": ([BLOCKS], True),
+    }
+    if not compiled:
+        cases["every module"] = ["**"], False
+        cases["every module with weights, optimizer="] = [has_weights], True
+    plain, runs = Run(model, compiled=compiled), [Run(model, compiled=compiled) for _ in cases]
     with ExitStack() as stack:
-        stack.enter_context(hk.monitor(watched, "transformer.h.*", grads=True))
-        idle = stack.enter_context(hk.monitor(paused, "transformer.h.*", grads=True))
-        stack.enter_context(idle.paused())
-        models = [torch.compile(m) if compiled else m for m in (plain, watched, paused)]
-        base, *added = added_times(*(partial(step, each) for each in models), rounds=40)
-    for state, time in zip(("running", "paused"), added, strict=True):
-        report(f"a monitor that is {state}, {label}", base + time, base)
+        for run, (label, (where, with_steps)) in zip(runs, cases.items(), strict=True):
+            optimizer = run.optimizer if with_steps else None
+            monitor = hk.monitor(run.model, *where, grads=True, optimizer=optimizer)
+            stack.callback(monitor.remove)
+            if label.endswith("paused"):
+                stack.enter_context(monitor.paused())
+        base, *added = added_times(plain.step, *(run.step for run in runs), rounds=30)
+    for label, time in zip(cases, added, strict=True):
+        report(f"{label}, {'inductor' if compiled else 'eager'}", base + time, base)
 
 
 def main() -> None:
@@ -36,8 +59,8 @@ def main() -> None:
     sizes = {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 1000}
     config = transformers.AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **sizes)
     build: Any = transformers.AutoModelForCausalLM.from_config
-    rows("eager", build(config), compiled=False)
-    rows("with inductor", build(config), compiled=True)
+    rows(build(config), compiled=False)
+    rows(build(config), compiled=True)
 
 
 if __name__ == "__main__":

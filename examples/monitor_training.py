@@ -1,4 +1,4 @@
-"""Log each block's statistics to TensorBoard while transformers' Trainer trains a small GPT-2.
+"""Log scales, update sizes and dead units to TensorBoard while a Trainer trains a small GPT-2.
 
 The run stops half way, resumes from its checkpoint, and is then drawn from the event files.
 
@@ -24,15 +24,25 @@ LOGS, BLOCKS, STEPS = "runs/monitor_training", 3, 60
 class LogStatistics(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.writer: Any = SummaryWriter(LOGS, purge_step=state.global_step + 1)
-        self.monitor = hk.monitor(kwargs["model"], "transformer.h.*", grads=True)
+        model, optimizer = kwargs["model"], kwargs["optimizer"]
+        self.scales = hk.monitor(
+            model, "transformer.h.*", "**.c_fc", grads=True, optimizer=optimizer
+        )
+        self.activity = hk.monitor(model, "**.mlp.act", keep=lambda units: units > 0, by=-1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step % args.logging_steps == 0:
-            for tag, value in self.monitor.read().scalars().items():
+            scalars = self.scales.read().scalars()
+            for row in self.activity.read():  # for each unit, the share of tokens that it fires on
+                share: Any = row.mean
+                scalars[f"{row.module}/dead"] = int((share == 0).sum())
+                scalars[f"{row.module}/quietest"] = float(share.min())
+            for tag, value in scalars.items():
                 self.writer.add_scalar(tag, value, state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.monitor.remove()
+        self.scales.remove()
+        self.activity.remove()
         self.writer.close()
 
 
@@ -41,7 +51,7 @@ def new_model() -> Any:
     sizes = {"n_layer": BLOCKS, "n_embd": 32, "n_head": 2, "vocab_size": 50}
     dropouts = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     config = transformers.AutoConfig.for_model(
-        "gpt2", bos_token_id=0, eos_token_id=0, **sizes, **dropouts
+        "gpt2", activation_function="relu", bos_token_id=0, eos_token_id=0, **sizes, **dropouts
     )
     build: Any = transformers.AutoModelForCausalLM.from_config
     return build(config)
@@ -68,14 +78,19 @@ def train(folder: str, steps: int, *, resume: bool) -> None:
 
 def plot() -> None:
     events = EventAccumulator(LOGS).Reload()
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    titles = {"forward": "Activation scale (RMS)", "backward": "Gradient scale (RMS)"}
-    for axes, (phase, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    titles = {
+        "/output/forward/rms": "Activation scale (RMS)",
+        "/output/backward/rms": "Gradient scale (RMS)",
+        ".mlp.c_fc/params.weight/update/rms": "Update of the MLP's first weight (RMS)",
+        ".mlp.act/quietest": "How often the quietest unit fires (0 is dead)",
+    }
+    for axes, (tag, title) in zip(figure.subplots(2, 2).flat, titles.items(), strict=True):
         for block in range(BLOCKS):
-            points = events.Scalars(f"transformer.h.{block}/output/{phase}/rms")
+            points = events.Scalars(f"transformer.h.{block}{tag}")
             axes.plot([p.step for p in points], [p.value for p in points], label=f"block {block}")
         axes.axvline(STEPS // 2, color="gray", linestyle=":", label="resumed")
-        axes.set(title=title, xlabel="step", yscale="log")
+        axes.set(title=title, xlabel="step", yscale="log" if "RMS" in title else "linear")
     axes.legend(frameon=False)
     figure.savefig("monitor_training.png", dpi=100)
 

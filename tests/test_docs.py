@@ -51,7 +51,7 @@ def test_python_blocks(page, tmp_path, monkeypatch, capsys):
 def test_the_lightning_callback_logs():
     lightning = pytest.importorskip("lightning")
     scope = {"hk": hk, "nn": torch.nn}
-    exec(blocks(ROOT / "docs/monitor.md", "python")[1][1], scope)
+    exec(blocks(ROOT / "docs/monitor.md", "python")[-1][1], scope)
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -69,6 +69,7 @@ def test_the_lightning_callback_logs():
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **options)
     trainer.fit(model, torch.utils.data.DataLoader(torch.ones(10, 1)))
     assert trainer.callback_metrics["layer/output/backward/mean"] == 3
+    assert trainer.callback_metrics["layer/params.bias/backward/mean"] == 3
     assert not hk.list_hooks(model)
 
 

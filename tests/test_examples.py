@@ -148,12 +148,22 @@ def test_monitor_training(run, tmp_path):
     # The same training in plain torch, with no interruption.
     model, ids = example["new_model"](), torch.arange(32)[:, None] + torch.arange(16)
     optimizer, squares = torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0), []
+    mlp, updates, active = model.transformer.h[0].mlp, [], []
+    mlp.act.register_forward_hook(lambda module, args, units: active.append(units > 0))
     for _ in range(35):
         optimizer.zero_grad()
         output = model(ids, labels=ids, output_hidden_states=True)
         squares.append(output.hidden_states[1].detach().square().mean())
         output.loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        before = mlp.c_fc.weight.detach().clone()
         optimizer.step()
-    expected = torch.stack(squares).view(7, 5).mean(1).sqrt().tolist()
-    assert [point.value for point in points[:7]] == pytest.approx(expected, rel=1e-2)
+        updates.append((mlp.c_fc.weight.detach() - before).square().mean())
+    for tag, means in ("/output/forward", squares), (".mlp.c_fc/params.weight/update", updates):
+        expected = torch.stack(means).view(7, 5).mean(1).sqrt().tolist()
+        points = events.Scalars(f"transformer.h.0{tag}/rms")[:7]
+        assert [point.value for point in points] == pytest.approx(expected, rel=2e-2)
+    quietest = torch.stack(active).view(7, -1, 128).float().mean(1).amin(1).tolist()
+    points = events.Scalars("transformer.h.0.mlp.act/quietest")[:7]
+    assert [point.value for point in points] == pytest.approx(quietest, abs=0.01)
+    assert events.Scalars("transformer.h.0.mlp.act/dead")[0].value == 0 < quietest[0]

@@ -26,6 +26,7 @@ from hookkit._tables import lock
 from hookkit._torch import frames
 from hookkit._torch.checkpoints import in_torch_recomputation
 from hookkit._torch.engine import backward_pass_id
+from hookkit._torch.parallel import in_shape_inference
 from hookkit._torch.replicas import this_thread
 from hookkit._types import Args, Kwargs
 
@@ -176,6 +177,8 @@ class Tap(Guest):
     def has_caller(self) -> bool:
         account = self.account
         if self.pauses or self.is_removed:
+            return False
+        if not account.tool.edits and in_shape_inference():  # whose numbers mean nothing
             return False
         if (replica := this_thread.replica) and replica.batch.caller in account.innermost:
             return True

@@ -44,6 +44,7 @@ from hookkit._tables import (
     tables_of,
 )
 from hookkit._torch import dynamo
+from hookkit._torch.parallel import converts_for_parallelism
 from hookkit._types import AnyHook, Args, Kwargs
 
 if TYPE_CHECKING:
@@ -254,13 +255,9 @@ def _move_first(table: Table) -> None:
     Only tensor parallelism comes before: its hooks are what makes the module's value.
     """
     entries = [*table.items()]
-    earlier = [key for key, hook in entries if key == AROUND_ID or _is_tensor_parallel(hook)]
+    earlier = [key for key, hook in entries if key == AROUND_ID or converts_for_parallelism(hook)]
     for key in FIRST_ID, *reversed(earlier):
         table.move_to_end(key, last=False)
-
-
-def _is_tensor_parallel(hook: object) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.tensor")
 
 
 def _leave_station(tap: Tap, after: _After) -> None:

@@ -8,6 +8,7 @@
     dynamo       what `torch.compile` traces, skips and guards
     operations   function modes and operator schemas
     replicas     the threads of `DataParallel`
+    parallel     the hooks of tensor parallelism, and a pipeline's trial call
     pytree       torch's registry of containers
 
 `tests/test_private_api.py` pins the behaviour of each, and checks that no other file uses any.

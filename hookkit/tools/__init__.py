@@ -14,11 +14,12 @@ There is a file for each tool, which stands on `hookkit._calls`. They share:
 from hookkit.tools._capture import capture
 from hookkit.tools._compare import Comparison, compare
 from hookkit.tools._list_paths import list_paths
-from hookkit.tools._monitor import Monitor, Reading, monitor
+from hookkit.tools._monitor import Monitor, monitor
 from hookkit.tools._nans import find_nans
 from hookkit.tools._patch import patch
 from hookkit.tools._paths import Place
 from hookkit.tools._records import Capture
+from hookkit.tools._reports.reading import Reading
 from hookkit.tools._reports.summary import Summary
 from hookkit.tools._select import Where, select
 from hookkit.tools._skip import skip

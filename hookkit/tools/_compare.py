@@ -6,17 +6,18 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from hookkit._errors import SelectionError, UsageError, name_of
 from hookkit._text import Rows, module_label
+from hookkit._torch.parallel import is_dtensor
 from hookkit.tools._records import Capture, Step, has_grads, steps_of
 from hookkit.tools._reports import figures
 from hookkit.tools._select import count_wildcards, plain_name, renamed
-from hookkit.tools._statistics.numbers import numbers_in, shape_of, widened
+from hookkit.tools._statistics.numbers import is_packed, numbers_in, shape_of, widened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -174,6 +175,11 @@ def _verdict(
 ) -> tuple[float | None, float | None, str]:
     if a is None or b is None:
         return None, None, "only in b" if a is None else "only in a"
+    if is_packed(a) or is_packed(b):  # only their bytes can be compared
+        is_same = a.dtype == b.dtype and torch.equal(*(t.view(torch.uint8).cpu() for t in (a, b)))
+        return None, None, "close" if is_same else "differs"
+    if _layout(a) != _layout(b):  # otherwise each rank compares its shards, and none has to wait
+        a, b = (t.full_tensor() if is_dtensor(t) else t for t in (a, b))  # type: ignore[attr-defined]
     x, y = numbers_in(a).cpu(), numbers_in(b).cpu()
     if x.shape != y.shape or (a.is_nested and shape_of(a) != shape_of(b)):
         return None, None, "shapes differ"
@@ -188,6 +194,10 @@ def _verdict(
     x, y = (tensor.to(torch.promote_types(x.dtype, y.dtype)) for tensor in (x, y))
     close = not must_be_equal and torch.allclose(x, y, rtol, atol, equal_nan=True)
     return *_errors(x, y), "close" if close else "differs"
+
+
+def _layout(tensor: Any) -> object:
+    return (tensor.device_mesh, tensor.placements, tensor.shape) if is_dtensor(tensor) else None
 
 
 def _errors(x: Tensor, y: Tensor) -> tuple[float, float]:

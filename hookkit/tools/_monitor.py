@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
 
 from hookkit._calls.block import Block
 from hookkit._calls.stations import TapHandle
 from hookkit._errors import UsageError, run_checks_after_removal, warn
 from hookkit._handle import GroupHandle
-from hookkit._text import Rows, module_label
+from hookkit._text import printable
 from hookkit._torch.dynamo import always_eager
-from hookkit._tree.walk import Outline, is_under, leaves_under
+from hookkit.tools._paths import Place
 from hookkit.tools._recording.observer import Find, Observed, Observer, resolve
-from hookkit.tools._records import Record
-from hookkit.tools._reports.summary import plot_scales
+from hookkit.tools._reports.reading import Reading, ReadingRow
 from hookkit.tools._select import Where
-from hookkit.tools._statistics.moments import Moments, Total, read_all
-from hookkit.tools._stores import Reduce
+from hookkit.tools._statistics.steps import Steps, own_optimizer
+from hookkit.tools._statistics.store import Statistics
+from hookkit.tools._statistics.tally import Tally, figures_of
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-Key = tuple[str, str, str]
-"""A module, a path and a phase."""
+_MOST_SHOWN = 12
 
 
 @always_eager
@@ -37,6 +35,10 @@ def monitor(
     *where: Where,
     at: str | Sequence[str] | Mapping[Any, str | Sequence[str]] = "output",
     grads: bool = False,
+    keep: Callable[[Tensor], Any] | Callable[[Tensor, Place], Any] | None = None,
+    by: int | None = None,
+    optimizer: Optimizer | None = None,
+    scaler: torch.GradScaler | None = None,
 ) -> Monitor:
     """From now on, keep running statistics of what passes through each selected module.
 
@@ -48,43 +50,21 @@ def monitor(
         *where: The modules, as for [`select`][hookkit.select].
         at: One or more paths, as for [`capture`][hookkit.capture].
         grads: Also follow the gradients of those values.
+        keep: Maps each tensor and gradient first, as for `capture`. A boolean counts as 0 and 1.
+        by: A dimension, such as that of the heads, for each index of which the figures stay apart.
+        optimizer: Adds rows for the selected modules' own parameters at each of its steps: the
+            weight, the gradient and the update. `keep` and `by` do not apply to those.
+        scaler: The `GradScaler` whose scale is to be taken out of every gradient.
     """
+    if by is not None and (isinstance(by, bool) or not hasattr(by, "__index__")):
+        raise UsageError(f"by must be the number of one dimension, such as -1, but got {by!r}.")
+    if scaler is not None and not callable(getattr(scaler, "scale", None)):
+        raise UsageError(f"scaler must be a torch.GradScaler, but got {scaler!r}.")
     choice, _, plans = resolve(model, where, at, grads=grads)
-    return Monitor(_Monitoring(choice, plans, grads=grads))
-
-
-class ReadingRow(NamedTuple):
-    """One leaf in one phase. The figures are those of all its finite elements, over all calls."""
-
-    module: str
-    path: str
-    phase: str
-    calls: int
-    mean: float | None
-    std: float | None
-    min: float | None
-    max: float | None
-    rms: float | None
-    nonfinite: int
-
-
-class Reading(Rows[ReadingRow]):
-    """Values in the order of the forward pass, then gradients in the order of the backward pass."""
-
-    _columns = ReadingRow._fields
-
-    def scalars(self) -> dict[str, float]:
-        """The figures for a logger, as in `{"blocks.0/output/forward/rms": 0.31}`."""
-        return {
-            f"{module_label(row.module)}/{row.path}/{row.phase}/{name}": float(figure)
-            for row in self
-            for name, figure in zip(row._fields[4:], row[4:], strict=True)
-            if isinstance(figure, int | float)
-        }
-
-    def plot(self) -> Figure:
-        """The root mean square of the activations and gradients, by layer. Needs `plot`."""
-        return plot_scales(self)
+    tool = _Monitoring(choice, plans, grads=grads, keep=keep)
+    tool.store = Statistics(choice.modules, None if by is None else operator.index(by), scaler)
+    tool.optimizer = None if optimizer is None else own_optimizer(optimizer, model)
+    return Monitor(tool)
 
 
 class Monitor(GroupHandle):
@@ -93,10 +73,9 @@ class Monitor(GroupHandle):
     def __init__(self, tool: Any = None) -> None:
         super().__init__()
         self._tool: _Monitoring | None = tool
-        self._store = _Statistics()
+        self._tally = Tally() if tool is None else tool.store.tally
         self._block = block = None if tool is None else Block(tool, shared=True)
         if block is not None:
-            tool.store = self._store
             block.start(None)
             self._handles = [TapHandle(block.taps)]
             if block.local is not None:
@@ -113,19 +92,16 @@ class Monitor(GroupHandle):
                 "all_ranks=True needs a process group. Call torch.distributed.init_process_group, "
                 "or pass all_ranks=torch.distributed.is_initialized()."
             )
-        parts = [self._store.take()]
-        for reason in self._store.take_reasons():
-            warn(f"{reason} The monitor has left that row out.")
+        parts = [own := self._tally.take()]
         if all_ranks:
-            own, parts = parts[0], [{}] * distributed.get_world_size()
+            parts *= distributed.get_world_size()
             distributed.all_gather_object(parts, own)
-        keys = sorted(
-            {key: None for part in parts for key in part}, key=lambda k: k[2] != "forward"
-        )
-        totals = [Total.join([part[key] for part in parts if key in part]) for key in keys]
-        return Reading(
-            [ReadingRow(*key, *total.figures()) for key, total in zip(keys, totals, strict=True)]
-        )
+        figures, withheld = figures_of(parts)
+        notes = [f"The monitor has left out {key}. {reason}" for key, reason in withheld.items()]
+        if notes:
+            more = f" It has left out {len(notes) - 1} more, which the table lists."
+            warn(notes[0] + more * (len(notes) > 1))
+        return Reading([ReadingRow(*key, *each) for key, each in figures.items()], notes)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -150,6 +126,16 @@ class Monitor(GroupHandle):
             self._end(error)
             self._block.after_end(error)
 
+    def __repr__(self) -> str:
+        """Without the figures, which would mean a wait for the device."""
+        tool, calls = self._tool, self._tally.calls()
+        count = 0 if tool is None else len(tool.choice.modules)
+        state = "removed" if not (tool and tool.is_open) else "paused" if tool.pauses else "running"
+        lines = [f"Monitor of {count} module{'s' * (count != 1)}, {state}. Unread calls:"]
+        lines += [printable(f"  {key}: {each}") for key, each in [*calls.items()][:_MOST_SHOWN]]
+        lines += [f"  ... and {len(calls) - _MOST_SHOWN} more rows"] * (len(calls) > _MOST_SHOWN)
+        return "\n".join(lines) + " none" * (not calls)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can be copied. The copy's has ended."""
         return Monitor, ()
@@ -157,67 +143,32 @@ class Monitor(GroupHandle):
 
 class _Monitoring(Observer):
     name = "monitor"
-    _pauses = 0
+    store: Statistics
+    optimizer: Optimizer | None = None
+    pauses = 0
+    _steps: Steps | None = None
 
     def start(self) -> None:
         self.is_open = True
+        if self.optimizer is not None:
+            self._steps = Steps(self.optimizer, self.choice.modules, self.store.tally, self._is_on)
+
+    def _is_on(self) -> bool:
+        return not self.pauses and self.callers.includes_this_one()
 
     def end(self, error: BaseException | None) -> None:
-        self.is_open = False
+        if self._steps is not None:
+            self._steps.remove()
+        self.is_open, self._steps, self.optimizer = False, None, None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """A pause of its taps keeps new calls away, and this the gradients of earlier ones."""
-        self._pauses += 1
+        self.pauses += 1
         try:
             yield
         finally:
-            self._pauses -= 1
+            self.pauses -= 1
 
     def finder(self, record: Observed) -> Find:
-        return lambda: record if self.is_open and not self._pauses else None
-
-
-class _Statistics:
-    """A `Store` that keeps no value."""
-
-    def __init__(self) -> None:
-        self._moments: dict[Key, Moments] = {}
-        self._withheld: dict[Key, str] = {}
-        self._lock = threading.Lock()
-
-    def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
-        for leaf, tensor in leaves_under(path, value):
-            self._add((record.module, leaf, "forward"), tensor)
-
-    def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
-        self._add((record.module, leaf, "backward"), grad)
-
-    def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
-        pass
-
-    def finish(self, record: Record) -> None:
-        pass
-
-    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
-        self._withheld[record.module, path, phase] = reason
-
-    def take_reasons(self) -> list[str]:
-        withheld, self._withheld = self._withheld, {}
-        return [*dict.fromkeys(withheld.values())]
-
-    def _add(self, key: Key, tensor: Tensor) -> None:
-        if tensor.is_floating_point():
-            with self._lock:
-                if key not in self._moments:
-                    self._moments[key] = Moments()
-                self._moments[key].add(tensor)
-
-    def take(self) -> dict[Key, Total]:
-        with self._lock:
-            moments, self._moments = self._moments, {}
-        for module, path, phase in [*self._withheld]:
-            under = [k for k in moments if k[::2] == (module, phase) and is_under(k[1], [path])]
-            for key in under:
-                del moments[key]
-        return dict(zip(moments, read_all([*moments.values()]), strict=True))
+        return lambda: record if self.is_open and not self.pauses else None

@@ -18,6 +18,7 @@ from hookkit._tree.copies import is_numpy, snapshot
 from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
 from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
 from hookkit.tools._records import Record, Records, Selection
+from hookkit.tools._statistics.numbers import stream_of
 
 Reduce = Callable[[Tensor, str], Any]
 """Gives what to keep of the tensor at a path. The result may share the model's memory."""
@@ -37,13 +38,9 @@ def reduced(reduce: Reduce, tensor: Tensor, module: str, path: str) -> Any:
         )
     kept = reduce(tensor, path)
     # `tensor.to("cpu", non_blocking=True)` returns before its numbers have arrived.
-    if not tensor.is_cpu and _is_accelerator(tensor.device) and _is_partly_on_cpu(kept):
-        torch.accelerator.current_stream(tensor.device).synchronize()
+    if not tensor.is_cpu and _is_partly_on_cpu(kept) and (stream := stream_of(tensor.device)):
+        stream.synchronize()
     return kept
-
-
-def _is_accelerator(device: torch.device) -> bool:
-    return device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
 
 
 def _is_partly_on_cpu(value: Any) -> bool:

@@ -217,6 +217,23 @@ def test_a_monitor_reads_nothing_back_before_it_is_asked():
     assert rows[0].mean == pytest.approx(model[0](x).mean().item())
 
 
+def test_no_option_of_a_monitor_reads_back():
+    model, x = nn.Linear(3, 2).to(FIRST), torch.ones(4, 3, device=FIRST)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.5), torch.amp.GradScaler("worker")
+    options = {"keep": torch.abs, "by": -1, "optimizer": optimizer, "scaler": scaler}
+    with hk.monitor(model, grads=True, **options) as monitor:
+        before = backend.reads()
+        for _ in range(70):
+            optimizer.zero_grad()
+            scaler.scale(model(x).sum()).backward()
+            optimizer.step()  # the scaler's own `step` would read
+        assert backend.reads() == before
+    scalars = monitor.read().scalars()
+    assert backend.reads() == before + 1
+    assert scalars["(root)/output/backward/mean/1"] == 1
+    assert scalars["(root)/params.bias/update/mean"] == pytest.approx(-2 * 2**16)
+
+
 def test_find_nans_reads_twice_a_step():
     layers = [nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.GELU()) for _ in range(12)]
     model = nn.Sequential(*layers).to(FIRST)

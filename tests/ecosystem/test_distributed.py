@@ -6,12 +6,22 @@ import pytest
 import torch
 
 import hookkit as hk
+from tests.ecosystem.training import CHECKS
 from tests.helpers import run_python
 
 
-def test_two_processes(tmp_path):
+def on_two_processes(module, folder):
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda rank: run_python("-m", "tests.ecosystem.ranks", rank, tmp_path), "01"))
+        return [*pool.map(lambda rank: run_python("-m", module, rank, folder), "01")]
+
+
+def test_training_gives_the_figures_of_one_process(tmp_path):
+    for printed in on_two_processes("tests.ecosystem.training", tmp_path):
+        assert printed.split() == [check.__name__ for check in CHECKS]
+
+
+def test_two_processes(tmp_path):
+    on_two_processes("tests.ecosystem.ranks", tmp_path)
     folder = tmp_path / "acts"
     halves = [hk.load(folder, rank=0)["0"], hk.load(folder / "rank-1")["0"]]
     torch.testing.assert_close(torch.cat(halves, dim=1), torch.load(tmp_path / "expected-0.pt"))

@@ -13,11 +13,11 @@ import hookkit as hk
 from tests.helpers import leaf, state_of
 
 
-def figures_of(tensors):
+def figures_of(tensors, rel=1e-9):
     numbers = torch.cat([tensor.cpu().double().flatten() for tensor in tensors])
     finite = numbers[numbers.isfinite()]
     figures = finite.mean(), finite.std(), finite.min(), finite.max(), finite.square().mean().sqrt()
-    return pytest.approx((len(tensors), *map(float, figures), len(numbers) - len(finite)), rel=1e-9)
+    return pytest.approx((len(tensors), *map(float, figures), len(numbers) - len(finite)), rel=rel)
 
 
 def assert_matches(reading, acts):

@@ -25,6 +25,12 @@ class Point(NamedTuple):
     flagged: bool
 
 
+def scales(points: Sequence[Point]) -> Figure:
+    titles = {"forward": "activation", "backward": "gradient", "update": "update"}
+    titles = {phase: f"{title} scale (RMS)" for phase, title in titles.items()}
+    return by_layer(points, titles, flag="holds NaN or inf")
+
+
 def by_layer(points: Sequence[Point], titles: dict[str, str], flag: str) -> Figure:
     """One row for each module, first at the top, and one panel for each phase."""
     rows = {module: row for row, module in enumerate(dict.fromkeys(p.module for p in points))}

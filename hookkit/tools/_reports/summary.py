@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,7 +12,9 @@ from hookkit._text import Rows
 from hookkit._tree.copies import is_numpy
 from hookkit._tree.walk import all_paths, is_under
 from hookkit.tools._reports import figures
-from hookkit.tools._statistics.numbers import numbers_in, shape_of, widened
+from hookkit.tools._statistics.moments import Moments, read_all, rows_of
+from hookkit.tools._statistics.numbers import as_tensor, real_numbers_in, shape_of
+from hookkit.tools._statistics.tally import unseen
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,16 +33,10 @@ def leaves_of(by_path: dict[str, Any], reduced: Collection[str]) -> dict[str, Te
     found = {}
     for at, root in by_path.items():
         for path, value in all_paths(root, at):
-            if isinstance(value, Tensor):
-                found[path] = value
-            elif is_numpy(value) and (value.ndim or is_under(path, [*reduced])):
-                if value.dtype.kind in "biufc":
-                    native = value[...].astype(value.dtype.newbyteorder("="), order="C")
-                    found[path] = torch.from_numpy(native)
-            elif isinstance(value, Number) and is_under(path, [*reduced]):
-                found[path] = torch.tensor(
-                    value, dtype=torch.float64 if isinstance(value, float) else None
-                )
+            is_wanted = (is_numpy(value) and value.ndim) or is_under(path, [*reduced])
+            tensor = value if isinstance(value, Tensor) else as_tensor(value) if is_wanted else None
+            if tensor is not None:
+                found[path] = tensor
     return found
 
 
@@ -70,27 +65,17 @@ class Summary(Rows[SummaryRow]):
     def plot(self) -> Figure:
         """The root mean square of the activations and gradients, by layer. Needs `plot`."""
         rows = [row for row in self if row.dtype.is_floating_point or row.dtype.is_complex]
-        return plot_scales(rows)
-
-
-def plot_scales(rows: Iterable[Any]) -> Figure:
-    points = [figures.Point(r.module, r.phase, r.rms, r.nonfinite > 0) for r in rows]
-    titles = {"forward": "activation scale (RMS)", "backward": "gradient scale (RMS)"}
-    return figures.by_layer(points, titles, flag="holds NaN or inf")
+        return figures.scales(
+            [figures.Point(r.module, r.phase, r.rms, r.nonfinite > 0) for r in rows]
+        )
 
 
 def summarize(leaves: Iterable[Leaf]) -> Summary:
-    return Summary([_row(leaf) for leaf in leaves])
-
-
-def _row(leaf: Leaf) -> SummaryRow:
-    numbers = widened(numbers_in(leaf.tensor))
-    finite = numbers[numbers.isfinite()]
-    finite = finite.abs() if finite.is_complex() else finite
-    statistics: list[Any] = [None] * 5
-    if finite.numel():
-        spread = finite.std() if finite.numel() > 1 else finite.new_zeros(())
-        parts = finite.mean(), spread, finite.min(), finite.max(), finite.square().mean().sqrt()
-        statistics = torch.stack(parts).tolist()
-    description = shape_of(leaf.tensor), leaf.tensor.dtype
-    return SummaryRow._make([*leaf[:4], *description, *statistics, numbers.numel() - len(finite)])
+    rows = []
+    for *place, tensor in leaves:  # one at a time, since they may be read from disk
+        moments = Moments()
+        with unseen():
+            moments.add(rows_of(real_numbers_in(tensor)))
+            statistics = read_all([moments])[0].figures()
+        rows.append(SummaryRow._make([*place, shape_of(tensor), tensor.dtype, *statistics]))
+    return Summary(rows)

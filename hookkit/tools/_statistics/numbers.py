@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from numbers import Number
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from hookkit._torch.parallel import is_dtensor
 from hookkit._torch.tensors import (
     has_own_kernels,
     inner_tensors,
@@ -13,17 +17,49 @@ from hookkit._torch.tensors import (
     without_torch_function,
 )
 from hookkit._torch.transforms import taken_out
+from hookkit._tree.copies import is_numpy
 from hookkit._tree.state import is_instance_of
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Without wrappers. A `DTensor` gives this process's shard, so that no rank has to wait."""
+    """Without wrappers. A `DTensor` gives this process's shard."""
     tensor = taken_out(tensor)
-    if is_instance_of(tensor, "torch.distributed", "AsyncCollectiveTensor"):
+    if type(tensor) is Tensor:
+        return tensor.detach()
+    if _is_in_flight(tensor):
         tensor = tensor.wait()  # type: ignore[attr-defined]
-    if type(tensor) is not Tensor and is_instance_of(tensor, "torch.distributed", "DTensor"):
-        return tensor.to_local().detach()  # type: ignore[attr-defined, no-any-return]
+    elif is_dtensor(tensor):
+        spread: Any = settled(tensor.detach())
+        return local(spread.to_local())
     return tensor.detach()
+
+
+def settled(tensor: Tensor, by: int | None = None) -> Tensor:
+    """A `DTensor` whose local tensor holds some of its numbers, and not terms of a pending sum.
+
+    For such a sum the ranks must meet. So they must where shards are interleaved along `by`.
+    """
+    if not is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate, Shard
+
+    spread: Any = tensor
+    wanted = [
+        Replicate()
+        if each.is_partial() or (type(each) is not Shard and splits(each, by, tensor.dim()))
+        else each
+        for each in spread.placements
+    ]
+    return tensor if wanted == [*spread.placements] else spread.redistribute(placements=wanted)
+
+
+def splits(placement: Any, by: int | None, rank: int) -> bool:
+    return by is not None and hasattr(placement, "dim") and (placement.dim - by) % rank == 0
+
+
+def _is_in_flight(tensor: Tensor) -> bool:
+    """Whether it is the result of a collective that may not have ended."""
+    return is_instance_of(tensor, "torch.distributed", "AsyncCollectiveTensor")
 
 
 def numbers_in(tensor: Tensor, *, stored_only: bool = False) -> Tensor:
@@ -31,7 +67,7 @@ def numbers_in(tensor: Tensor, *, stored_only: bool = False) -> Tensor:
     tensor = local(tensor)
     if stored_only and tensor.is_sparse:
         return tensor.coalesce().values()
-    if tensor.is_meta or is_fake(tensor):
+    if tensor.is_meta or is_fake(tensor) or is_packed(tensor):
         return torch.empty(0, device="cpu")
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
@@ -42,10 +78,40 @@ def numbers_in(tensor: Tensor, *, stored_only: bool = False) -> Tensor:
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
+def real_numbers_in(tensor: Tensor) -> Tensor:
+    """The same as a plain `Tensor`, with the magnitudes of complex numbers."""
+    numbers = numbers_in(tensor)
+    numbers = numbers if type(numbers) is Tensor else numbers.as_subclass(Tensor)
+    return numbers.abs() if numbers.is_complex() else numbers
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """A number or a NumPy array of numbers, on the CPU."""
+    if is_numpy(value):
+        if value.dtype.kind not in "biufc":
+            return None
+        return torch.from_numpy(value[...].astype(value.dtype.newbyteorder("="), order="C"))
+    if not isinstance(value, Number):
+        return None
+    return torch.tensor(
+        value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+    )
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it has two numbers in each byte, on which torch has no arithmetic."""
+    return tensor.dtype is _FLOAT4
+
+
+_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
+
+
 def stored_numbers(tensor: Tensor) -> list[Tensor]:
     """The numbers that a tensor is made of, even if it is a subclass with few operators."""
     tensor = unwrapped(tensor)
-    is_known = tensor.is_nested or is_fake(tensor) or is_instance_of(tensor, "torch.", "DTensor")
+    if is_dtensor(tensor):  # a NaN in a term of a pending sum is one in the sum, so no rank waits
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    is_known = tensor.is_nested or is_fake(tensor) or _is_in_flight(tensor)
     if type(tensor) is not Tensor and has_own_kernels(tensor) and not is_known:
         parts = inner_tensors(tensor) or [v for v in vars(tensor).values() if isinstance(v, Tensor)]
         if parts:
@@ -57,6 +123,13 @@ def stored_numbers(tensor: Tensor) -> list[Tensor]:
 def widened(tensor: Tensor) -> Tensor:
     """On the CPU in double precision, where statistics neither overflow nor round."""
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def stream_of(device: torch.device) -> torch.Stream | None:
+    """The stream that this thread's work on a device goes to, if that device has streams."""
+    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    is_there = accelerator is not None and accelerator.type == device.type
+    return torch.accelerator.current_stream(device) if is_there else None
 
 
 def shape_of(tensor: Tensor) -> tuple[int | None, ...]:
