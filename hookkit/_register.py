@@ -331,10 +331,12 @@ def register_grad_hook(
 
 
 def _register_gradient_hook(module: Any, hook: AnyHook, kind: Kind, prepend: bool) -> Handle:
-    from hookkit._backward import GradientHook  # large, and many programs never need it
+    from hookkit._backward import GradientHook, Ticket  # large, and many programs never need it
 
     def add(tables: Tables, key: int, function: AnyHook) -> None:
-        add_gradient_hook(tables, key, GradientHook(function, kind), prepend=prepend)
+        entry = GradientHook(function, kind)
+        entry.ticket = Ticket(entry, module) if kind in ("input", "output") else None
+        add_gradient_hook(tables, key, entry, prepend=prepend)
 
     return _register(module, hook, add, LocalHook)
 

@@ -21,6 +21,7 @@ true view of it, so autograd goes on tracking writes by itself. What a write can
 gradient *around* one of our nodes, and `inplace/` finds it again or refuses.
 """
 
+from hookkit._backward.attach.tickets import Ticket
 from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.collect.totals import is_later_node
 from hookkit._backward.hooks import GradientHook, Kind
@@ -43,6 +44,7 @@ __all__ = [
     "Kind",
     "Layout",
     "Pass",
+    "Ticket",
     "Watch",
     "current_pass",
     "first_inputs",

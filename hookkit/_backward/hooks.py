@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -17,6 +17,9 @@ Kind = Literal["long", "short", "output", "input"]
 
 class GradientHook(Guest):
     """Pickled modules name this class, `function` and `kind`, so they stay as they are."""
+
+    ticket: Any = None
+    """For a user's grad hook, the `Ticket` by which a compiled graph finds it."""
 
     def __init__(self, function: AnyHook, kind: Kind) -> None:
         self.function: AnyHook | None = function

@@ -202,6 +202,19 @@ def _read_at_each_run(tracer: Any) -> None:
     frame.symbolic_locals["value"] = VariableTracker.build(frame, value, source)
 
 
+def break_graph_unless(test: Callable[[Any, Any], bool], first: object, second: object) -> None:
+    """From traced code, call `test` for real, once, on the objects themselves."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_unless)
+
+
+def _break_unless(tracer: Any) -> None:
+    test = tracer.get_local("test").as_python_constant()
+    if not test(_real_value(tracer, "first"), _real_value(tracer, "second")):
+        tracer.graph_break("hookkit runs a hook that several modules share as plain Python")
+
+
 def _real_value(tracer: Any, name: str) -> Any:
     variable = tracer.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
     return getattr(variable, "value", None)
@@ -239,6 +252,20 @@ def define_effect(name: str, parameters: str, body: Callable[..., None]) -> None
     require("torch.library._register_effectful_op", _COMPILE)(
         f"hookkit::{name}", ordered, lib=library
     )
+    _libraries.append(library)
+
+
+def define_on_gradient(
+    name: str, parameters: str, body: Callable[..., Tensor], backward: Callable[..., Any]
+) -> None:
+    """Define `torch.ops.hookkit.<name>`, which gives a new contiguous tensor like its last one."""
+    library = torch.library.Library("hookkit", "FRAGMENT")  # type: ignore[no-untyped-call]
+    tags = [torch.Tag.cudagraph_unsafe]
+    library.define(f"{name}({parameters}) -> Tensor", tags=tags)  # type: ignore[no-untyped-call]
+    library.impl(name, body, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    name = f"hookkit::{name}"
+    torch.library.register_fake(name, lambda *args: args[-1].new_empty(args[-1].shape), lib=library)
+    torch.library.register_autograd(name, backward, lib=library)
     _libraries.append(library)
 
 

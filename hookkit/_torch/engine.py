@@ -106,11 +106,6 @@ after_backward_pass: Callable[[Callable[[], None]], None] = function(
 running_node: Callable[[], Node | None] = function("torch._C._current_autograd_node", _GRADIENTS)
 """The node that this thread of the engine is running."""
 
-keeps_graph: Callable[[], bool] = function(
-    "torch._C._autograd._get_current_graph_task_keep_graph", _GRADIENTS
-)
-"""Whether the running backward pass has `retain_graph=True`."""
-
 _accelerator = getattr(
     torch._C, "_accelerator_getAccelerator", torch.accelerator.current_accelerator
 )

@@ -2,12 +2,14 @@
 
 import pickle
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.helpers import Log, grad_times_ten, leaf, listed, times_ten, tiny_gpt2
@@ -180,3 +182,13 @@ def test_a_backward_hook_edits_under_torch_func_on_trainable_layers(
     expected = torch.func.grad(loss)(x)
     make.backward(second, times_ten)
     assert_close(torch.func.grad(loss)(x), 10 * expected)
+
+
+@pytest.mark.parametrize("at", [["ops.tanh.0", "output"], ["ops.tanh.0", "ops.tanh.1", "input.x"]])
+def test_a_capture_keeps_the_gradients_from_inside_and_outside_a_reentrant_checkpoint(make, at):
+    region = partial(checkpoint, lambda x: x.tanh(), use_reentrant=True, preserve_rng_state=False)
+    module = make(lambda x: 2 * region(3 * region(x)))
+    with hk.capture(module, at=at, grads=True) as acts:
+        module(leaf(0.0)).backward()
+    expected = {"output": [1], "ops.tanh.1": [2], "ops.tanh.0": [6], "input.x": [6]}
+    assert listed(acts.grads[""]) == {path: expected[path] for path in at}

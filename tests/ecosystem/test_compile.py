@@ -1,6 +1,9 @@
 """torch.compile."""
 
+import copy
+import pickle
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -138,12 +141,41 @@ def test_backward_and_grad_hooks_see_the_right_values(make, compiled):
 
 
 def test_a_grad_hook_with_side_effects(make, compiled):
-    module, seen = define(make.base), []
-    make.grad(module, lambda m, path, grad: seen.append(grad))
-    model = compiled(module)
+    module, seen = define(make.base), defaultdict(list)
+    make.grad(module, lambda m, path, grad: seen[m, path].append(grad))
+    model = compiled(module, fullgraph=True)
     for scale in 2, 5:
         (scale * model(leaf(1.0))).backward()
-    assert listed(seen) == [[2], [5]]
+    assert listed(dict(seen)) == {(module, "output"): [[2], [5]]}
+
+
+def test_a_grad_hook_is_paused_changed_and_removed_between_forward_and_backward(compiled):
+    module, x, factors = define(nn.Module), leaf(1.0), [10]
+    handle = hk.register_grad_hook(module, lambda m, path, grad: factors[0] * grad)
+    model = compiled(module, fullgraph=True)
+    first, second, third = (model(x) for _ in range(3))
+    with handle.paused():
+        assert torch.autograd.grad(first, x) == (3,)
+    factors[0] = 20
+    assert torch.autograd.grad(second, x) == (60,)
+    handle.remove()
+    assert torch.autograd.grad(third, x) == (3,)
+
+
+def test_copies_of_a_block_with_a_grad_hook_share_a_graph_and_are_told_apart():
+    counter, seen = CompileCounterWithBackend("aot_eager"), []
+    block = define(hk.HookableModule)
+    block.register_grad_hook(lambda m, path, grad: seen.append(m))
+    blocks = [by_method(copy.deepcopy(block), backend=counter, fullgraph=True) for _ in range(12)]
+    nn.Sequential(*blocks)(1 * leaf(1.0)).backward()
+    assert (seen, counter.frame_count) == (blocks[::-1], 1)
+
+
+def test_a_grad_hook_that_was_pickled_compiles():
+    layer, x = nn.Linear(1, 1), leaf(1.0)
+    hk.register_grad_hook(layer, grad_times_ten)
+    model = torch.compile(Parent(pickle.loads(pickle.dumps(layer))), backend="aot_eager")
+    assert_close(torch.autograd.grad(model(x), x)[0], 10 * layer.weight[0])
 
 
 def project(x, scale):

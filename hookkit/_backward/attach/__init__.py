@@ -7,4 +7,5 @@ outputs    finds or makes a node for each tensor of the output
 passed_on  an argument that is returned beside other tensors
 separated  an output that the call also uses itself
 compiled   the simpler version of all this that Dynamo can trace
+tickets    runs a user's grad hook from inside a compiled graph
 """

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hookkit._backward.attach import tickets
 from hookkit._backward.hooks import CallHooks, GradientHook
 from hookkit._errors import HookError
 from hookkit._signature import forward_parameters
@@ -45,7 +46,9 @@ def enter(
                 dynamo.break_graph("hookkit follows tensors inside arguments as plain Python")
             if _cloned(clones, tensor) is tensor:
                 clones.append((tensor, tensor.clone()))
-                _add_hooks(_functions(module, hooks.on_inputs), path, clones[-1][1], tensor.shape)
+                _add_hooks(
+                    _functions(module, hooks.on_inputs, tensor), path, clones[-1][1], tensor.shape
+                )
     new_kwargs = {key: _cloned(clones, arg) for key, arg in kwargs.items()}
     return tuple([_cloned(clones, arg) for arg in args]), new_kwargs
 
@@ -76,7 +79,7 @@ def leave(module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs, outpu
             if place is None:
                 place = tensor.clone()
                 clones.append((tensor, place))
-            _add_hooks(_functions(module, hooks.on_output), path, place, tensor.shape)
+            _add_hooks(_functions(module, hooks.on_output, tensor), path, place, tensor.shape)
     return map_leaves(partial(_cloned, clones), output) if clones else None
 
 
@@ -131,15 +134,20 @@ _TOLD_APART = (
 )
 
 
-def _functions(module: nn.Module, hooks: tuple[GradientHook, ...]) -> list[_Function]:
+def _functions(
+    module: nn.Module, hooks: tuple[GradientHook, ...], tensor: Tensor
+) -> list[_Function]:
     """What each hook runs for this call, as a function of the path and the gradient."""
     found: list[_Function] = []
     for hook in hooks:
-        function: Any = hook.function
-        if isinstance(function, PerCallHook):
-            function = function.for_traced_call(module)
-        if function is not None:
-            found.append(partial(function, module))
+        if isinstance(function := hook.function, PerCallHook):
+            if (for_call := function.for_traced_call(module)) is not None:
+                found.append(partial(for_call, module))
+        elif function is not None:
+            if type(tensor) not in (Tensor, nn.Parameter):  # it would not know our operator
+                dynamo.break_graph("hookkit runs a grad hook on a tensor subclass as plain Python")
+            dynamo.break_graph_unless(tickets.make_ready, hook, module)
+            found.append(partial(tickets.traced_hook, hook.ticket.key))
     return found
 
 

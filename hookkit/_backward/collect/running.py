@@ -21,9 +21,14 @@ BySlot = dict[int, Tensor]
 def run_grad_hooks(
     hooked: Hooked, hooks: Sequence[GradientHook], path: str, given: Tensor | None
 ) -> Tensor | None:
+    """The listener at an output's node."""
+    return None if given is None or is_repeated() else apply_grad_hooks(hooked, hooks, path, given)
+
+
+def apply_grad_hooks(
+    hooked: Hooked, hooks: Sequence[GradientHook], path: str, given: Tensor
+) -> Tensor | None:
     """Pass one gradient through some grad hooks. `None` if they leave it as it is."""
-    if given is None or is_repeated():
-        return None
     grad = given
     for hook in hooks:
         if (function := hook.function) is not None:

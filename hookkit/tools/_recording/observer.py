@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from hookkit._backward import Kind
+from hookkit._backward import Kind, current_pass
 from hookkit._calls import paths
 from hookkit._calls.paths import Path
 from hookkit._calls.tool import Call, ModelPass, Target, Tool, inside
@@ -104,6 +105,13 @@ class Observed(Record):
     """By point and side: for each tensor's first path there, its paths in the record."""
     model_pass: ModelPass | None = None
     """For a `keep` that may read `Place.inputs`."""
+    _pass: tuple[Callable[[], object], int] = type(None), -1
+
+    def outer_pass(self) -> int:
+        """The number of the user's backward pass. A reentrant checkpoint runs others inside it."""
+        if self._pass[0]() is None:
+            self._pass = weakref.ref(current_pass()), backward_pass_id()
+        return self._pass[1]
 
 
 Find = Callable[[], Observed | None]
@@ -215,6 +223,8 @@ class Observer(Tool[Observed]):
         """A checkpoint inside the `forward` keeps this, and visits again in a backward pass."""
         shown, within = locate(root, path.within)
         record = find() or Observed(name, 0)
+        if self.grads and backward_pass_id() != -1:
+            record.outer_pass()  # noted now, since the recomputation's own pass has yet to begin
         self.take(record, path, shown, within, is_new=backward_pass_id() == first_run)
         if not self.grads:
             return root
@@ -287,7 +297,7 @@ class Observer(Tool[Observed]):
     ) -> None:
         for leaf in record.routes.get((point, side), {}).get(path, ()):
             reduce = self._reducer(record, "backward")
-            self.store.put_grad(record, leaf, grad, reduce, backward_pass_id())
+            self.store.put_grad(record, leaf, grad, reduce, record.outer_pass())
 
 
 _SIDES: dict[tuple[bool, bool], tuple[Kind, ...]] = {
