@@ -54,6 +54,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def architectures(session: nox.Session) -> None:
+    """Check hookkit on a tiny model of each type in transformers. Name some after -- for fewer."""
+    develop(session)
+    session.run("python", "-m", "tests.architectures", *session.posargs)
+
+
+@nox.session
 def demo(session: nox.Session) -> None:
     """Run the demo, which downloads no model."""
     session.install(TORCH, "numpy", "-e", ".")
@@ -80,11 +87,12 @@ def benchmarks(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("peer", ["nnsight", "transformer-lens"])
+@nox.parametrize("peer", ["nnsight", "nnterp", "transformer-lens"])
 def peers(session: nox.Session, peer: str) -> None:
     """Measure another library's capture, in an environment of its own."""
     session.install(TORCH)
-    session.install(TORCH, peer, "-e", ".")
+    pins = ["nnsight<0.8"] if peer == "nnterp" else []  # with 0.8, nnterp 1.3 fails to import
+    session.install(TORCH, peer, *pins, "-e", ".")
     session.run("python", "-m", "benchmarks.peers", peer)
 
 

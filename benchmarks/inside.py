@@ -1,4 +1,4 @@
-"""`capture` of values inside a forward, with its set-up, against a plain forward."""
+"""`capture` of values inside a forward, with its set-up, and `anatomy`, against a plain forward."""
 
 from functools import partial
 
@@ -35,6 +35,10 @@ def main() -> None:
     rows("small GPT-2", small_gpt2(), IDS, repeats=1000)
     gpt2 = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     rows("gpt2, 64 tokens", gpt2, torch.arange(64)[None], repeats=25)
+    for length in 1, 8, 64:
+        ids = torch.arange(length)[None]
+        jobs = partial(hk.anatomy, gpt2, ids), partial(gpt2, ids)
+        report(f"gpt2, {length} tokens: anatomy", *fastest(*jobs, number=1, repeats=10))
 
 
 if __name__ == "__main__":

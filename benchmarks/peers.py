@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 import hookkit as hk
 from benchmarks import inside
@@ -59,10 +60,43 @@ def with_transformer_lens() -> Job:
     return lambda: list(bridge.run_with_cache(IDS)[1])
 
 
+def beside_nnterp() -> None:
+    """Each block's stream and attention pattern, from a model whose names neither is told."""
+    name, ids = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.arange(64)[None]
+    standardized = import_module("nnterp").StandardizedTransformer
+    wrapped = standardized(name, enable_attention_probs=True, device_map="cpu", dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    parts = hk.anatomy(model, ids)
+
+    def theirs() -> list[Any]:
+        saved = []
+        with wrapped.trace({"input_ids": ids, "attention_mask": torch.ones_like(ids)}):
+            for layer in range(wrapped.num_layers):
+                saved.append(wrapped.attention_probabilities[layer].save())
+                saved.append(wrapped.layers_output[layer].save())
+        return saved
+
+    def ours() -> list[Any]:
+        at = dict.fromkeys(parts.attentions, "attention.probs") | parts.stream
+        with hk.capture(model, at=at) as acts:
+            model(ids)
+        pairs = zip(parts.attentions, parts.blocks, strict=True)
+        return [acts[name] for pair in pairs for name in pair]
+
+    gaps = [(a - b).abs().max() / b.abs().max() for a, b in zip(ours(), theirs(), strict=True)]
+    print(f"{len(gaps)} values differ by at most {max(gaps):.1g} of their largest element")
+    *times, plain = fastest(theirs, ours, partial(model, ids), number=1, repeats=15)
+    for label, time in zip((f"nnterp {version('nnterp')}", "hookkit"), times, strict=True):
+        report(f"{label}, against a plain forward", time, plain)
+
+
 def main(peer: str) -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     warnings.simplefilter("ignore", hk.HookWarning)
+    if peer == "nnterp":
+        beside_nnterp()
+        return
     job, model = with_nnsight() if peer == "nnsight" else with_transformer_lens(), small_gpt2()
     names: Any = job()
     print(f"{peer} captures {len(names)} names")

@@ -33,6 +33,7 @@ __version__ = "0.3.0"
 if TYPE_CHECKING:
     from hookkit._backward import on_grad
     from hookkit.tools import (
+        Anatomy,
         Capture,
         Comparison,
         Monitor,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
         Reading,
         Summary,
         Where,
+        anatomy,
         capture,
         compare,
         find_nans,
@@ -67,6 +69,7 @@ else:
 
 
 __all__ = [
+    "Anatomy",
     "AroundHook",
     "BackwardHook",
     "Capture",
@@ -91,6 +94,7 @@ __all__ = [
     "UsageError",
     "Where",
     "__version__",
+    "anatomy",
     "capture",
     "compare",
     "find_nans",

@@ -102,9 +102,16 @@ class _Run:
         call = FollowedCall(module, self._requests)
         _calls.open.append(call)
         try:
-            return call.run(forward, args, kwargs)
+            for request in self._requests:
+                if request.on_inputs is not None:
+                    request.on_inputs(args, kwargs)
+            output = call.run(forward, args, kwargs)
         finally:
             _calls.open.remove(call)
+        for request in self._requests:
+            if request.on_output is not None:
+                request.on_output(output)
+        return output
 
 
 class _BeforeChild(_Hook):

@@ -51,6 +51,8 @@ from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 
 _MOST_PARTS_SHOWN = 24
+_QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device"}
+"""They give no tensor, and a forward asks them all the time."""
 _REDUCTIONS = "sum", "cumsum", "prod", "cumprod"
 
 
@@ -164,6 +166,9 @@ class FollowedCall(TorchFunctionMode):
         if self.is_finished:
             return func(*args, **kwargs)
         name, attention = name_of(func), self.attention
+        if name in _QUESTIONS and name not in self._names:
+            return func(*args, **kwargs)
+        caller = sys._getframe(1)
         if self._has_graph and _only_counts(name, args, kwargs):
             args, kwargs = map_leaves(Tensor.detach, (args, kwargs))
         if (
@@ -172,18 +177,18 @@ class FollowedCall(TorchFunctionMode):
             or self._audience.listeners
             or func is multi_head_attention_forward
         ):
-            result = self._operation(name, func, types, args, kwargs)
+            result = self._operation(self._origin(func, caller), func, types, args, kwargs)
         else:
             result = func(*args, **kwargs)
             # Counted only for the message that lists the paths.
             if isinstance(result, Tensor | list) or type(result) is tuple:
-                self._counts[name] += self._origin(func).runner is Runner.FORWARD
+                self._counts[name] += self._origin(func, caller).runner is Runner.FORWARD
         if attention is not None and name not in STEPS:
             attention.notice(name, args, kwargs, result)
         return result
 
-    def _origin(self, func: Any) -> Origin:
-        origin = origin_of(self.module, self._frame, through_graphs=is_flex_kernel(func))
+    def _origin(self, func: Any, caller: FrameType) -> Origin:
+        origin = origin_of(self.module, caller, self._frame, through_graphs=is_flex_kernel(func))
         if self.attention is not None:
             if origin.runner is Runner.KERNEL:
                 self.attention.closed_kernel = "compiled code or a custom autograd.Function"
@@ -191,10 +196,15 @@ class FollowedCall(TorchFunctionMode):
                 self.attention.closed_kernel = f"the kernel {name_of(func)}"
         return origin
 
-    def _operation(self, name: str, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        origin, audience = self._origin(func), self._audience
-        if origin.runner in (Runner.OTHER, Runner.KERNEL):
+    def _operation(self, origin: Origin, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        name, audience = name_of(func), self._audience
+        if origin.runner is Runner.OTHER:
             return func(*args, **kwargs)
+        if origin.runner is Runner.KERNEL:
+            result = func(*args, **kwargs)
+            listeners = [each for each in audience.listeners if each.sees_kernels]
+            _tell(listeners, f"ops.{name}", origin.source, (args, kwargs), result, 0)
+            return result
         if origin.in_checkpoint and self._frame is not None:
             self._repeat_in_recomputation()
         if func is multi_head_attention_forward:  # written in Python, and so open to us
@@ -220,11 +230,7 @@ class FollowedCall(TorchFunctionMode):
                 result = self._wanted_operation(point, func, run, args, kwargs)
             if len(audience.reached) == len(audience.by_point):
                 self.is_finished = not (self.attention or audience.listeners or self._has_graph)
-        for listener in audience.listeners:
-            assert listener.on_operation is not None
-            shown = args[0] if name == "setitem" else result
-            with outside_dispatch_modes():
-                listener.on_operation(point, origin.source, (args, kwargs), shown, first_node)
+        _tell(audience.listeners, point, origin.source, (args, kwargs), result, first_node)
         return result
 
     def _wanted_operation(self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -330,6 +336,16 @@ def _follow_again(
         yield
     finally:
         remove_mode(call)
+
+
+def _tell(
+    listeners: list[Request], point: str, source: Source, arguments: Any, result: Any, node: int
+) -> None:
+    result = arguments[0][0] if point.startswith("ops.setitem") else result
+    for listener in listeners:
+        assert listener.on_operation is not None
+        with outside_dispatch_modes():
+            listener.on_operation(point, source, arguments, result, node)
 
 
 def _only_counts(name: str, args: Args, kwargs: Kwargs) -> bool:

@@ -7,7 +7,6 @@ shift the numbers whenever someone adds a hook, so the frames in between are loo
 from __future__ import annotations
 
 import os
-import sys
 from enum import Enum, auto
 from functools import partial
 from types import CodeType, FrameType
@@ -21,7 +20,7 @@ from hookkit._inside.attention.recogniser import RUN_THE_MODELS_OPERATION
 from hookkit._inside.requests import Source
 from hookkit._torch import operations
 from hookkit._torch.checkpoints import Recomputation, is_checkpoint_frame, is_function_forward
-from hookkit._torch.operations import CONVERTS_WEIGHTS, is_compile_code, is_graph_code, is_torchs
+from hookkit._torch.operations import CONVERTS_WEIGHTS, TORCH_FOLDER, is_compile_code, is_graph_code
 from hookkit._torch.tables import children_of, is_call_frame, weights_under
 from hookkit._torch.tensors import forward_ad_enabled
 
@@ -70,12 +69,16 @@ def is_plain(module: nn.Module) -> bool:
     return not children_of(module) and next(weights_under(module), None) is None
 
 
-def origin_of(module: nn.Module, start: FrameType | None, *, through_graphs: bool) -> Origin:
-    """Of the operation that the caller is handling. `start` is the frame that called `forward`.
+def origin_of(
+    module: nn.Module, top: FrameType, start: FrameType | None, *, through_graphs: bool
+) -> Origin:
+    """Of the operation that the frame `top` runs. `start` is the frame that called `forward`.
 
     `through_graphs` is for `flex_attention`, whose operator torch always calls from a small graph.
     """
-    frame: FrameType | None = sys._getframe(1)
+    if _is_direct(top, start):
+        return Origin(Runner.FORWARD, Source(top.f_code, top.f_lineno, top.f_lasti), False)
+    frame: FrameType | None = top
     site = below = None
     last_called: Any = None
     may_be_in_function = not forward_ad_enabled()  # `Function.apply` turns it off
@@ -109,9 +112,13 @@ def origin_of(module: nn.Module, start: FrameType | None, *, through_graphs: boo
             in_kernel, in_graph, site = in_kernel or not through_graphs, False, None
         elif is_checkpoint_frame(frame):
             in_checkpoint = True
-        elif may_be_in_function and not in_kernel and is_function_forward(frame):
+        elif may_be_in_function and not (in_kernel or in_graph) and is_function_forward(frame):
             in_kernel = True
-        elif site is None and not is_ours and not (through_graphs and is_torchs(code)):
+        elif (
+            site is None
+            and not is_ours
+            and not (through_graphs and code.co_filename.startswith(TORCH_FOLDER))
+        ):
             # torch's functions in Python, such as `F.softmax`, reach the mode through a helper.
             site = None if wrapper_follows or code.co_name in _DISPATCH else frame
             wrapper_follows = code.co_name == "handle_torch_function"
@@ -128,6 +135,18 @@ def origin_of(module: nn.Module, start: FrameType | None, *, through_graphs: boo
     return Origin(runner, source, in_checkpoint)
 
 
+def _is_direct(frame: FrameType, start: FrameType | None) -> bool:
+    """The usual case, told quickly: only the model's own functions lie in between."""
+    if frame.f_code.co_name in _DISPATCH or frame.f_code.co_filename.startswith(_LIBRARIES):
+        return False
+    above = frame.f_back
+    while above is not None and not above.f_code.co_filename.startswith(_LIBRARIES):
+        above = above.f_back
+    is_start = above is not None and above.f_code is _GIVEN_FORWARD and above.f_back is start
+    return is_start and forward_ad_enabled()
+
+
+_LIBRARIES = OWN_FOLDER, TORCH_FOLDER
 _NOWHERE = Source(compile("", "<built-in>", "exec"), 0, 0)
 _OTHER = Origin(Runner.OTHER, _NOWHERE, False)
 
@@ -136,10 +155,9 @@ def _runner_through(module: nn.Module, called: Any, running: CodeType, so_far: R
     """The operation comes from inside a call of the module `called`, which is running some code."""
     if running is not _code_of(called.forward) and running.co_filename != _around.__file__:
         return Runner.OTHER  # one of its hooks
-    if called is not module and is_plain(called) and called in [*module.modules()]:
-        return Runner.PLAIN_CHILD
-    # A module that is no part of this one is a helper function, as far as the numbers go.
-    return Runner.OTHER if called in [*module.modules()] else so_far
+    if called not in children_of(module).values() and called not in module.modules():
+        return so_far  # a module that is no part of this one is just a helper function
+    return Runner.PLAIN_CHILD if called is not module and is_plain(called) else Runner.OTHER
 
 
 def _code_of(function: Any) -> CodeType | None:

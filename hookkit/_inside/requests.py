@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from hookkit._types import Args, Kwargs
+
 
 class Source(NamedTuple):
     """A place in the model's code. It prints as `file:line: expression`."""
@@ -74,6 +76,12 @@ class Request:
     """For a tool that only watches: gets the reason why a value would be wrong, and the model runs
     on. Without it, that reason is raised."""
     client: Client = field(init=False)
+
+    on_inputs: Callable[[Args, Kwargs], None] | None = field(default=None, init=False)
+    on_output: Callable[[Any], None] | None = field(default=None, init=False)
+    sees_kernels: bool = field(default=False, init=False)
+    """These three are for one that wants everything, and follows the flow of data. It is then also
+    shown the operations inside a custom autograd `Function`, which have no path."""
 
     @staticmethod
     def for_everything(on_operation: OnOperation, on_part: OnPart | None = None) -> Request:

@@ -178,14 +178,10 @@ def is_closed_kernel(func: Any) -> bool:
 CONVERTS_WEIGHTS = nn.Module._apply.__code__
 """What `module.to(...)` and its like run."""
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _COMPILER = "_dynamo/convert_frame.py", "_functorch/_aot_autograd", "_inductor"
-_GRAPHS = "<eval_with_key>", *(os.path.join(_TORCH, *name.split("/")) for name in _COMPILER)
-_COMPILE_WRAPPERS = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
-
-
-def is_torchs(code: CodeType) -> bool:
-    return code.co_filename.startswith(_TORCH)
+_GRAPHS = "<eval_with_key>", *(os.path.join(TORCH_FOLDER, *name.split("/")) for name in _COMPILER)
+_COMPILE_WRAPPERS = os.path.join(TORCH_FOLDER, "_dynamo", "eval_frame.py")
 
 
 def is_graph_code(code: CodeType) -> bool:

@@ -5,12 +5,14 @@ There is a file for each tool, which stands on `hookkit._calls`. They share:
     _select       which modules a tool is for
     _paths        `Place`
     _editing/     from an old value to a new one (`patch`, `skip`, `sweep`)
+    _finders/     blocks, streams and MLPs, from the flow of data (`anatomy`)
     _recording/   takes values and gradients, and hands them to a store (`capture`, `monitor`)
     _records      what was recorded, and `Capture`, which reads it; `_calls` is its lazy list
     _stores       the store in memory; `_storage/` has the one on disk
     _statistics/, _reports/    numbers, and the tables and plots that show them
 """
 
+from hookkit.tools._anatomy import Anatomy, anatomy
 from hookkit.tools._capture import capture
 from hookkit.tools._compare import Comparison, compare
 from hookkit.tools._list_paths import list_paths
@@ -26,6 +28,7 @@ from hookkit.tools._skip import skip
 from hookkit.tools._storage.reader import load
 
 __all__ = [
+    "Anatomy",
     "Capture",
     "Comparison",
     "Monitor",
@@ -33,6 +36,7 @@ __all__ = [
     "Reading",
     "Summary",
     "Where",
+    "anatomy",
     "capture",
     "compare",
     "find_nans",

@@ -193,6 +193,21 @@ def test_operations_and_parts_at_once():
         check_parts(module, given, "probs")
 
 
+def test_a_term_of_relative_positions_that_comes_first():
+    bias, positions = nn.Parameter(torch.zeros(HEADS, 1, DEPTH)), torch.randn(1, HEADS, DEPTH, 9)
+
+    def conformer(q, k, v):
+        q, k, v = map(by_heads, (q, k, v))
+        relative = ((q + bias) @ positions)[..., :LENGTH]
+        return ((q + bias) @ k.mT + relative).softmax(-1) @ v
+
+    module, given = Net(conformer), inputs()
+    with hk.patch(module, "", edit, at="attention.key"):
+        output = module(*given)
+    relative = (by_heads(given[0]) @ positions)[..., :LENGTH]
+    assert_close(output, reference(*given, bias=relative, edited="key")[0])
+
+
 def test_compiled_flex_attention():
     torch.compiler.reset()
     kernel = torch.compile(flex_attention, backend="aot_eager")

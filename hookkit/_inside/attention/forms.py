@@ -16,6 +16,7 @@ REORDERINGS = {
     *("swapaxes", "swapdims", "movedim", "moveaxis"),
 }
 _RESHAPES = {"reshape", "view", "flatten"}
+CHANGE_LAYOUT = REORDERINGS | _RESHAPES
 _PROJECTIONS = {"linear", "conv1d"}
 
 
@@ -61,6 +62,10 @@ class Folds:
         """Queries for one token, with each group's heads where the positions would be. That is how
         they meet grouped keys in a kernel that cannot group them itself."""
 
+    def __bool__(self) -> bool:
+        """Whether there is anything to pass on from one tensor to the next."""
+        return bool(self._in_batch or self._heads_first)
+
     def any_alive(self) -> bool:
         return any(n.any_alive() for n in (self._in_batch, self._heads_first, self.in_positions))
 
@@ -80,9 +85,9 @@ class Folds:
 
     def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
         """`result` was computed from `arguments`, which have no containers among them."""
-        if (self._in_batch or self._heads_first) and name not in _PROJECTIONS:
+        if self and name not in _PROJECTIONS:
             self._pass_on(arguments, result)
-        if (name in _RESHAPES or name in REORDERINGS) and _is_dense(first := arguments[0]):
+        if name in CHANGE_LAYOUT and is_dense(first := arguments[0]):
             if name in _RESHAPES:
                 self._notice_reshape(first, result)
             elif result.dim() >= 4 and result.stride(-4) != first.stride(-4):
@@ -119,7 +124,7 @@ class Folds:
             self.in_positions[result] = True
 
 
-def _is_dense(value: object) -> bool:
+def is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
 
 

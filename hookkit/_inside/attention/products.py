@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hookkit._inside.attention.forms import Fold, Form
+from hookkit._inside.attention.forms import Fold, Form, is_dense
 
 OPERANDS = {
     "matmul": ["input", "other"],
@@ -25,7 +25,7 @@ def factors_of(name: str, func: Any, named: dict[str, Any]) -> list[str] | None:
         return None
     keys = OPERANDS[name][:: -1 if getattr(func, "__name__", "") == "__rmatmul__" else 1]
     for factor in map(named.get, keys):
-        if not isinstance(factor, Tensor) or factor.is_nested or factor.dim() < 3:
+        if not isinstance(factor, Tensor) or not is_dense(factor) or factor.dim() < 3:
             return None
         if isinstance(factor, nn.Parameter) and factor.dim() == 3:
             return None
@@ -37,7 +37,8 @@ class Product(NamedTuple):
     result: str
     inner: str
     """The letter that is summed over."""
-    shapes: tuple[torch.Size, torch.Size]
+    varying: tuple[set[str], set[str]]
+    """For each factor, its letters less those along which it only repeats itself."""
     sizes: dict[str, int]
     """For each letter, after broadcasting."""
 
@@ -62,7 +63,8 @@ class Product(NamedTuple):
         sizes: dict[str, int] = {}
         for letter, size in zip(first + second, (*left.shape, *right.shape), strict=True):
             sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
-        return Product((first, second), result, summed.pop(), (left.shape, right.shape), sizes)
+        varying = _varying(first, left), _varying(second, right)
+        return Product((first, second), result, summed.pop(), varying, sizes)
 
     def only_in(self, letter: str) -> int | None:
         """Which factor has this letter, if just one does."""
@@ -71,16 +73,21 @@ class Product(NamedTuple):
 
     def is_shared_over(self, at: int, letter: str) -> bool:
         """Whether a factor is the same for every index of a dimension."""
-        return dict(zip(self.factors[at], self.shapes[at], strict=True)).get(letter, 1) == 1
+        return letter not in self.varying[at]
 
     def form(self, at: int | None, wanted: Sequence[str], fold: Fold | None) -> Form:
         """Of a factor, or with `None` of the result. `wanted` are its letters as a tool gets it."""
         letters = self.result if at is None else self.factors[at]
         is_shared = at is not None and any(
             letter not in letters or (self.is_shared_over(at, letter) and self.sizes[letter] > 1)
-            for letter in wanted
+            for letter in (wanted[:-2] if len(wanted) > 3 else ())
         )
         return form_for(letters, wanted, [self.sizes[each] for each in wanted], fold, is_shared)
+
+
+def _varying(letters: str, tensor: Tensor) -> set[str]:
+    dimensions = zip(letters, tensor.shape, tensor.stride(), strict=True)
+    return {letter for letter, size, stride in dimensions if size > 1 and stride}
 
 
 def form_for(

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hookkit._inside.attention.forms import Folds
+from hookkit._inside.attention.forms import CHANGE_LAYOUT, Folds
 from hookkit._inside.attention.fused import Flex, ScaledDotProduct
 from hookkit._inside.attention.parts import Attentions
 from hookkit._inside.attention.products import OPERANDS
@@ -63,6 +63,10 @@ class Recogniser:
 
     def notice(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         """An operation has run that is not one of `STEPS`."""
+        if name == "add":
+            self._written.notice_sum(args, result)
+        if not (name in CHANGE_LAYOUT or self._written.trails or self.folds):
+            return
         results = args[:1] if name == "setitem" else _opened([result])
         arguments = None
         for tensor in results:
@@ -75,7 +79,7 @@ class Recogniser:
         """A tool has put `new` in the place of an operation's arguments or result."""
         for (_, before), (_, after) in zip(leaves(old), leaves(new), strict=False):
             self.folds.copy(before, after)
-            self._written.trails.copy(before, after)
+            self._written.copy(before, after)
 
     def found(self) -> Iterator[tuple[str, Source, Sequence[int]]]:
         """The path, source and shape of each part. They are numbered if there are several."""

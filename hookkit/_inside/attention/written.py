@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookkit._inside.attention.forms import REORDERINGS, Fold, Folds, Form, with_values
 from hookkit._inside.attention.parts import Attentions, Parts
@@ -25,6 +25,7 @@ from hookkit._inside.attention.products import OPERANDS, Product, factors_of, fo
 from hookkit._inside.notes import Notes
 from hookkit._inside.requests import Source
 from hookkit._torch.operations import outside_dispatch_modes
+from hookkit._torch.tensors import owner_of
 from hookkit._types import ATTENTION_PARTS
 
 _CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
@@ -54,6 +55,8 @@ class _Scores:
     """Whether its last two dimensions are one factor's positions and the other's."""
     is_grouped: bool = False
     """Whether it is `(batch, groups, heads of a group, queries, keys)`."""
+    is_relative: bool = False
+    """Whether it was taken for a term of relative positions, and so passed over."""
     offered: Parts | None = None
     """The attention under whose number its factors were handed over."""
 
@@ -92,10 +95,16 @@ class WrittenOut:
         self._attentions, self._folds = attentions, folds
         self.trails: Notes[_Trail] = Notes()
         self._next_number = 0
+        self._biased: Notes[bool] = Notes()
+        """Sums with a parameter, as the queries are in the relative attention of Transformer-XL."""
         self.has_product = False
 
     def is_under_way(self) -> bool:
         return self.trails.any_alive()
+
+    def copy(self, old: Tensor, new: Tensor) -> None:
+        self.trails.copy(old, new)
+        self._biased.copy(old, new)
 
     def _trail(self, value: object) -> _Trail:
         return self.trails.get(value) or _NO_TRAIL
@@ -117,6 +126,11 @@ class WrittenOut:
         elif name == "sub" and keys and getattr(arguments[1], "shape", ())[-1:] == (1,):
             shift = arguments[1]
         self.trails[result] = _Trail(straight, rearranged, keys, shift)
+
+    def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
+        if isinstance(result, Tensor) and result.dim() == 4:
+            tensors = (each for each in arguments if isinstance(each, Tensor))
+            self._biased[result] = any(isinstance(owner_of(t), nn.Parameter) for t in tensors)
 
     def _columns_in(self, result: Tensor, name: str, arguments: Sequence[Any]) -> slice | None:
         """Where the one argument with a trail lies in `result`, if that only has more columns."""
@@ -150,7 +164,11 @@ class WrittenOut:
             scores.is_plain = True
             scores.is_grouped = len(batch) == 3 and product.is_shared_over(1 - at, batch[2])
             fold = self._folds.of(sizes[0], *(named[k] for k in keys)) if len(batch) == 1 else None
-            if (lead := _batch_and_heads(sizes, fold, scores.is_grouped)) is not None:
+            lead = _batch_and_heads(sizes, fold, scores.is_grouped)
+            # A Conformer first multiplies its queries with all 2n - 1 relative positions.
+            is_relative = product.sizes[key] == 2 * product.sizes[query] - 1 > 1
+            scores.is_relative = is_relative and bool(self._biased.get(named[keys[at]]))
+            if lead is not None and not scores.is_relative:
                 number = max(self._next_number, len(self._attentions))
                 self._next_number = number + 1
                 scores.offered = parts = Parts(self._attentions.audience, number)
@@ -268,6 +286,8 @@ def _confirm(parts: Parts, products: list[_Scores]) -> None:
     offered = products[0].offered
     if len(products) > 1:
         parts.doubt(("query", "key"), "its scores add up more than one product of the same shape")
+    elif products[0].is_relative:
+        parts.doubt(("query", "key"), "their product has the shape of one with relative positions")
     elif offered is None:
         parts.doubt(("query", "key"), "no reshape before their product shows a number of heads")
     elif offered.number != parts.number:

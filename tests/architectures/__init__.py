@@ -1,0 +1,1 @@
+"""Other people's architectures, made tiny, with plain torch as the oracle."""
