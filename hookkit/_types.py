@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from torch import Tensor, nn
 from typing_extensions import ParamSpec, TypeVar, Unpack
@@ -12,17 +12,17 @@ P = ParamSpec("P")
 Q = ParamSpec("Q", default=...)
 M = TypeVar("M", bound=nn.Module, default=Any)
 R = TypeVar("R", default=Any)
-Untyped = TypeVar(
-    "Untyped",
-    bound=nn.RNNBase
+UntypedModule: TypeAlias = (
+    nn.RNNBase
     | nn.MaxPool1d
     | nn.MaxPool2d
     | nn.MaxPool3d
     | nn.AdaptiveMaxPool1d
     | nn.AdaptiveMaxPool2d
-    | nn.AdaptiveMaxPool3d,
+    | nn.AdaptiveMaxPool3d
 )
 """torch's modules whose output type depends on an argument or an option, and so is not checked."""
+Untyped = TypeVar("Untyped", bound=UntypedModule)
 M_co = TypeVar("M_co", bound=nn.Module, covariant=True)
 F = TypeVar("F")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,6 +68,10 @@ class TypedAsForward(Protocol):
 
     # pyright asks for this, and not for `__get__`, where a module is passed as a function.
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
 
 class Anything(Protocol):

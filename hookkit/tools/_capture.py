@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,34 @@ from hookkit.tools._storage.writer import Destination, Writer
 from hookkit.tools._stores import Memory
 
 
+@overload  # whole outputs in their own containers, so `acts[module]` has the output's type
+def capture(
+    model: nn.Module,
+    *where: Where,
+    at: Literal["output"] = "output",
+    grads: bool = False,
+    keep: None = None,
+    device: torch.device | str | int | None = None,
+    detach: bool = True,
+    stop: bool | Literal["forward"] = False,
+    to: None = None,
+    resume: bool = False,
+    shared: bool = False,
+) -> AbstractContextManager[Capture, Any]: ...
+@overload
+def capture(
+    model: nn.Module,
+    *where: Where,
+    at: str | Sequence[str] | Mapping[Any, str | Sequence[str]] = "output",
+    grads: bool = False,
+    keep: Callable[[Tensor], Any] | Callable[[Tensor, Place], Any] | None = None,
+    device: torch.device | str | int | None = None,
+    detach: bool = True,
+    stop: bool | Literal["forward"] = False,
+    to: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    shared: bool = False,
+) -> AbstractContextManager[Capture[Any], Any]: ...
 @always_eager
 def capture(
     model: nn.Module,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._calls import paths
@@ -22,29 +22,113 @@ from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.operations import outside_dispatch_modes
-from hookkit._types import Args, Kwargs
+from hookkit._types import Args, Dataclass, Kwargs, M, R, TypedModule, UntypedModule
 from hookkit.tools._editing.edit import Edit, checked_index
 from hookkit.tools._editing.recorded import Recorded
 from hookkit.tools._editing.repeating import check_that_it_repeats
 from hookkit.tools._paths import Place, call_with_place
 from hookkit.tools._records import Capture
-from hookkit.tools._select import Choice, Where
+from hookkit.tools._select import Choice, Several, Where
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request
 
+Calls: TypeAlias = int | Iterable[int] | slice | None
+Constant: TypeAlias = Tensor | complex | tuple[Any, ...] | list[Any] | Mapping[Any, Any] | Dataclass
+AnyEdit: TypeAlias = Callable[[Any], object] | Callable[[Any, Place], object] | object
+"""The functions are named so that a checker can give a lambda's parameters their types."""
+Patching: TypeAlias = AbstractContextManager[None, None]
 
-@always_eager
+
+# Only the edit of one module's whole output can be checked. If no overload fits, mypy explains the
+# first and pyright the last, so the usual form stands in both.
+@overload
+def patch(
+    model: nn.Module,
+    where: TypedModule[M, ..., R],
+    edit: Callable[[R], R],
+    *,
+    at: Literal["output"] = "output",
+    index: None = None,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@overload
+def patch(
+    model: nn.Module,
+    where: TypedModule[M, ..., R],
+    edit: Callable[[R, Place], R],
+    *,
+    at: Literal["output"] = "output",
+    index: None = None,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@overload
+def patch(
+    model: nn.Module,
+    where: nn.Module,
+    edit: Constant,
+    *,
+    at: Literal["output"] = "output",
+    index: None = None,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@overload
+def patch(
+    model: nn.Module,
+    where: Several | UntypedModule,
+    edit: AnyEdit,
+    *,
+    at: str = "output",
+    index: object = None,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@overload
 def patch(
     model: nn.Module,
     where: Where,
+    edit: AnyEdit,
+    *,
+    at: str,
+    index: object = None,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@overload
+def patch(
+    model: nn.Module,
+    where: Where,
+    edit: AnyEdit,
+    *,
+    index: object,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@overload
+def patch(
+    model: nn.Module,
+    where: TypedModule[M, ..., R],
+    edit: Callable[[R], R],
+    *,
+    at: Literal["output"] = "output",
+    index: None = None,
+    calls: Calls = None,
+    shared: bool = False,
+) -> Patching: ...
+@always_eager
+def patch(
+    model: nn.Module,
+    where: Any,
     edit: object,
     *,
     at: str = "output",
     index: object = None,
-    calls: int | Iterable[int] | slice | None = None,
+    calls: Calls = None,
     shared: bool = False,
-) -> AbstractContextManager[None, None]:
+) -> Patching:
     """Within a `with` block, replace the value at a path of each selected module.
 
     Patches run before other hooks, in the order in which they were entered. Activation

@@ -10,14 +10,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from difflib import get_close_matches
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, overload
 
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from hookkit._errors import HookError, SelectionError
 from hookkit._text import module_label, printable
 from hookkit._torch.tables import children_of
 from hookkit._tree.walk import leaves
+from hookkit._types import Anything, M, R, TypedModule, UntypedModule
 from hookkit.tools._calls import CallList
 from hookkit.tools._reports.summary import Leaf, Summary, leaves_of, summarize
 from hookkit.tools._select import plain_name
@@ -157,7 +159,14 @@ class _AbsentError(SelectionError, KeyError):
     __str__ = Exception.__str__  # a KeyError would print its message in quotes
 
 
-class Capture(Mapping[str, Any]):
+class Outputs:
+    """Says to a checker that a capture holds whole outputs. Any other is a `Capture[Any]`."""
+
+
+Held = TypeVar("Held", covariant=True, default=Outputs)
+
+
+class Capture(Mapping[str, Any], Generic[Held]):
     """Recorded values by module name, in the order in which the modules returned.
 
     `acts[name]` or `acts[module]` is the value of a module's only call. Use `calls` if it ran
@@ -168,7 +177,14 @@ class Capture(Mapping[str, Any]):
     def __init__(self, records: Records) -> None:
         self._records = records
 
-    def __getitem__(self, name: str | nn.Module) -> Any:
+    # Only a `Capture[Any]` is a `Capture[Anything]`.
+    @overload
+    def __getitem__(self, name: str | UntypedModule) -> Any: ...
+    @overload
+    def __getitem__(self: Capture[Anything], name: str | nn.Module) -> Any: ...
+    @overload
+    def __getitem__(self, name: TypedModule[M, ..., R]) -> R: ...
+    def __getitem__(self, name: Any) -> Any:
         records = self._of(name)
         if len(records) > 1:
             name = records[0].module
@@ -178,7 +194,13 @@ class Capture(Mapping[str, Any]):
             )
         return self._read(records[0])
 
-    def calls(self, name: str | nn.Module) -> list[Any]:
+    @overload
+    def calls(self, name: str | UntypedModule) -> list[Any]: ...
+    @overload
+    def calls(self: Capture[Anything], name: str | nn.Module) -> list[Any]: ...
+    @overload
+    def calls(self, name: TypedModule[M, ..., R]) -> list[R]: ...
+    def calls(self, name: Any) -> list[Any]:
         """One value for each call of a module, in call order.
 
         For a capture on disk, the list reads each value when it is asked for, and keeps none.
@@ -208,7 +230,7 @@ class Capture(Mapping[str, Any]):
         return self._records.passes
 
     @property
-    def grads(self) -> Capture:
+    def grads(self) -> Capture[Held]:
         """The gradients, with the same interface. They are those of the latest backward pass."""
         if not self._records.selection.has_grads:
             raise HookError("This capture has no gradients. Pass grads=True to capture().")
@@ -285,10 +307,10 @@ class Capture(Mapping[str, Any]):
         return self._records.value(record, path)
 
 
-class Gradients(Capture):
+class Gradients(Capture[Any]):
     """Its keys are the modules that a gradient has reached. Pickles name this class."""
 
-    def calls(self, name: str | nn.Module) -> list[Any]:
+    def calls(self, name: Any) -> list[Any]:
         if Capture.__contains__(self, name) and name not in self:
             raise _never_arrived(self._of(name)[0])
         return super().calls(name)
@@ -349,11 +371,11 @@ def dtype_and_shape(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(shape_of(tensor))}"
 
 
-def has_grads(capture: Capture) -> bool:
+def has_grads(capture: Capture[Any]) -> bool:
     return capture._records.selection.has_grads
 
 
-def steps_of(capture: Capture, *, with_grads: bool) -> list[Step]:
+def steps_of(capture: Capture[Any], *, with_grads: bool) -> list[Step]:
     """A capture in the order of events: the calls as they returned, then their gradients."""
     records = capture._records
     places = {r: call for calls in records.by_module.values() for call, r in enumerate(calls)}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from torch import nn
 
@@ -19,6 +19,19 @@ Modules: TypeAlias = dict[str, nn.Module]
 One: TypeAlias = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], object]
 Where: TypeAlias = One | Sequence[One]
 """A choice of modules: a name pattern, a class, a module, a predicate, or a list of those."""
+
+
+class Predicate(Protocol):
+    """A function of `(name, module)` that is no module itself, though those can be called too."""
+
+    def __call__(self, name: str, module: nn.Module, /) -> object: ...
+
+    # Every object has this, but a module's is declared to take only tensors and modules.
+    def __setattr__(self, name: str, value: int, /) -> None: ...
+
+
+Several: TypeAlias = str | type[nn.Module] | Predicate | Sequence[One]
+"""Any `Where` but one module, so that a checker cannot know the type of the output."""
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -140,7 +140,6 @@ def small_model():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("with_closure", [False, True])
 @pytest.mark.parametrize(
     "build",
@@ -196,7 +195,6 @@ def test_steps_that_do_not_count():
         hk.monitor(copy.deepcopy(model), optimizer=optimizer)
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("unscales", [False, True])
 @pytest.mark.parametrize("options", [{}, {"by": -1}, {"keep": lambda t: t.abs() > 0.1}])
@@ -223,7 +221,6 @@ def test_a_scaler_changes_no_figure(fused, unscales, options):
     assert scaled.scalars() == pytest.approx(plain.scalars(), rel=1e-6)
 
 
-@pytest.mark.cpu
 def test_every_option_in_one_compiled_graph():
     def train(wrap):
         torch.manual_seed(0)
@@ -246,7 +243,6 @@ def test_every_option_in_one_compiled_graph():
 # --- Devices and dtypes -----------------------------------------------------------------------
 
 
-@pytest.mark.cpu
 def test_counts_on_a_device_without_float64(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_mps", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
@@ -273,7 +269,6 @@ def test_bytes_moved_on_a_device():
     assert 2 <= traffic.moved / x.numel() <= 40
 
 
-@pytest.mark.cpu
 @pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs float4")
 def test_float4_is_passed_over(make):
     packed, other = (

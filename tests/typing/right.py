@@ -254,3 +254,55 @@ Table().register_forward_pre_hook(lambda module, args: None)
 hk.register_forward_pre_hook(nn.Linear(3, 3), lambda module, args: args[0] * module.in_features)
 hk.register_backward_hook(nn.Linear(3, 3), lambda module, into, out: (into[0] * 2,))
 hk.register_backward_hook(net, lambda module, args, kwargs, out: print(out.logits.norm()))
+
+
+def is_linear(name: str, module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear)
+
+
+def halve(tensor: Tensor) -> Tensor:
+    return tensor / 2
+
+
+def edits(where: hk.Where, module: M, unknown: nn.Module, clean: hk.Capture) -> list[object]:
+    layer = nn.Linear(3, 3)
+    return [
+        hk.patch(net, layer, halve),
+        hk.patch(net, layer, torch.zeros_like, calls=slice(1, None)),
+        hk.patch(net, layer, nn.ReLU(), shared=True),
+        hk.patch(net, layer, lambda hidden, at: hidden * at.call),
+        hk.patch(net, layer, 0),
+        hk.patch(net, layer, clean),
+        hk.patch(net, net, Out(x)),
+        hk.patch(net, net, lambda out: Out(-out.logits)),
+        hk.patch(net, net, halve, at="output.logits"),
+        hk.patch(net, net, halve, index=0),
+        hk.patch(net, Plain(), (x, 2)),
+        hk.patch(net, nn.MaxPool2d(2), halve),
+        hk.patch(net, nn.ModuleList()[1:], halve),
+        hk.patch(net, is_linear, halve),
+        hk.patch(net, partial(is_linear), halve),
+        hk.patch(net, lambda name, module: name.endswith("mlp"), halve),
+        hk.patch(net, nn.Linear, halve),
+        hk.patch(net, [layer, "head"], halve),
+        hk.patch(net, where, halve),
+        hk.patch(net, module, halve),
+        hk.patch(net, unknown, lambda hidden: hidden + 1),
+    ]
+
+
+def results(unknown: nn.Module) -> None:
+    with hk.capture(net, grads=True) as outputs:
+        assert_type(outputs[net], Out)
+        assert_type(outputs.calls(net), list[Out])
+        assert_type(outputs.grads[nn.Linear(3, 3)], Tensor)
+        assert_type(outputs[""], Any)
+        assert_type(outputs[unknown], Any)
+        assert_type(outputs[nn.LSTM(3, 3)], Any)
+    with hk.capture(net, keep=Tensor.tolist) as kept, hk.capture(net, at="input.x") as inputs:
+        assert_type(kept[net], Any)
+        assert_type(inputs.grads.calls(net), list[Any])
+    both: list[hk.Capture] = [outputs, kept]
+    hk.compare(*both)
+    with hk.monitor(net, by=-1, scaler=torch.GradScaler()) as monitor:
+        round(monitor.read()[0].rms or 0)

@@ -126,3 +126,22 @@ hk.register_backward_hook(nn.Linear(3, 3), bare_out)  # wrong: it is a tuple
 hk.register_forward_hook(net, long_takes_tensor)  # wrong: the output's type, long form
 hk.register_forward_pre_hook(Many(), pre_tensor)  # wrong: it takes a list
 hk.register_forward_pre_hook(net, pre_for_conv)  # wrong: another module's hook
+
+
+def on_text(text: str) -> int:
+    return len(text)
+
+
+def on_tensor(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+hk.patch(net, nn.Linear(3, 3), on_text)  # wrong: the edit's parameter, expects Tensor
+hk.patch(net, net, on_tensor)  # wrong: the whole output, expects Out
+hk.patch(net, net, lambda out: out.logits)  # wrong: returns another type
+hk.patch(net, net, lambda out: out.hidden)  # wrong: in a lambda
+hk.patch(net, net, "text")  # wrong: no output is that
+hk.monitor(net, by="heads")  # wrong: a dimension is a number
+with hk.capture(net) as acts:
+    acts[net].shape  # wrong: it is an Out
+    acts.calls(net)[0].shape  # wrong: and so is each call

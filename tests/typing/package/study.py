@@ -84,12 +84,15 @@ def tools(model: Model, ids: Tensor, folder: Path) -> tuple[Output, dict[str, fl
     largest(acts)
     with hk.capture(model, Block) as acts, hk.find_nans(model):
         model(ids)
+    hidden: Tensor = acts[model.last]
     comparison: hk.Comparison = hk.compare(acts, hk.load(folder), names={"last": "last"})
     if comparison.first is not None:
-        print(comparison.first.module, largest(acts), hk.__version__)
+        print(comparison.first.module, largest(acts), hidden.shape, hk.__version__)
     with (
         hk.patch(model, model.last.attention, without_values),
         hk.patch(model, "blocks.*", by_place, calls=[0]),
+        hk.patch(model, "last", lambda hidden, at: hidden * at.call),
+        hk.patch(model, model.head, lambda logits: logits * 2),
         hk.monitor(model, nn.Linear, grads=True) as monitor,
     ):
         output: Output = model(ids)
