@@ -76,6 +76,7 @@ def check_fsdp1(mixin, half, expected):
     model = FullyShardedDataParallel(
         build(mixin), use_orig_params=True, device_id=torch.device("cpu")
     )
+    assert [*hk.select(model, "*").values()] == [*model.module]
     model(half).square().mean().backward()
     shards = [None, None]
     mine = [p.grad.flatten() for p in model.parameters() if p.grad is not None]

@@ -13,8 +13,7 @@ from hookkit._tree.copies import is_numpy
 from hookkit._tree.walk import all_paths, is_under
 from hookkit.tools._reports import figures
 from hookkit.tools._statistics.moments import Moments, read_all, rows_of
-from hookkit.tools._statistics.numbers import as_tensor, real_numbers_in, shape_of
-from hookkit.tools._statistics.tally import unseen
+from hookkit.tools._statistics.numbers import as_tensor, real_numbers_in, shape_of, unseen
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -15,13 +15,13 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hookkit.tools._statistics.numbers import stream_of
+from hookkit.tools._statistics.numbers import stream_of, unseen
 
 Row = Tensor | tuple[float, ...]
 """Finite elements, copies among them, non-finite elements, mean, variance, min and max."""
@@ -136,7 +136,7 @@ class Moments:
         self.voided: Tensor | None = None
         """How many of the calls do not count, which only the device knows."""
 
-    def add(self, rows: Iterable[Row], unless: Tensor | None = None) -> None:
+    def add(self, rows: list[Row], unless: Tensor | None = None) -> None:
         """One call, which does not count if the boolean `unless` turns out true."""
         self.calls += 1
         if unless is not None:
@@ -145,12 +145,14 @@ class Moments:
             if isinstance(row, tuple):
                 self.on_host.append(_NO_NUMBERS if unless else row)
                 if len(self.on_host) >= _MOST_ROWS:
-                    self.on_host = [(*_joined(_on_host(self.on_host)).flatten().tolist(),)]
+                    with unseen():
+                        self.on_host = [(*_joined(_on_host(self.on_host)).flatten().tolist(),)]
             else:
                 waiting = self.by_stream.setdefault(stream_of(row.device) or row.device, [])
                 waiting.append(row if unless is None else row.masked_fill(unless.to(row.device), 0))
                 if len(waiting) >= _MOST_ROWS:
-                    waiting[:] = [_joined(torch.stack(waiting))]
+                    with unseen():
+                        waiting[:] = [_joined(torch.stack(waiting))]
 
 
 class Total(NamedTuple):

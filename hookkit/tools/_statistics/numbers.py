@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hookkit._torch.operations import outside_modes
 from hookkit._torch.parallel import is_dtensor
 from hookkit._torch.tensors import (
     has_own_kernels,
@@ -16,9 +19,16 @@ from hookkit._torch.tensors import (
     unwrapped,
     without_torch_function,
 )
-from hookkit._torch.transforms import taken_out
+from hookkit._torch.transforms import outside_transforms, taken_out
 from hookkit._tree.copies import is_numpy
 from hookkit._tree.state import is_instance_of
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Our arithmetic, on detached tensors, is no part of the model's checkpoints or transforms."""
+    with outside_modes(), outside_transforms():
+        yield
 
 
 def local(tensor: Tensor) -> Tensor:

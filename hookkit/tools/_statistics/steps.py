@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from hookkit._errors import UsageError, name_of
 from hookkit._torch.dynamo import always_eager
 from hookkit._types import Args, Kwargs
-from hookkit.tools._statistics.tally import PARAMETERS, Key, Measured, Tally, measure, unseen
+from hookkit.tools._statistics.numbers import unseen
+from hookkit.tools._statistics.tally import PARAMETERS, Key, Measured, Tally, measure
 
 
 def own_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:

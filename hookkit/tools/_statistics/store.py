@@ -15,8 +15,8 @@ from hookkit._torch.parallel import output_layout
 from hookkit._torch.transforms import has_hidden_batch
 from hookkit._tree.walk import Outline, fold, leaves_under
 from hookkit.tools._records import Record
-from hookkit.tools._statistics.numbers import as_tensor, is_packed
-from hookkit.tools._statistics.tally import Key, Tally, measure, unseen
+from hookkit.tools._statistics.numbers import as_tensor, is_packed, unseen
+from hookkit.tools._statistics.tally import Key, Tally, measure
 from hookkit.tools._stores import Reduce, detached, reduced
 
 

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from hookkit._errors import UsageError
 from hookkit._text import module_label
-from hookkit._torch.operations import outside_modes
 from hookkit._torch.parallel import is_dtensor
-from hookkit._torch.transforms import outside_transforms
 from hookkit.tools._statistics import pieces
 from hookkit.tools._statistics.moments import Moments, Row, Total, read_all, rows_of
-from hookkit.tools._statistics.numbers import real_numbers_in, settled
+from hookkit.tools._statistics.numbers import real_numbers_in, settled, unseen
 from hookkit.tools._statistics.pieces import Piece
 
 PHASES = "forward", "backward", "update"
@@ -41,13 +37,6 @@ class Measured(NamedTuple):
     piece: Piece | None
     width: int | None
     rows: list[Row]
-
-
-@contextmanager
-def unseen() -> Iterator[None]:
-    """Our arithmetic is no part of the model's graph, checkpoints or transforms."""
-    with outside_modes(), outside_transforms(), torch.no_grad():
-        yield
 
 
 def measure(
@@ -96,7 +85,7 @@ class Tally:
 
     def add(self, measured: Measured, unless: Tensor | None = None) -> None:
         key, piece, width, rows = measured
-        with self._lock, unseen():
+        with self._lock:
             if (moments := self._moments.get((key, piece))) is None:
                 moments = self._moments[key, piece] = Moments(width)
             if width != moments.width:
