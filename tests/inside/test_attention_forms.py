@@ -78,9 +78,20 @@ def folded_positions_first(q, k, v):
     return ((q @ k.mT).softmax(-1) @ v).view(BATCH, HEADS, LENGTH, DEPTH)
 
 
+def folded_heads_first_in_two_steps(q, k, v):
+    q, k, v = (by_heads(x).transpose(0, 1).flatten(0, 1) for x in (q, k, v))
+    return ((q @ k.mT).softmax(-1) @ v).view(HEADS, BATCH, LENGTH, DEPTH).transpose(0, 1)
+
+
+def folded_channels_first(q, k, v):
+    q, k, v = (x.mT.reshape(BATCH * HEADS, DEPTH, LENGTH) for x in (q, k, v))
+    probs = torch.einsum("bct,bcs->bts", q, k).softmax(-1)
+    return torch.einsum("bts,bcs->bct", probs, v).view(BATCH, HEADS, DEPTH, LENGTH).mT
+
+
 def with_sinks(q, k, v, shifts=False):
     q, k, v = map(by_heads, (q, k, v))
-    scores = torch.cat([SINKS.expand(BATCH, -1, LENGTH, -1), q @ k.mT], -1)
+    scores = torch.cat(dim=-1, tensors=[SINKS.expand(BATCH, -1, LENGTH, -1), q @ k.mT])
     scores = scores - scores.amax(-1, keepdim=True) if shifts else scores
     return scores.softmax(-1)[..., 1:] @ v
 
@@ -119,6 +130,8 @@ FORMS = {
     "folded, with a bias": (folded_with_a_bias, 4, {"bias": BIAS}),
     "folded, heads first": (folded_heads_first, 4, {}),
     "folded, positions first": (folded_positions_first, 4, {}),
+    "folded, heads first in two steps": (folded_heads_first_in_two_steps, 4, {}),
+    "folded, channels first": (folded_channels_first, 4, {}),
     "sinks": (with_sinks, 4, {"sinks": SINKS}),
     "sinks, shifted": (partial(with_sinks, shifts=True), 4, {"sinks": SINKS}),
     "a sink of zero": (with_a_sink_of_zero, 4, {"sinks": torch.zeros(())}),
@@ -306,6 +319,8 @@ def attend(x):
         (lambda x: ((s := x @ x.mT).softmax(-1) - (2 * s).softmax(-1)) @ x, "0.heads", "mixed"),
         (lambda x: torch.cat([x @ x.mT, x @ x.mT], -1).softmax(-1), "probs", "joined to others"),
         (lambda x: (x @ x.mT).sigmoid() @ x, "probs", "sigmoid attention"),
+        (lambda x: attend(x.transpose(0, 1).flatten(0, 1)), "probs", "a number of heads"),
+        (lambda x: attend(x.flatten(1, 2).reshape(4, 3, 4)), "probs", "a number of heads"),
         (Closed.apply, "probs", "custom autograd.Function.*sdpa or eager"),
         (
             lambda x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x),

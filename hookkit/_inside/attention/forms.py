@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,9 @@ class Fold(NamedTuple):
     heads: int
     heads_first: bool = False
     """Whether that dimension has all samples of head 0, then all of head 1, and so on."""
+    positions: int | None = None
+    """If set, the same reshape could have cut a sequence into windows. It folded heads only if the
+    attention is over this many positions."""
 
     def show(self, tensor: Tensor) -> Tensor:
         if self.heads_first:
@@ -49,6 +53,12 @@ class Fold(NamedTuple):
         return (tensor.transpose(0, 1) if self.heads_first else tensor).flatten(0, 1)
 
 
+class _Order(Enum):
+    BATCH_FIRST = auto()
+    HEADS_FIRST = auto()
+    UNCLEAR = auto()
+
+
 class Folds:
     """Which tensors have their heads in another dimension. Only the reshape that did it tells."""
 
@@ -56,28 +66,31 @@ class Folds:
         self.known_heads: int | None = None
         """The number of heads, if the attention is torch's own, which is told it."""
         self._in_batch: Notes[Fold] = Notes()
-        self._heads_first: Notes[bool] = Notes()
-        """Tensors that are `(heads, batch, position, depth)`, and may be about to be folded."""
+        self._orders: Notes[_Order] = Notes()
+        """For tensors that may be `(heads, batch, position, depth)`, and about to be folded."""
         self.in_positions: Notes[bool] = Notes()
         """Queries for one token, with each group's heads where the positions would be. That is how
         they meet grouped keys in a kernel that cannot group them itself."""
 
     def __bool__(self) -> bool:
         """Whether there is anything to pass on from one tensor to the next."""
-        return bool(self._in_batch or self._heads_first)
+        return bool(self._in_batch or self._orders)
 
     def any_alive(self) -> bool:
-        return any(n.any_alive() for n in (self._in_batch, self._heads_first, self.in_positions))
+        return self._in_batch.any_alive() or self.in_positions.any_alive()
 
-    def of(self, size: int, *tensors: Tensor) -> Fold | None:
-        """What a leading dimension of this size stands for, in any of these."""
+    def of(self, scores: Sequence[int], *tensors: Tensor) -> Fold | None:
+        """What the first of three dimensions stands for, in scores from any of these tensors."""
+        size = scores[0]
         if self.known_heads:
             return Fold(size // self.known_heads, self.known_heads)
-        folds = filter(None, map(self._in_batch.get, tensors))
-        return next((fold for fold in folds if fold.batch * fold.heads == size), None)
+        for fold in filter(None, map(self._in_batch.get, tensors)):
+            if fold.batch * fold.heads == size and fold.positions in (None, *scores[1:]):
+                return fold
+        return None
 
     def copy(self, old: Tensor, new: Tensor) -> None:
-        for notes in self._in_batch, self._heads_first, self.in_positions:
+        for notes in self._in_batch, self._orders, self.in_positions:
             notes.copy(old, new)
 
     def keep(self, result: Tensor, fold: Fold) -> None:
@@ -90,38 +103,49 @@ class Folds:
         if name in CHANGE_LAYOUT and is_dense(first := arguments[0]):
             if name in _RESHAPES:
                 self._notice_reshape(first, result)
-            elif result.dim() >= 4 and result.stride(-4) != first.stride(-4):
-                # The heads begin beside the depth, from which they were split.
-                was, now = (
-                    (first.shape[-2], first.stride(-2)),
-                    (result.shape[-4], result.stride(-4)),
-                )
-                if was == now or self._heads_first.get(result):
-                    self._heads_first[result] = was == now
+            elif result.dim() >= 4 and result.stride()[-4:-2] != first.stride()[-4:-2]:
+                order = _order_of(result)
+                if order is not _Order.BATCH_FIRST or self._orders.get(result):
+                    self._orders[result] = order
 
     def _pass_on(self, arguments: Sequence[Any], result: Tensor) -> None:
         for argument in arguments:
             fold = self._in_batch.get(argument)
             if fold and fold.batch * fold.heads in result.shape:
                 self._in_batch[result] = fold
-            if self._heads_first.get(argument) and result.dim() >= 4:
-                self._heads_first[result] = True
+            if result.dim() >= 4:
+                self._orders.copy(argument, result)
 
     def _notice_reshape(self, first: Tensor, result: Tensor) -> None:
         old, new = tuple(first.shape), tuple(result.shape)
         if len(old) == len(new) + 1 >= 4 and old[:-4] == new[:-3] and old[-2:] == new[-2:]:
             # (batch, heads, position, depth) -> (batch * heads, position, depth)
-            if self._heads_first.get(first):
-                self._in_batch[result] = Fold(old[-3], old[-4], heads_first=True)
-            else:
+            order = self._orders.get(first) or _Order.BATCH_FIRST
+            if order is _Order.BATCH_FIRST:
                 self._in_batch[result] = Fold(old[-4], old[-3])
-        elif len(new) == 3 <= len(old) and old[0] == new[0] and new[1] > old[1] > 0:
+            elif order is _Order.HEADS_FIRST:
+                self._in_batch[result] = Fold(old[-3], old[-4], heads_first=True)
+        elif len(new) == 3 <= len(old) and old[0] == new[0] and _is_multiple(new[1], old[1]):
             # (position, batch, heads * depth) -> (position, batch * heads, depth)
-            if new[1] % old[1] == 0:
-                self._in_batch[result] = Fold(old[1], new[1] // old[1])
+            self._in_batch[result] = Fold(old[1], new[1] // old[1])
+        elif len(new) == len(old) == 3 and old[2] == new[2] and _is_multiple(new[0], old[0]):
+            # (batch, heads * depth, position) -> (batch * heads, depth, position)
+            self._in_batch[result] = Fold(old[0], new[0] // old[0], positions=new[2])
         elif len(old) == len(new) == 4 and old[2] == 1 < new[2] and old[::3] == new[::3]:
             # (batch, heads, 1, depth) -> (batch, groups, heads of a group, depth)
             self.in_positions[result] = True
+
+
+def _is_multiple(large: int, small: int) -> bool:
+    return large > small > 0 and large % small == 0
+
+
+def _order_of(reordered: Tensor) -> _Order:
+    """Heads are split from the features, so they lie closer in memory than samples or positions."""
+    first, second, positions = reordered.stride()[-4:-1]
+    if first >= second:
+        return _Order.BATCH_FIRST
+    return _Order.HEADS_FIRST if first < positions else _Order.UNCLEAR
 
 
 def is_dense(value: object) -> bool:

@@ -184,7 +184,7 @@ class ScaledDotProduct(Kernel):
         if any(tensor.is_nested or tensor.dim() != query.dim() for tensor in given):
             return False
         if query.dim() == 3 and len(query) == len(key) == len(value):
-            if (fold := folds.of(len(query), *given)) is not None:
+            if (fold := folds.of((*query.shape[:2], key.shape[1]), *given)) is not None:
                 self.query_form = self.key_form = Form(fold.show, fold.restore)
             return fold is not None
         if folds.in_positions.get(query):

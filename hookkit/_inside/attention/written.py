@@ -138,7 +138,10 @@ class WrittenOut:
         shape = arguments[at].shape
         if shape[:-1] != result.shape[:-1] or self._trail(arguments[at]).keys:
             return None
-        start = arguments[1] if name == "pad" else sum(each.shape[-1] for each in arguments[:at])
+        if name == "pad":
+            start = next(each for each in arguments if isinstance(each, int))
+        else:
+            start = sum(each.shape[-1] for each in arguments[:at] if isinstance(each, Tensor))
         return slice(start, start + shape[-1]) if start >= 0 else None
 
     # --- The two products ---------------------------------------------------------------------
@@ -163,7 +166,9 @@ class WrittenOut:
             sizes = [product.sizes[letter] for letter in batch]
             scores.is_plain = True
             scores.is_grouped = len(batch) == 3 and product.is_shared_over(1 - at, batch[2])
-            fold = self._folds.of(sizes[0], *(named[k] for k in keys)) if len(batch) == 1 else None
+            if len(batch) == 1:
+                whole = [product.sizes[letter] for letter in product.result]
+                fold = self._folds.of(whole, *(named[each] for each in keys))
             lead = _batch_and_heads(sizes, fold, scores.is_grouped)
             # A Conformer first multiplies its queries with all 2n - 1 relative positions.
             is_relative = product.sizes[key] == 2 * product.sizes[query] - 1 > 1
@@ -214,7 +219,7 @@ class WrittenOut:
         if key != product.inner or product.only_in(query) != at or len(depth) != 1 or not is_known:
             return operation.run()
         parts, (samples, heads, queries, positions) = probs.parts, probs.shown
-        fold = self._folds.of(len(given), given) or probs.fold or Fold(samples, heads)
+        fold = probs.fold or self._folds.of(given.shape, given) or Fold(samples, heads)
         size = product.sizes[depth[0]]
         parts.found["value"] = operation.source, (samples, heads, positions, size)
         parts.found["heads"] = operation.source, (samples, heads, queries, size)
@@ -244,7 +249,7 @@ class WrittenOut:
         fitting = [s for s in products if s in trail.straight and _fits(s.shape, shape)]
         fitting = [each for each in fitting if each.is_plain]
         is_last = named.get("dim", named.get("1")) in (-1, given.dim() - 1)
-        fold = self._folds.of(shape[0], given) if len(shape) == 3 else None
+        fold = self._folds.of(shape, given) if len(shape) == 3 else None
         is_grouped = any(each.is_grouped and each.shape == shape for each in fitting)
         lead = _batch_and_heads(shape[:-2], fold, is_grouped)
         if lead is None:

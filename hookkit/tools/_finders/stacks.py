@@ -94,8 +94,8 @@ class StackFinder:
         """Split where one call does not pass its stream on to the next."""
         runs: list[Stack] = []
         for call in calls:
-            # The layers of two towers may take turns.
-            run = next((run for run in runs[::-1] if self._continues(run[-1], call)), None)
+            # The layers of a few towers may take turns.
+            run = next((run for run in runs[:-5:-1] if self._continues(run[-1], call)), None)
             if run is None:
                 runs.append(run := [])
             run.append(call)
