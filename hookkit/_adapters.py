@@ -113,12 +113,15 @@ class _LongAdapter(_Adapter):
 class ForwardAdapter(_LongAdapter):
     """A forward hook of the long form."""
 
+    is_ours = False
+    """Whether the hook is the gradient engine's, which decides for itself when it runs."""
+
     def __init__(self, hook: AnyHook) -> None:
         self.hook = hook
 
     @inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
-        if not runs_now(self):
+        if not (self.is_ours or runs_now(self)):
             return None
         if output is ...:  # called in the short form, so `kwargs` is the output
             kwargs, output = kwargs_of_current_call(), kwargs
@@ -127,7 +130,7 @@ class ForwardAdapter(_LongAdapter):
         except Exception as error:
             note_hook(error, self.hook, module)
             raise
-        if result is not None:
+        if result is not None and not self.is_ours:
             insist_on_entry(self, getattr(module, FORWARD_HOOKS))
         return result
 

@@ -81,7 +81,7 @@ class Watch(HookGroup[GradientHook]):
             or group_in(tables.forward, WATCH_ID) is not self
         ):
             entries = PreAdapter(self.enter, merges=False), ForwardAdapter(self.leave)
-            entries[0].is_ours = True
+            entries[0].is_ours = entries[1].is_ours = True
             tables.add(
                 WATCH_ID, *entries, pre_kwargs=True, forward_kwargs=True, forward_always=True
             )
@@ -106,10 +106,11 @@ class Watch(HookGroup[GradientHook]):
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """The last pre-hook."""
         # Under `no_grad` too: a reentrant checkpoint has gradients only when it is recomputed.
-        present = self._present() if is_dynamo_compiling() or may_repeat() else None
+        is_traced = is_dynamo_compiling()
+        present = self._present() if is_traced or may_repeat() else None
         if not is_grad_enabled() or (present is not None and not present.all):
             return None
-        if present is not None and is_dynamo_compiling():
+        if present is not None and is_traced:
             return compiled.enter(module, present, args, kwargs)
         last = module.__dict__[FORWARD_HOOKS].get(WATCH_ID)
         if last is None or last.hook.__self__ is not self:

@@ -47,6 +47,7 @@ def attach(state: ForwardState, slot: int, tensor: Tensor, is_new: bool = False)
     call = state.call
     hooks, layers, path = call.hooks, nodes_of(tensor), call.outputs.paths[slot]
     is_alone, has_backward, is_shared = len(call.outputs.distinct) == 1, hooks.has_backward, False
+    known = None
     if not (is_new or _was_made_by(state, layers)):
         if not needs_gradient(tensor):
             return tensor
@@ -55,12 +56,12 @@ def attach(state: ForwardState, slot: int, tensor: Tensor, is_new: bool = False)
             tensor, has_backward = passed_on.as_itself(state, tensor, path), False
             layers = nodes_of(tensor)
         else:
-            original = passed_on.original_of(state, tensor)
+            original = passed_on.original_of(state, tensor) if state.arguments else tensor
             if hooks.on_output or has_backward:
                 tensor = alias(tensor)
                 layers = nodes_of(tensor)
             if tensor is not original:
-                second_names.watch_output(original, tensor, call, path)
+                known = second_names.watch_output(original, tensor, call, path)
             if is_beside_others:
                 separated.guard(call, path, tensor, is_argument=True)
     elif has_backward and not _has_only_outside_uses(state, layers):
@@ -78,7 +79,7 @@ def attach(state: ForwardState, slot: int, tensor: Tensor, is_new: bool = False)
             run_hooks = partial(run_grad_hooks, call.hooked, hooks.on_output, path)
         # A later write into a view would lead its gradient around `node`.
         if base_of(layer) is not None and (run_hooks or has_backward or not hooks.has_backward):
-            detour, run_hooks = written_outputs.prepare(state, slot, layer, node, run_hooks)
+            detour, run_hooks = written_outputs.prepare(state, slot, layer, node, run_hooks, known)
         if run_hooks is not None:
             listen_to_total(layer, node, run_hooks)
         if has_backward:

@@ -182,7 +182,8 @@ def before_release(call: Call, slot: int, collects_too: bool, grads: Grads) -> G
     if call.passed_through and gradients.is_found_elsewhere(slot):
         return None
     for name in call.stored_views:
-        name.check(call.hooked)
+        if name.view() is not None:
+            name.check(call.hooked)
     if collects_too:
         gradients.stop_awaiting(slot)  # under `torch.func`, one argument has several releases
         gradients.collect(slot, grads[0])

@@ -114,6 +114,8 @@ def _forget_ended() -> None:
 
 
 _HAS_RUN = "hookkit.has_run"
+_was_graph_kept = False
+"""Most programs never retain a graph, and their hooks then need not look at their node."""
 
 
 def is_repeated() -> bool:
@@ -125,7 +127,9 @@ def is_repeated() -> bool:
         autograd.grad(loss, x, retain_graph=True)           # a hook halves what Addmm gets
         autograd.grad(GradientEdge(addmm, 0), w, halved)    # it must not halve that again
     """
-    if (node := running_node()) is None:
+    global _was_graph_kept
+    _was_graph_kept = _was_graph_kept or keeps_graph()
+    if not _was_graph_kept or (node := running_node()) is None:
         return False
     if _HAS_RUN in node.metadata:  # type: ignore[operator]
         return current_pass().request.starts_at_edges

@@ -57,7 +57,8 @@ def at_only_release(call: Call, slot: int, grad: Tensor | None) -> Tensor | None
         edited = before_release(call, slot, True, (grad,))
         return None if edited is None else edited[0]
     for name in call.stored_views:
-        name.check(call.hooked)
+        if name.view() is not None:
+            name.check(call.hooked)
     if running.unfinished or running.has_workers:
         before_hooks(call, running, grad)
     shares = {} if grad is None else {slot: grad}

@@ -90,6 +90,7 @@ class ViewDetour:
         view: Tensor,
         region: Region,
         witness: Any,
+        later_writes: LaterWrites,
         node: Node,
         base_node: Node,
         run_hooks: Listener | None,
@@ -103,7 +104,7 @@ class ViewDetour:
         self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
         base: Any = base_of(view)
         self._base_output, self._base_id = base.output_nr, id(base)
-        self._later_writes = LaterWrites(base, base_node)
+        self._later_writes = later_writes
 
     def is_taken(self) -> bool:
         """Whether, in this pass, the gradient is to be found at the base."""

@@ -11,24 +11,24 @@ a node, and the reshape of a view leaves none. So a write without a node is susp
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import ref
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit._backward.call import Call, Notes, now, tensor_label
-from hookkit._backward.collect.chain import chain_at
+from hookkit._backward.collect.chain import HookChain, chain_at
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import is_later_node, users_of
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.hooks import refuse
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.counter import LaterWrites, chain_with_witness, is_ours, witness_of
-from hookkit._backward.inplace.region import Layout
+from hookkit._backward.inplace.region import Layout, Region
 from hookkit._errors import HookError
 from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.engine import (
@@ -55,17 +55,19 @@ _UNLINKED = (
 )
 
 
+BaseWatch = tuple[Region, HookChain, LaterWrites]
+"""A view's place in its base, the listeners at that base, and the writes into it."""
+
+
 class SecondName(LaterWrites):
     """A view of ours and its original. It keeps no tensor alive, nor the call and its module."""
 
     __slots__ = ("is_judged", "layout", "original", "path", "view")
 
-    def __init__(
-        self, view: Tensor, original: Tensor, base: Tensor, node: Node, path: str, layout: Any
-    ) -> None:
+    def __init__(self, view: Tensor, original: Tensor, base: Any, path: str, layout: Any) -> None:
         """`layout` is `None` for an argument's view, which matters only if `forward` stored it."""
-        LaterWrites.__init__(self, base, node)
-        self.view, self.original = weakref.ref(view), weakref.ref(original)
+        self.base, self.view, self.original = ref(base), ref(view), ref(original)
+        self.version, self.number = version_of(base), node_number(base.grad_fn)
         self.path, self.layout, self.is_judged = path, layout, False
 
     def check(self, module: Callable[[], object]) -> None:
@@ -98,34 +100,35 @@ def _reshapes(node: Node) -> bool:
 
 def watch_argument(argument: Argument, call: Call) -> None:
     """`forward` may have stored the view that it was given."""
-    base, node = argument.base, argument.base_node
-    if node is not None and argument.view is argument.inner:  # not a leaf, nor under `torch.func`
-        if base is None and argument.original.is_leaf:
-            return
-        inner, path = argument.inner, call.inputs.paths[argument.slot]
-        base = inner if base is None else base
-        node = base.grad_fn or node  # `forward` may have written into it
-        name = SecondName(inner, argument.original, base, node, path, None)
+    inner, base = argument.inner, argument.base
+    if argument.base_node is None or argument.view is not inner:  # a leaf, or under `torch.func`
+        return
+    if base is not None or not argument.original.is_leaf:
+        path = call.inputs.paths[argument.slot]
+        name = SecondName(inner, argument.original, inner if base is None else base, path, None)
         call.stored_views = (*call.stored_views, name)
         call.hooked.notes.second_names.append(name)
 
 
-def watch_output(original: Tensor, alias: Tensor, call: Call, path: str) -> None:
-    """The caller gets `alias` in place of `original`."""
+def watch_output(original: Tensor, alias: Tensor, call: Call, path: str) -> BaseWatch | None:
+    """The caller gets `alias` in place of `original`. The result serves `written_outputs` too."""
     allow_second_unpack()
     if in_func_transform():
-        return
+        return None
     if (base := base_of(alias)) is None:
         if not original.is_leaf and (node := alias.grad_fn) is not None:
             witness = witness_of(original)
             check = partial(_check_unlinked, call, path, witness, version_of(witness))
             chain_at(node, alias.output_nr, alias).append((now(), check))
-    elif (node := base.grad_fn) is not None:  # a leaf keeps its shape
-        name = SecondName(alias, original, base, node, path, Layout.of(alias))
-        call.hooked.notes.second_names.append(name)
-        chain = chain_with_witness(base)
-        place = _Place(base.output_nr, node_number(alias.grad_fn), base is original)  # type: ignore[arg-type]
-        chain.after_write.append((now(), partial(_check_at_base, name, call, chain.witness, place)))
+        return None
+    if base.is_leaf:  # which keeps its shape
+        return None
+    region, chain = Region.of(alias, base), chain_with_witness(base)
+    name = SecondName(alias, original, base, path, region.view)
+    call.hooked.notes.second_names.append(name)
+    place = base.output_nr, node_number(alias.grad_fn), base is original  # type: ignore[arg-type]
+    chain.after_write.append((now(), partial(_check_at_base, name, call, chain.witness, *place)))
+    return region, chain, name
 
 
 def last_checks(notes: Notes) -> list[Callable[[], None]]:
@@ -142,16 +145,15 @@ def _check_unlinked(call: Call, path: str, witness: Tensor, version: int, _: Ten
         raise HookError(f"{call.label(path)} {_UNLINKED}")
 
 
-class _Place(NamedTuple):
-    """Where a returned view is in the graph."""
-
-    output: int
-    """Which output of its node the base is."""
-    view_number: int
-    stands_for_base: bool
-
-
-def _check_at_base(name: SecondName, call: Call, witness: Any, place: _Place, grad: Tensor) -> None:
+def _check_at_base(
+    name: SecondName,
+    call: Call,
+    witness: Any,
+    output: int,
+    view_number: int,
+    stands_for_base: bool,
+    grad: Tensor,
+) -> None:
     """At the base's node, once its memory has been written."""
     postpone_wrapped_nodes(grad)
     name.is_judged = True
@@ -159,31 +161,31 @@ def _check_at_base(name: SecondName, call: Call, witness: Any, place: _Place, gr
     writes = version_of(witness) - name.version
     if writes <= name.explained() or (name.view() is not None and name.original() is not None):
         return
-    users, through_views = _users_after_writes(place, writes)
+    users, through_views = _users_after_writes(output, view_number, writes)
     if writes <= through_views:
         return
     if any(_reshapes(node) or _has_other_layout(node, name.layout) for node in users):
         name.fail(call.hooked, _SUSPECT)
     if all(node.name() in (ALIAS, RENEWED_VIEW, WRITE_THROUGH_VIEW) for node in users):
         # Only views were used, and in the old shape. So an original that is the base was not.
-        is_harmless = place.stands_for_base
+        is_harmless = stands_for_base
     else:  # as in `h += f(identity(h))`, where a user of the base may itself be the write
-        is_used = any(node_number(node) == place.view_number for node in users)
+        is_used = any(node_number(node) == view_number for node in users)
         is_harmless = is_used and name.base() is None
     if not is_harmless:
         refuse(call.hooks.all, f"{call.label(name.path)} {_SUSPECT}")
 
 
-def _users_after_writes(place: _Place, writes: int) -> tuple[list[Node], int]:
+def _users_after_writes(output: int, view_number: int, writes: int) -> tuple[list[Node], int]:
     """The later users of the base, and of each value that a write may have given it.
 
     Also how many writes through a view follow one another from the start.
     """
     graph, users, through_views = current_pass().graph, [], 0
-    values: list[Any] = [(running_node(), place.output)]
+    values: list[Any] = [(running_node(), output)]
     for depth in range(writes + 1):
         found = [each for value in values for each in users_of(graph, value)]
-        found = [(node, at) for node, at in found if node_number(node) >= place.view_number]
+        found = [(node, at) for node, at in found if node_number(node) >= view_number]
         users += [node for node, _ in found]
         firsts = {node for node, at in found if at == 0}  # a write has the old value first
         known = [node for node in firsts if node.name() == WRITE_THROUGH_VIEW]

@@ -29,11 +29,11 @@ from hookkit._backward.collect.gradients import gradients_of, on_output
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER, listen_to_total
 from hookkit._backward.inplace.child_uses import ChildUses, child_nodes_of
-from hookkit._backward.inplace.counter import chain_with_witness, witness_of
+from hookkit._backward.inplace.counter import LaterWrites, chain_with_witness, witness_of
 from hookkit._backward.inplace.detours import LOST, ViewDetour
 from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.inplace.region import Layout, Region
-from hookkit._backward.inplace.second_names import REMEDY
+from hookkit._backward.inplace.second_names import REMEDY, BaseWatch
 from hookkit._backward.nodes import Layers, can_view, first_inputs
 from hookkit._torch.engine import (
     ALIAS,
@@ -60,6 +60,7 @@ def prepare(
     view: Tensor,
     node: Node,
     run_hooks: Listener | None,
+    known: BaseWatch | None,
 ) -> tuple[ViewDetour | None, Listener | None]:
     """Listen at the base of `view`. `run_hooks` runs the call's grad hooks.
 
@@ -67,16 +68,18 @@ def prepare(
     """
     call = state.call
     base: Any = base_of(view)
-    if not (can_view(view) and (run_hooks or state.nodes or call.hooks.has_backward)):
+    is_needed = run_hooks or state.nodes or call.hooks.has_backward
+    if not is_needed or not (known or can_view(view)):
         return None, run_hooks
-    region = Region.of(view, base)
-    base_node = base.grad_fn
-    if base_node is None:  # a hook on a leaf would outlive the graph
-        ends = node, [*first_inputs(node)][-1]
-        of_leaf = ViewDetour(state, slot, view, region, witness_of(view), *ends, run_hooks)
+    if (base_node := base.grad_fn) is None:  # a hook on a leaf would outlive the graph
+        base_node = [*first_inputs(node)][-1]
+        watch = Region.of(view, base), witness_of(view), LaterWrites(base, base_node)
+        of_leaf = ViewDetour(state, slot, view, *watch, node, base_node, run_hooks)
         return of_leaf, run_hooks and of_leaf.at_view
-    chain = chain_with_witness(base)
-    common = state, slot, view, region, chain.witness
+    if known is None:
+        known = Region.of(view, base), chain_with_witness(base), LaterWrites(base, base_node)
+    region, chain, writes = known
+    common = state, slot, view, region, chain.witness, writes
     detour = ViewDetour(*common, node, base_node, run_hooks)
     if len(call.outputs.distinct) > 1:
         state.view_detours = [*state.view_detours, (base, detour)][-_MOST_REMEMBERED:]
