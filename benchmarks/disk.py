@@ -1,5 +1,6 @@
 """`capture(to=...)`: peak memory at two sizes, and time against bare safetensors."""
 
+import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -28,11 +29,13 @@ def stream(total: int, each: float) -> None:
 
 
 def bare(total: int, each: float) -> None:
-    """The same tensors, saved 32 MiB at a time with no copy and no index."""
+    """The same tensors, saved and synced 32 MiB at a time, with no copy and no index."""
     with TemporaryDirectory() as folder:
         for shard in range(total // 32):
             tensors = {str(n): activation(each) for n in range(int(32 / each))}
-            save_file(tensors, f"{folder}/{shard}.safetensors")
+            save_file(tensors, name := f"{folder}/{shard}.safetensors")
+            with open(name, "rb+") as file:
+                os.fsync(file.fileno())
 
 
 def peak_growth(total: int) -> float:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hookkit._calls.tool import Outcome
-from hookkit._errors import HookError, UsageError
+from hookkit._errors import UsageError
 from hookkit._text import module_label
-from hookkit._torch.transforms import has_hidden_batch, is_wrapper, usable_here
+from hookkit._torch.transforms import is_wrapper, usable_here
 from hookkit._tree.copies import is_numpy, snapshot
 from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
 from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
@@ -29,13 +29,8 @@ def detached(tensor: Tensor, path: str) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def reduced(reduce: Reduce, tensor: Tensor, module: str, path: str) -> Any:
+def reduced(reduce: Reduce, tensor: Tensor, path: str) -> Any:
     """What to keep of a tensor, ready to be copied."""
-    if has_hidden_batch(tensor):
-        raise HookError(
-            f"capture: the gradient at {path!r} of {module_label(module)!r} is one of a batch that "
-            "torch does not hand out, as with is_grads_batched=True. Use torch.func.jacrev or vmap."
-        )
     kept = reduce(tensor, path)
     # `tensor.to("cpu", non_blocking=True)` returns before its numbers have arrived.
     if not tensor.is_cpu and _is_partly_on_cpu(kept) and (stream := stream_of(tensor.device)):
@@ -150,7 +145,7 @@ class Memory(Recording):
             record.values[path] = snapshot(value, path, partial(self._kept, record, reduce))
 
     def _kept(self, record: Record, reduce: Reduce, tensor: Tensor, path: str) -> Any:
-        kept = reduced(reduce, tensor, record.module, path)
+        kept = reduced(reduce, tensor, path)
         if isinstance(kept, Tensor):
             return self._copy(kept, path)
         return snapshot(kept, path, self._copy, partial(refuse_kept, "copied", record.module))

@@ -166,10 +166,13 @@ def test_gradients_under_torch_func(to):
     assert_close([*acts.grads.calls("0")], [weight.sum(0), weight, weight.sum(0).expand(5, 4)])
 
 
-def test_batched_gradients_are_refused(to):
+def test_batched_gradients_are_withheld(to):
     layer, x = nn.Tanh(), torch.ones(2, requires_grad=True)
-    with pytest.raises(hk.HookError, match="jacrev"), hk.capture(layer, grads=True, to=to):
-        torch.autograd.grad(layer(x), x, torch.eye(2), is_grads_batched=True)
+    with hk.capture(layer, grads=True, to=to) as acts:
+        [rows] = torch.autograd.grad(layer(x), x, torch.eye(2), is_grads_batched=True)
+    assert_close(rows, torch.diag(1 - x.tanh() ** 2))
+    with pytest.raises(hk.HookError, match="jacrev"):
+        acts.grads[""]
 
 
 def test_inference_mode_and_then_no_grad(folder):

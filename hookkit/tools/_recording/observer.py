@@ -18,6 +18,7 @@ from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.operations import outside_dispatch_modes
+from hookkit._torch.transforms import has_hidden_batch
 from hookkit._tree.walk import Leaves, leaves_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools._paths import Place, call_with_place
@@ -315,7 +316,12 @@ class _GradientTaker:
         self._observer, self._find, self._point, self._side = observer, find, point, side
 
     def __call__(self, _: object, path: str, grad: Tensor) -> None:
-        if (record := self._find()) is not None:
+        if has_hidden_batch(grad):
+            self.withhold(
+                "torch does not hand out the gradients of is_grads_batched=True, which "
+                "vectorize=True uses too. Use torch.func.jacrev or vmap."
+            )
+        elif (record := self._find()) is not None:
             self._observer.take_gradient(record, self._point, self._side, path, grad)
 
     def withhold(self, reason: str) -> None:

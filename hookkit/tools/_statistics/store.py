@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from hookkit._errors import UsageError, name_of
 from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.parallel import output_layout
-from hookkit._torch.transforms import has_hidden_batch
 from hookkit._tree.walk import Outline, fold, leaves_under
 from hookkit.tools._records import Record
 from hookkit.tools._statistics.numbers import as_tensor, is_packed, unseen
@@ -31,12 +30,10 @@ class Statistics:
 
     def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
         key, scale = Key(record.module, leaf, "backward"), None
-        if has_hidden_batch(grad):
-            return self.tally.withhold(key, "torch hides the batch of is_grads_batched=True.")
         if self._scaler is not None:
             with unseen():  # `get_scale` would wait for the device
                 scale = self._scaler.scale(torch.ones((), dtype=torch.float32, device=grad.device))
-        return self._add(key, grad, reduce, scale)
+        self._add(key, grad, reduce, scale)
 
     def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
         pass
@@ -58,7 +55,7 @@ class Statistics:
         with outside_dispatch_modes(), torch.no_grad():
             if scale is not None:  # in half precision, what the scale is there to save would be 0
                 tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32)) / scale
-            kept = reduced(reduce, tensor, key.module, key.path)
+            kept = reduced(reduce, tensor, key.path)
         add = partial(self._add_kept, key, tensor.dim(), layout)
         fold(kept, key.path, add, lambda *_: None)
 

@@ -205,7 +205,7 @@ class Writer(FolderRecords):
                 return encode_tensor(tensor, lambda dense: put(dense, at))
 
         def on_tensor(tensor: Tensor, at: str) -> Json:
-            kept = reduced(reduce, tensor, record.module, at)
+            kept = reduced(reduce, tensor, at)
             return encode(kept, at, on_kept, put, partial(refuse_kept, "stored", record.module))
 
         return encode(value, path, on_tensor, put)
