@@ -96,11 +96,9 @@ def peers(session: nox.Session, peer: str) -> None:
     session.run("python", "-m", "benchmarks.peers", peer)
 
 
-@nox.session
-@nox.parametrize(
-    "python,torch", [("3.10", "2.13.0"), *((each, "2.14.1") for each in ("3.11", "3.13", "3.14"))]
-)
+@nox.session(venv_backend="uv|venv")
+@nox.parametrize("python,torch", [("3.10", "2.8.0"), ("3.14", "2.16.0")], ids=["oldest", "newest"])
 def versions(session: nox.Session, torch: str) -> None:
-    """Run the tests that need no other library on other versions of Python and torch."""
+    """Run the tests that need no other library, on the oldest and the newest Python and torch."""
     session.install(f"torch=={torch}", "hypothesis", "pytest", "pytest-xdist", "-e", ".[disk,plot]")
     session.run("pytest", "-n", "2", "-m", "not hub and not tooling", *session.posargs)

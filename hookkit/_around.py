@@ -32,7 +32,7 @@ from hookkit._errors import HookError, NotScriptableError, describe, name_of, no
 from hookkit._recomputation import Guest, insist_on_entry, may_repeat, runs_now
 from hookkit._signature import forward_signature
 from hookkit._tables import AROUND_ID, HookGroup, Tables, lock
-from hookkit._torch import dynamo
+from hookkit._torch import dynamo, versions
 from hookkit._torch.tables import PRE_HOOKS, is_call_frame, reread_forward
 from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
@@ -139,6 +139,7 @@ class AroundHooks(HookGroup[AroundEntry]):
         if getattr(module, PRE_HOOKS).get(AROUND_ID) is not self:
             self._warn_of_copy(module)
         elif is_dynamo_compiling():
+            dynamo.refuse_if_too_old()
             dynamo.guard_on_hooks(module)
             if not self._is_served(module):
                 dynamo.break_graph("hookkit must put its around hooks back on a replaced forward")
@@ -356,7 +357,8 @@ def around_hooks_in(tables: Tables) -> AroundHooks:
 
 def notice_late_hook(module: nn.Module, tables: Tables, key: int) -> None:
     """Make code that Dynamo has compiled for a plain module stop serving it, while it has `key`."""
-    if dynamo.is_in_use() and not hasattr(type(module), "_guards_on_own_hooks"):
+    is_guarded = hasattr(type(module), "_guards_on_own_hooks") and versions.COMPILE.is_available
+    if not is_guarded and dynamo.is_in_use():
         group = around_hooks_in(tables)
         group.late.add(key)
         group.install(tables)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import hookkit as hk
+from hookkit._torch import versions
 from tests.devices import backend
 
 # Set by `tests/devices/test_on_workers.py`, for the process that it starts.
@@ -15,6 +16,17 @@ if DEVICE:
     torch.set_default_device(DEVICE)
 else:
     collect_ignore = ["devices/test_threads.py"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test of what an older torch cannot do ends at hookkit's refusal."""
+    try:
+        return (yield)
+    except versions.TooOldError as error:
+        if versions.RUNNING >= (2, 13):
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture(autouse=True)

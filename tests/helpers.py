@@ -116,3 +116,10 @@ def state_of(module):
     """All that hooks could change about a module, to compare with `==`."""
     tables = {k: (dict(v), dict(vars(v))) for k, v in vars(module).items() if k.endswith("hooks")}
     return type(module), {k: repr(v) for k, v in vars(module).items()}, tables
+
+
+def torchscript():
+    """`torch.jit`, which later versions of torch have emptied."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.ecosystem import picklable
-from tests.helpers import ROOT, Log, leaf, listed, state_of, tiny_gpt2
+from tests.helpers import ROOT, Log, leaf, listed, state_of, tiny_gpt2, torchscript
 
 
 def doubled(module, forward, /, *args, **kwargs):
@@ -293,7 +293,7 @@ TRACERS = {
     "export": lambda m, x: torch.export.export(m, (x,), strict=False).module(),
     "strict export": lambda m, x: torch.export.export(m, (x,), strict=True).module(),
     "fx": lambda m, x: torch.fx.symbolic_trace(m),
-    "jit.trace": torch.jit.trace,
+    "jit.trace": lambda m, x: torchscript().trace(m, x),
 }
 
 
@@ -311,7 +311,7 @@ def test_torchscript_refuses(make):
     model = nn.Sequential(make.like(nn.ReLU))
     make.around(model[0], doubled)
     with pytest.raises(hk.HookError, match="TorchScript cannot compile"):
-        torch.jit.script(model)
+        torchscript().script(model)
 
 
 def test_a_lazy_module(make):

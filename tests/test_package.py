@@ -48,6 +48,7 @@ def test_imports_point_down(package, layers):
 def test_import_patches_nothing_and_loads_nothing_heavy():
     program = """
 import sys, torch
+torch.ones(1, requires_grad=True).backward()  # which loads more of torch
 def state(): return [dict(vars(c)) for c in (torch.nn.Module, torch.Tensor)]
 before, modules = state(), set(sys.modules)
 import hookkit as hk

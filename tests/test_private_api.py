@@ -64,8 +64,10 @@ def test_when_torch_must_dispatch():
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         module(x)
     torch.fx.symbolic_trace(module)
-    torch.jit.trace(module, x, check_trace=False)
-    assert seen == [(False, False), (True, False), (True, False), (True, True), (True, True)]
+    assert seen == [(False, False), (True, False), (True, False), (True, True)]
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(module, x, check_trace=False)
+        assert seen[4:] == [(True, True)]
     assert not tables.is_compiled(module)
     assert tables.is_compiled(torch.compile(module))
     module.compile()

@@ -34,16 +34,18 @@ from hookkit._inside.requests import Request, Source
 from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import Recomputation, enclosing_recomputations
-from hookkit._torch.dynamo import break_graph_if_allowed, eager_unless_inlined
+from hookkit._torch.dynamo import break_graph_if_allowed, call_in_graph, eager_unless_inlined
 from hookkit._torch.engine import backward_pass_id, next_node_number
 from hookkit._torch.operations import (
     HAVE_FUSED_PATHS,
+    hide_modes,
     insert_mode,
     is_closed_kernel,
     is_flex_kernel,
     outside_dispatch_modes,
     remove_mode,
     run_body_of,
+    show_modes,
     would_take_fused_path,
 )
 from hookkit._torch.tensors import write_detector
@@ -162,7 +164,12 @@ class FollowedCall(TorchFunctionMode):
             # The forward calls compiled code. That runs as plain Python, where it can be followed,
             # unless it must be one graph, as in `torch.cond`. Then its operations do not count.
             break_graph_if_allowed("hookkit follows the operations of this forward")
-            return func(*args, **kwargs)
+            if not is_flex_kernel(func):
+                return func(*args, **kwargs)
+            call_in_graph(show_modes, args[0])  # so that we see this operator when the graph runs
+            result = func(*args, **kwargs)
+            call_in_graph(hide_modes, args[0])
+            return result
         if self.is_finished:
             return func(*args, **kwargs)
         name, attention = name_of(func), self.attention

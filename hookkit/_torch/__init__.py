@@ -9,6 +9,7 @@
     operations   function modes and operator schemas
     replicas     the threads of `DataParallel`
     parallel     the hooks of tensor parallelism, and a pipeline's trial call
+    versions     what an older torch cannot do
     pytree       torch's registry of containers
 
 `tests/test_private_api.py` pins the behaviour of each, and checks that no other file uses any.

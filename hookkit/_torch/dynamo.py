@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from hookkit._errors import HookError
-from hookkit._torch import frames, require
+from hookkit._torch import frames, require, versions
 from hookkit._torch.tables import ALL_TABLES, FORWARD_HOOKS, PRE_HOOKS
 from hookkit._torch.tensors import owner_of
 
@@ -94,7 +94,19 @@ def constant_under_dynamo(function: F) -> F:
 
 def break_graph(reason: str) -> None:
     """Make Dynamo, which is tracing the caller, leave the module's call to plain Python."""
+    refuse_if_too_old()
     torch._dynamo.graph_break(msg=reason)
+
+
+def refuse_if_too_old() -> None:
+    """From traced code, where an exception of its own would only break the graph."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_demand_support)
+
+
+def _demand_support(_: object) -> None:
+    versions.COMPILE.demand()
 
 
 def break_graph_if_written(clone: Tensor, reason: str) -> None:
@@ -144,13 +156,14 @@ def refuse_if_told_apart(tensor: Tensor, clone: Tensor, reason: str) -> None:
 
 
 def _refuse_if_told_apart(tracer: Any) -> None:
+    versions.COMPILE.demand()
     tensor, clone = tracer.get_local("tensor"), tracer.get_local("clone")
     fakes, reason = (tensor.as_fake(), clone.as_fake()), tracer.get_local("reason")
-    node, versions = tensor.as_proxy().node, [fake._version for fake in fakes]
+    node, counts = tensor.as_proxy().node, [fake._version for fake in fakes]
     users, is_shared = len(node.users), node.op == "placeholder" or fakes[0]._base is not None
 
     def check(_: object) -> None:
-        is_written = [fake._version for fake in fakes] != versions
+        is_written = [fake._version for fake in fakes] != counts
         if is_written and (is_shared or len(node.users) > users):
             raise HookError(reason.as_python_constant())
 
@@ -192,6 +205,7 @@ def read_at_each_run(owner: object, name: str) -> Any:
 
 
 def _read_at_each_run(tracer: Any) -> None:
+    versions.COMPILE.demand()  # each traced hook comes by here, or breaks the graph
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables import VariableTracker
 
@@ -200,6 +214,20 @@ def _read_at_each_run(tracer: Any) -> None:
     source = owner.source and AttrSource(owner.source, name.as_python_constant())
     value = getattr(owner.value, name.as_python_constant())
     frame.symbolic_locals["value"] = VariableTracker.build(frame, value, source)
+
+
+def call_in_graph(function: Callable[[Tensor], object], tensor: Tensor) -> None:
+    """From traced code: leave a call of `function` in the graph, without tracing it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_in_graph)
+
+
+def _call_in_graph(tracer: Any) -> None:
+    function = tracer.get_local("function").as_python_constant()
+    _output_of(tracer).create_proxy(
+        "call_function", function, (tracer.get_local("tensor").as_proxy(),), {}
+    )
 
 
 def break_graph_unless(test: Callable[[Any, Any], bool], first: object, second: object) -> None:
@@ -335,6 +363,8 @@ def note_hooked_trace(module: nn.Module) -> None:
 
 
 def _note_hooked_trace(tracer: Any) -> None:
+    if not versions.COMPILE.is_available:
+        return  # the hook is about to be refused, unless it is another library's
     code = _output_of(tracer).root_tx.f_code
     module = _real_value(tracer, "module")
     if isinstance(module, nn.Module):

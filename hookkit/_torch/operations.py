@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hookkit._torch import function, require
+from hookkit._torch import function, require, versions
 from hookkit._torch.tables import weights_under
 
 _INSIDE = "paths inside a forward"
@@ -74,10 +75,20 @@ _pop = function("torch._C._pop_torch_function_stack", _INSIDE)
 _depth = function("torch._C._len_torch_function_stack", _INSIDE)
 
 
+class _Inserted(threading.local):
+    def __init__(self) -> None:
+        self.modes: list[TorchFunctionMode] = []
+        self.shown = 0
+
+
+_inserted = _Inserted()
+
+
 def insert_mode(mode: TorchFunctionMode, below: int = 0) -> None:
     """Put a mode on this thread's stack, under the `below` topmost ones."""
     above = [_pop() for _ in range(min(below, _depth()))] if below else []
     _push(mode)
+    _inserted.modes.append(mode)
     while above:
         _push(above.pop())
 
@@ -91,13 +102,31 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
     while _depth() and not (is_found := (top := _pop()) is mode):
         above.append(top)
     count = len(above)
+    _inserted.modes = [each for each in _inserted.modes if each is not mode]
     while above:
         _push(above.pop())
     return count if is_found else None
 
 
+def show_modes(tensor: Tensor) -> None:
+    """Run by a compiled graph, around which torch 2.16 takes all modes away: put ours back."""
+    if not _depth() and not hasattr(tensor, "fake_mode") and not torch.compiler.is_compiling():
+        _inserted.shown = len(_inserted.modes)
+        for mode in _inserted.modes:
+            _push(mode)
+
+
+def hide_modes(_: Tensor) -> None:
+    """Undo `show_modes`. After an exception, torch puts the whole stack back by itself."""
+    count, _inserted.shown = _inserted.shown, 0
+    while count and _depth():
+        count -= 1
+        _pop()
+
+
 def run_body_of(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Run a function of torch's that is written in Python, without handing it to a mode again."""
+    versions.INSIDE_MULTI_HEAD.demand()
     return require("torch.overrides.redispatch_function", _INSIDE)(func, types, args, kwargs)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import hookkit as hk
-from tests.helpers import grad_times_ten, times_ten
+from tests.helpers import grad_times_ten, times_ten, torchscript
 
 X = torch.ones(2, 3)
 
@@ -48,7 +48,7 @@ def fx_traced(model):
 
 
 def jit_traced(model):
-    traced = torch.jit.trace(model, X)
+    traced = torchscript().trace(model, X)
     return [node.scopeName() for node in traced.inlined_graph.nodes()], traced(X).tolist()
 
 
@@ -85,6 +85,8 @@ def test_profiler(tmp_path):
 
 @pytest.mark.parametrize("view", ["export", "strict export", "fx", "jit.trace"])
 def test_gradient_hooks_are_not_dropped_in_silence(make, view):
+    if view == "jit.trace":
+        torchscript()  # inside `pytest.warns`, a skip would be taken for a missing warning
     model = build(make.base, hooked=False)
     make.grad(model[0], grad_times_ten)
     if view == "strict export":
@@ -106,9 +108,9 @@ def written_for_torchscript(module, input: tuple[Tensor], output: Tensor) -> Ten
 
 def test_torchscript_takes_what_it_can_compile():
     module = Scriptable()
-    assert torch.jit.script(module)(torch.ones(())) == 3
+    assert torchscript().script(module)(torch.ones(())) == 3
     module.register_forward_hook(written_for_torchscript)
-    assert torch.jit.script(module)(torch.ones(())) == 4
+    assert torchscript().script(module)(torch.ones(())) == 4
 
 
 @pytest.mark.parametrize("module", [Scriptable, nn.ReLU])
@@ -125,11 +127,11 @@ def test_torchscript_refuses_the_rest(module, register, hook):
     model = nn.Sequential(module())
     register(model[0], hook)
     with pytest.raises(hk.HookError, match="TorchScript cannot compile"):
-        torch.jit.script(model)
+        torchscript().script(model)
     with pytest.raises(hk.HookError, match="is a TorchScript module"):
-        register(torch.jit.script(module()), hook)
+        register(torchscript().script(module()), hook)
 
 
 def test_torchscript_gives_its_own_advice_for_a_lazy_module(make):
     with pytest.raises(RuntimeError, match=r"uninitialized parameters.*forward pass"):
-        torch.jit.script(make.like(nn.LazyLinear, 2))
+        torchscript().script(make.like(nn.LazyLinear, 2))

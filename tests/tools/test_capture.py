@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hookkit as hk
-from tests.helpers import Out, leaf, listed, tiny_gpt2, total
+from tests.helpers import Out, leaf, listed, tiny_gpt2, torchscript, total
 
 
 def test_values_survive_later_writes(mlp):
@@ -195,7 +195,7 @@ def test_bad_options(mlp, options, message):
 def test_all_or_nothing(mlp):
     with pytest.raises(hk.SelectionError), hk.capture(mlp, "first", "lsat"):
         pass
-    mlp.append(torch.jit.script(nn.ReLU()))
+    mlp.append(torchscript().script(nn.ReLU()))
     with pytest.raises(hk.HookError, match="TorchScript"), hk.capture(mlp, "*"):
         pass
     assert not hk.list_hooks(mlp)

@@ -1,0 +1,43 @@
+"""What an older torch cannot do. Each is refused, and has no second implementation."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from hookkit._errors import HookError
+
+RUNNING = tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+class TooOldError(HookError, AssertionError):
+    """Also an `AssertionError`, which Dynamo lets through while it wraps others in its own."""
+
+
+class Feature(NamedTuple):
+    name: str
+    since: tuple[int, int]
+    remedy: str
+
+    @property
+    def is_available(self) -> bool:
+        return self.since <= RUNNING
+
+    def demand(self) -> None:
+        if not self.is_available:
+            raise TooOldError(
+                f"{self.name} needs torch {self.since[0]}.{self.since[1]} or later, and this is "
+                f"{torch.__version__}. Upgrade torch, or {self.remedy}."
+            )
+
+
+COMPILE = Feature(
+    "A hook or tool inside torch.compile", (2, 13), "run the model uncompiled while it has hooks"
+)
+"""Before, Dynamo traces no gradient hook, and torch has no operators with ordered effects."""
+
+INSIDE_MULTI_HEAD = Feature(
+    "A path inside nn.MultiheadAttention", (2, 13), "use the module's input and output paths"
+)
+"""Before, a function mode cannot step into a function of torch's that is written in Python."""
