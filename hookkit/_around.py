@@ -254,6 +254,8 @@ class InstanceForward:
 
     @dynamo.inline_only
     def call(self, args: Args, kwargs: Kwargs) -> Any:
+        if is_dynamo_compiling():
+            dynamo.refuse_if_too_old()
         module = self.module()
         if module is None or getattr(module, PRE_HOOKS).get(AROUND_ID) is not self.group:
             return self.run_forward(self._caller(), args, kwargs)
@@ -362,5 +364,7 @@ def notice_late_hook(module: nn.Module, tables: Tables, key: int) -> None:
         group = around_hooks_in(tables)
         group.late.add(key)
         group.install(tables)
+        if not versions.COMPILE.is_available:  # whose only guard on a compiled root is on flags
+            tables.forward_always[AROUND_ID] = True
         tables.pre.move_to_end(AROUND_ID, last=False)  # Dynamo must meet it before any graph break
         group.forward_of(module)

@@ -25,7 +25,7 @@ from hookkit._errors import OWN_FOLDER, HookError, UsageError, run_checks_after_
 from hookkit._exiting import SureExit
 from hookkit._torch import frames
 from hookkit._torch.dynamo import always_eager
-from hookkit._torch.engine import backward_pass_id, context_of_backward_pass
+from hookkit._torch.engine import backward_pass_id, context_of_backward_pass, thread_without_context
 from hookkit._torch.replicas import this_thread
 
 _entered: ContextVar[tuple[Scope, ...]] = ContextVar("hookkit.blocks", default=())
@@ -67,7 +67,7 @@ class Scope:
         if self in _marked_scopes():
             return not self._is_generator or self._was_handed_over()
         if (replica := this_thread.replica) is None:
-            return False
+            return thread_without_context() == self.thread
         if self._frame is None:
             return replica.batch.caller == self.thread
         return self._frame in frames(sys._current_frames()[replica.batch.caller])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import hookkit as hk
+from hookkit._torch import versions
 
 ROOT = Path(__file__).parent.parent
 
@@ -123,3 +124,7 @@ def torchscript():
     if not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
     return torch.jit
+
+
+def needs_torch_2_13(reason):
+    return pytest.mark.skipif(versions.RUNNING < (2, 13), reason=reason)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hookkit._backward import nodes
 from hookkit._torch import checkpoints, dynamo, engine, pytree, tables, tensors
-from tests.helpers import ROOT, leaf, run_python
+from tests.helpers import ROOT, leaf, needs_torch_2_13, run_python
 
 SOURCES = [path for path in (ROOT / "hookkit").rglob("*.py") if path.parent.name != "_torch"]
 
@@ -101,6 +101,7 @@ def test_kwargs_of_current_call():
         (dynamo.always_eager, [False, False]),
     ],
 )
+@needs_torch_2_13("only compiled hooks need it")
 def test_frames_that_dynamo_skips(mark, expected):
     scope = {"torch": torch}
     exec("def inner(x): return x + 1, torch.compiler.is_dynamo_compiling()", scope)

@@ -1,8 +1,12 @@
 """What an older torch cannot do is refused. A newer one is made to pass for it."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.testing import assert_close
 
 import hookkit as hk
 from hookkit._torch import versions
@@ -50,3 +54,33 @@ def test_a_path_inside_multi_head_attention():
     with pytest.raises(hk.HookError, match="MultiheadAttention needs torch 2.13"):
         with hk.capture(attention, at="attention.probs"):
             attention(x, x, x)
+
+
+@pytest.mark.parametrize("use", ["forward", "around", "patch"])
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("way", ["function", "method"])
+def test_a_hook_on_a_compiled_root_runs_or_is_refused(make, use, is_late, way):
+    class Net(make.base):
+        def forward(self, x):
+            return 3 * x
+
+    model = module = Net()
+    if way == "method":
+        module.compile(backend="eager")
+    else:
+        model = torch.compile(module, backend="eager")
+    if is_late:
+        assert model(leaf(1.0)) == 3
+    with suppress(versions.TooOldError), USES[use](module):
+        assert model(leaf(1.0)) == (0 if use == "patch" else 6)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_not_refused(make):
+    module, x = make(lambda x: flex_attention(x, x, x)), torch.randn(1, 2, 3, 16)
+    probs = (x @ x.mT / 4).softmax(-1)
+    with hk.capture(module, at="attention.probs") as acts:
+        assert_close(module(x), probs @ x)
+    assert_close(acts[""], probs)
+    with hk.patch(module, "", lambda p: p.flip(-1), at="attention.probs"):
+        assert_close(module(x), probs.flip(-1) @ x)

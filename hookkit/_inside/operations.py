@@ -34,7 +34,11 @@ from hookkit._inside.requests import Request, Source
 from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import Recomputation, enclosing_recomputations
-from hookkit._torch.dynamo import break_graph_if_allowed, call_in_graph, eager_unless_inlined
+from hookkit._torch.dynamo import (
+    break_graph_if_allowed,
+    call_in_graph,
+    eager_unless_inlined,
+)
 from hookkit._torch.engine import backward_pass_id, next_node_number
 from hookkit._torch.operations import (
     HAVE_FUSED_PATHS,

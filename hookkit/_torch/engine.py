@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._torch import frames, function, require
+from hookkit._torch import frames, function, require, versions
 
 _GRADIENTS = "backward and grad hooks"
 
@@ -132,6 +132,8 @@ class BackwardRequest(NamedTuple):
     """Whether the roots were given as `GradientEdge`s, and not as tensors."""
     input_ids: set[int]
     """The ids of the tensors whose gradients were asked for."""
+    thread: int | None
+    """The thread that asked, and that waits while devices do the work."""
 
 
 def backward_request() -> BackwardRequest:
@@ -143,7 +145,7 @@ def backward_request() -> BackwardRequest:
     run_backward = require("torch.autograd.graph._engine_run_backward", "in-place writes")
     stacks = sys._current_frames()
     del stacks[threading.get_ident()]  # this very frame, which must not end up in its own locals
-    for top in (sys._getframe(1), *stacks.values()):
+    for thread, top in (threading.get_ident(), sys._getframe(1)), *stacks.items():
         for frame in frames(top):
             if frame.f_code is run_backward.__code__:
                 starts, options = frame.f_locals["t_outputs"], frame.f_locals["args"]
@@ -152,8 +154,16 @@ def backward_request() -> BackwardRequest:
                 if any(_is_in_this_pass(root) for root in roots):
                     at_edges = not any(isinstance(start, Tensor) for start in starts)
                     inputs = options[3] if len(options) > 3 else ()
-                    return BackwardRequest(roots, at_edges, {*map(id, inputs)})
-    return BackwardRequest([], False, set())
+                    return BackwardRequest(roots, at_edges, {*map(id, inputs)}, thread)
+    return BackwardRequest([], False, set(), None)
+
+
+def thread_without_context() -> int | None:
+    """On a device's thread of a torch that hands over no context: the thread that it works for."""
+    if versions.CONTEXT_ON_DEVICES.is_available or backward_pass_id() == -1:
+        return None
+    thread = backward_request().thread
+    return None if thread == threading.get_ident() else thread
 
 
 def _is_in_this_pass(root: Node) -> bool:

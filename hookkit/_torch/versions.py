@@ -1,4 +1,4 @@
-"""What an older torch cannot do. Each is refused, and has no second implementation."""
+"""What an older torch cannot do. Nothing here has a second implementation."""
 
 from __future__ import annotations
 
@@ -41,3 +41,6 @@ INSIDE_MULTI_HEAD = Feature(
     "A path inside nn.MultiheadAttention", (2, 13), "use the module's input and output paths"
 )
 """Before, a function mode cannot step into a function of torch's that is written in Python."""
+
+CONTEXT_ON_DEVICES = Feature("Context variables in a backward pass on a device", (2, 13), "")
+"""Never refused. Without it, a block there serves the passes that its own thread has started."""

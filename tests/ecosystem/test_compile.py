@@ -12,10 +12,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import hookkit as hk
-from tests.helpers import Log, Out, grad_times_ten, leaf, listed, times_ten, total
+from tests.helpers import Log, Out, grad_times_ten, leaf, listed, needs_torch_2_13, times_ten, total
 
 # Dynamo reads `.grad` of each tensor that it is handed, and hides this warning only when shown.
-pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
+    needs_torch_2_13("hooks do not compile"),
+]
 
 
 @pytest.fixture(autouse=True)

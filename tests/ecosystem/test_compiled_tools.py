@@ -11,10 +11,21 @@ from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.backward.programs import Double
-from tests.helpers import grad_times_ten, leaf, listed, state_of, tiny_gpt2, tiny_llama
+from tests.helpers import (
+    grad_times_ten,
+    leaf,
+    listed,
+    needs_torch_2_13,
+    state_of,
+    tiny_gpt2,
+    tiny_llama,
+)
 
 # Dynamo reads `.grad` of each tensor that it is handed, and hides this warning only when shown.
-pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
+    needs_torch_2_13("hooks do not compile"),
+]
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
 
 

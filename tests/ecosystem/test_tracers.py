@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import hookkit as hk
-from tests.helpers import grad_times_ten, times_ten, torchscript
+from tests.helpers import grad_times_ten, needs_torch_2_13, times_ten, torchscript
 
 X = torch.ones(2, 3)
 
@@ -90,7 +90,7 @@ def test_gradient_hooks_are_not_dropped_in_silence(make, view):
     model = build(make.base, hooked=False)
     make.grad(model[0], grad_times_ten)
     if view == "strict export":
-        with pytest.raises(Exception, match="not part of a traced or exported program"):
+        with pytest.raises(Exception, match="not part of a traced or exported|needs torch 2.13"):
             VIEWS[view](model)
     else:
         with pytest.warns(hk.HookWarning, match="Block are not part of a traced"):
@@ -106,6 +106,7 @@ def written_for_torchscript(module, input: tuple[Tensor], output: Tensor) -> Ten
     return output + 1
 
 
+@needs_torch_2_13("once anything was compiled, an older torch needs a marker on the mixin")
 def test_torchscript_takes_what_it_can_compile():
     module = Scriptable()
     assert torchscript().script(module)(torch.ones(())) == 3

@@ -10,12 +10,14 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from hookkit._torch import versions
+from tests.helpers import needs_torch_2_13
 
 NAMES = "query", "key", "value", "scores", "probs", "heads"
 PARTS = [f"attention.{name}" for name in NAMES]
@@ -117,6 +119,9 @@ def in_groups(q, k, v):
 
 
 def flexible(q, k, v, kernel=flex_attention):
+    if versions.RUNNING < (2, 13):
+        pytest.skip("an older flex_attention cannot index a tensor in its score_mod")
+
     def add_bias(score, sample, head, query, key):
         return score + BIAS[0, head, 0, key]
 
@@ -221,6 +226,7 @@ def test_a_term_of_relative_positions_that_comes_first():
     assert_close(output, reference(*given, bias=relative, edited="key")[0])
 
 
+@needs_torch_2_13("its operator has other arguments")
 def test_compiled_flex_attention():
     torch.compiler.reset()
     kernel = torch.compile(flex_attention, backend="aot_eager")
@@ -232,9 +238,14 @@ def test_compiled_flex_attention():
         assert_close(module(*given), reference(*given, bias=BIAS, edited="probs")[0])
 
 
+@needs_torch_2_13("an older flex_attention has no AuxRequest")
 def test_flex_attentions_mask_and_log_sum_exp():
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, LENGTH, LENGTH, "cpu")
-    options = {"block_mask": mask, "scale": 1.0, "return_aux": AuxRequest(lse=True)}
+    options = {
+        "block_mask": mask,
+        "scale": 1.0,
+        "return_aux": torch.nn.attention.flex_attention.AuxRequest(lse=True),
+    }
     module, x = Net(lambda x: flex_attention(x, x, x, **options)), by_heads(inputs()[0])
     scores = (x @ x.mT + torch.full((LENGTH, LENGTH), -math.inf).triu(1)) * 2
     with hk.patch(module, "", lambda scores: 2 * scores, at="attention.scores"):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as conte
 
 import hookkit as hk
 from hookkit.tools._statistics import moments
-from tests.helpers import leaf
+from tests.helpers import leaf, needs_torch_2_13
 from tests.tools.test_monitor import figures_of
 from tests.tools.test_tables import captured
 
@@ -221,6 +221,7 @@ def test_a_scaler_changes_no_figure(fused, unscales, options):
     assert scaled.scalars() == pytest.approx(plain.scalars(), rel=1e-6)
 
 
+@needs_torch_2_13("tools do not compile")
 def test_every_option_in_one_compiled_graph():
     def train(wrap):
         torch.manual_seed(0)
@@ -269,7 +270,7 @@ def test_bytes_moved_on_a_device():
     assert 2 <= traffic.moved / x.numel() <= 40
 
 
-@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs float4")
+@needs_torch_2_13("float4 cannot be copied")
 def test_float4_is_passed_over(make):
     packed, other = (
         torch.full((2,), n, dtype=torch.uint8).view(torch.float4_e2m1fn_x2) for n in (1, 2)
