@@ -81,7 +81,7 @@ def example(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Measure hookkit beside torch's own hooks. Name some after -- to run only those."""
     develop(session)
-    every = ["calls", "models", "captures", "inside", "monitor", "growth", "disk"]
+    every = ["calls", "models", "captures", "inside", "monitor", "growth", "disk", "sweep"]
     for name in session.posargs or every:
         session.run("python", "-m", f"benchmarks.{name}")
 

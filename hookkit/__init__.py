@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         Place,
         Reading,
         Summary,
+        Sweep,
         Where,
         anatomy,
         capture,
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
         patch,
         select,
         skip,
+        sweep,
     )
 else:
     # The tools and the gradient engine are most of the package, so they are imported on first use.
@@ -91,6 +93,7 @@ __all__ = [
     "Reading",
     "SelectionError",
     "Summary",
+    "Sweep",
     "UsageError",
     "Where",
     "__version__",
@@ -119,4 +122,5 @@ __all__ = [
     "scatter",
     "select",
     "skip",
+    "sweep",
 ]

@@ -22,7 +22,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -150,7 +150,8 @@ class AroundHooks(HookGroup[AroundEntry]):
     def _is_served(self, module: nn.Module) -> bool:
         own = getattr(module.forward, "__self__", None)
         if type(own) is not InstanceForward:
-            return len(self.hooks) == 0  # Dynamo has noticed the other `forward`, which is enough
+            # With no hooks, it is enough that Dynamo has noticed the other `forward`.
+            return len(self.hooks) == 0 or is_detour(module.forward)
         return own.module() is module and own.group is self
 
     def forward_of(self, module: nn.Module) -> InstanceForward:
@@ -234,6 +235,7 @@ class InstanceForward:
         first = inspect.Parameter("_hookkit_self", inspect.Parameter.POSITIONAL_ONLY)
         parameters = [first, *signature.parameters.values()]
         vars(stand_in)["__signature__"] = signature.replace(parameters=parameters)
+        vars(stand_in)["__wrapped__"] = wrapped  # accelerate unwraps its autocast along this chain
         return stand_in
 
     def class_forward(self) -> AnyHook:
@@ -259,8 +261,9 @@ class InstanceForward:
         module = self.module()
         if module is None or getattr(module, PRE_HOOKS).get(AROUND_ID) is not self.group:
             return self.run_forward(self._caller(), args, kwargs)
-        if getattr(module.forward, "__self__", None) is not self:
-            return self.run_forward(module, args, kwargs)  # one further out has run the hooks
+        outer = getattr(module.forward, "__self__", None)
+        if outer is not self and type(outer) is InstanceForward:
+            return self.run_forward(module, args, kwargs)  # that one has run the hooks
         hooks: Sequence[AroundEntry] | None = self.group.for_every_call
         if hooks is None or is_dynamo_compiling() or may_repeat():
             hooks = self.group.for_call(module)
@@ -337,6 +340,22 @@ dynamo.inline_only_within(InstanceForward.run)
 
 def _declared_forward(cls: type) -> Any:
     return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+
+
+@dynamo.always_eager
+def is_detour(forward: object) -> bool:
+    """Whether this `forward` is there for one call, and will put ours back.
+
+    Lightning runs `training_step` through DDP in that way. The hooks belong around the `forward`
+    that the step then calls, and not around the step too.
+    """
+    if type(forward) is not FunctionType or "forward" not in forward.__code__.co_names:
+        return False
+    held = inspect.getclosurevars(forward)
+    values = *held.nonlocals.values(), *held.globals.values()
+    return any(
+        type(each) is MethodType and type(each.__self__) is InstanceForward for each in values
+    )
 
 
 def _remove_forwards(module: nn.Module) -> None:

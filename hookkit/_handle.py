@@ -19,7 +19,7 @@ from hookkit._around import notice_late_hook
 from hookkit._callers import Local
 from hookkit._errors import UsageError, describe, name_of, run_checks_after_removal
 from hookkit._pausing import Pause, PutBack, ids_after, move_before, remember_place
-from hookkit._recomputation import Guest, has_notes, note_departure
+from hookkit._recomputation import Guest, has_notes, note_arrival, note_departure
 from hookkit._tables import WATCH_ID, HookGroup, Table, Tables, lock, new_id, retire_id
 from hookkit._torch.dynamo import after_hooks_changed, is_in_use
 
@@ -77,6 +77,8 @@ class Handle(RemovableHandle):
             module = self._module() if self._module else None
             if put_back(not pause.was_removed) and module is not None:
                 notice_late_hook(module, tables, key)
+                if isinstance(entry := entry_of(tables, key), Guest):
+                    note_arrival([entry], lambda _: self.paused(), is_new=False)
 
         return resume
 

@@ -72,9 +72,12 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
                 output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
             else:
                 own = getattr(state.get("forward"), "__self__", None)
-                if type(own) is not InstanceForward or own.module() is not self:
-                    own = around.forward_of(self)
-                output = own.run(self, around.for_every_call or around.for_call(self), args, kwargs)
+                if type(own) is InstanceForward and own.module() is self:
+                    hooks = around.for_every_call or around.for_call(self)
+                    output = own.run(self, hooks, args, kwargs)
+                else:
+                    around(self, args)  # the check, which mends `forward`
+                    output = self.forward(*args, **kwargs)
             if not forward_hooks:
                 return output
             if len(forward_hooks) < 2:

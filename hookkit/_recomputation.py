@@ -12,12 +12,13 @@ so it is also that answer which hides it from other callers meanwhile.
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
@@ -26,15 +27,17 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._bindings import Bindings
 from hookkit._errors import HookError, name_of
 from hookkit._tables import HookGroup, lock
+from hookkit._torch import dynamo, frames
 from hookkit._torch.checkpoints import (
     Recomputation,
     enclosing_recomputations,
     in_torch_recomputation,
     may_be_in_region,
     saves_through_hooks,
+    waiting_recomputations,
 )
 from hookkit._torch.dynamo import eager_unless_inlined, read_at_each_run
-from hookkit._torch.engine import backward_pass_id, keeps_graph
+from hookkit._torch.engine import after_backward_pass, backward_pass_id, keeps_graph
 from hookkit._torch.tensors import forward_ad_enabled
 from hookkit._types import PerCallHook
 
@@ -88,8 +91,9 @@ class Checkpoint:
 
     def __init__(self, *, is_reentrant: bool) -> None:
         self.is_reentrant = is_reentrant
-        self.notes: WeakKeyDictionary[Guest, list[Any]] = WeakKeyDictionary()
-        """The guests that ran in it. A tool adds a note for each call."""
+        self.moment = next(_clock)
+        self.notes: WeakKeyDictionary[Guest, list[Any] | None] = WeakKeyDictionary()
+        """The guests that it met: `None` for one that sat out. A tool adds a note for each call."""
         self.own: WeakSet[Guest] = WeakSet()
         """Those that the region's own code made. It makes them again, so we do not."""
         self.ways_back: dict[Guest, WayBack] = {}
@@ -103,16 +107,48 @@ class Checkpoint:
             # The last to leave comes back first, and so each finds the neighbours that it had.
             for guest, way_back in reversed([*self.ways_back.items()]):
                 if (present := stack.enter_context(_borrowing(guest, way_back))) is not None:
-                    self.notes.setdefault(present, [])
+                    self.notes.setdefault(present, self.notes.get(guest))
+            repeat = _Repeat(self)
+            for guest, arrival in [] if self.is_reentrant else self._latecomers():
+                if arrival.is_waiting_for_us():
+                    stack.enter_context(arrival.paused(guest))
+                else:
+                    repeat.in_the_way.add(guest)
             stack.enter_context(self.bindings.restored())
             try:
-                _thread.repeat = _Repeat(self)
+                _thread.repeat = repeat
                 yield
             finally:
                 _thread.repeat = outer
         # A hook may hold outputs, which hold this region, in a cycle that Python cannot collect.
         if self.is_reentrant and not keeps_graph():
             self.ways_back.clear()
+
+    def _latecomers(self) -> list[tuple[Guest, _Arrival]]:
+        with lock:
+            late = [(g, at) for g, at in [*_arrivals.items()] if at.moment > self.moment]
+        return [(guest, at) for guest, at in late if not (guest in self.notes or guest in self.own)]
+
+
+Pausing = Callable[[Any], AbstractContextManager[None]]
+"""Takes one guest out of the tables for a while."""
+
+
+class _Arrival(NamedTuple):
+    """Of a guest that came while compiled regions may have been waiting for their backward pass.
+
+    To sit out is not enough there. Any entry in a module's tables makes Dynamo order a graph's
+    inputs differently, and the tensors that it saves with them. So the guest must leave.
+    """
+
+    moment: int
+    thread: threading.Thread
+    paused: Pausing
+
+    def is_waiting_for_us(self) -> bool:
+        """Whether the thread that brought the guest is not relying on it meanwhile."""
+        is_device = not any(f.f_globals is vars(torch.autograd.graph) for f in frames())
+        return is_device or self.thread is threading.current_thread() or not self.thread.is_alive()
 
 
 class _Repeat:
@@ -121,6 +157,8 @@ class _Repeat:
     def __init__(self, region: Checkpoint) -> None:
         self.region = region
         self.calls: Counter[Guest] = Counter()
+        self.in_the_way: set[Guest] = set()
+        """Latecomers that could not be asked to leave."""
 
 
 class _Thread(threading.local):
@@ -128,6 +166,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_clock = itertools.count()
+_arrivals: WeakKeyDictionary[Guest, _Arrival] = WeakKeyDictionary()
 _regions_of: WeakKeyDictionary[Guest, WeakSet[Checkpoint]] = WeakKeyDictionary()
 _borrowed: Counter[Guest] = Counter()
 """The guests that are back, each for so many recomputations."""
@@ -154,20 +194,31 @@ def takes_part(guest: Guest) -> bool:
     """Whether `guest` runs in the call that begins now. Any region around the call notes it."""
     repeat = _thread.repeat
     if repeat is not None and guest in repeat.region.notes:
-        answer = True
+        answer = repeat.region.notes[guest] is not None
     elif repeat is not None and guest not in repeat.region.own:
         answer = _is_never_noted() and _has_caller(guest)
+        if guest in repeat.in_the_way and dynamo.is_in_compiled_call(Recomputation.__call__):
+            after_backward_pass(_refuse_latecomer)
     elif repeat is None and backward_pass_id() != -1 and in_torch_recomputation():
         answer = _is_never_noted() and _has_caller(guest)  # no guest ran in this region
     else:
         answer = _has_caller(guest)
-    for region in _regions_around(guest) if answer else ():
-        if guest not in region.notes:
-            region.notes[guest] = []
-            region.bindings.note(guest.users_function)
+    # To compiled code it matters that a guest is there, even if it sits out.
+    for region in _regions_around(guest) if answer or dynamo.is_in_use() else ():
+        if region.notes.get(guest) is None:
+            region.notes[guest] = [] if answer else None
+            region.bindings.note(guest.users_function if answer else None)
             with lock:
                 _regions_of.setdefault(guest, WeakSet()).add(region)
     return answer
+
+
+def _refuse_latecomer() -> NoReturn:
+    raise HookError(
+        "Another thread added a hook or tool to a compiled module between a checkpoint's forward "
+        "pass and its recomputation, which then saved other tensors. The gradients are wrong. Add "
+        "it before the forward pass or after the backward pass."
+    )
 
 
 def _is_never_noted() -> bool:
@@ -179,42 +230,46 @@ def _has_caller(guest: Guest) -> bool:
     return guest not in _borrowed and guest.has_caller()
 
 
+def _region_of(recomputation: Recomputation) -> Checkpoint:
+    if Checkpoint not in recomputation.contexts:
+        recomputation.contexts[Checkpoint] = Checkpoint(is_reentrant=recomputation.is_reentrant)
+    region: Any = recomputation.contexts[Checkpoint]
+    return region  # type: ignore[no-any-return]
+
+
 def _regions_around(guest: Guest | None) -> list[Checkpoint]:
-    regions = []
-    for found in enclosing_recomputations():
-        if isinstance(found, Recomputation):
-            if Checkpoint not in found.contexts:
-                found.contexts[Checkpoint] = Checkpoint(is_reentrant=found.is_reentrant)
-            region: Any = found.contexts[Checkpoint]
-            if guest is None or guest not in region.own:
-                regions.append(region)
-    return regions
+    found = [_region_of(r) for r in enclosing_recomputations() if isinstance(r, Recomputation)]
+    return [region for region in found if guest is None or guest not in region.own]
 
 
 def note_call(guest: Guest, note: object) -> bool:
     """Leave `note` for each recomputation of this call. Says whether there may be one."""
     regions = _regions_around(guest)
     for region in regions:
-        region.notes.setdefault(guest, []).append(note)
+        region.notes[guest] = notes = region.notes.get(guest) or []
+        notes.append(note)
     return bool(regions)
 
 
 def next_note(guest: Guest) -> Any:
     """The note of the call that is now being repeated, or `None`."""
     repeat = _thread.repeat
-    notes = [] if repeat is None else repeat.region.notes.get(guest, [])
+    notes = [] if repeat is None else repeat.region.notes.get(guest) or []
     if repeat is None or repeat.calls[guest] >= len(notes):
         return None
     repeat.calls[guest] += 1
     return notes[repeat.calls[guest] - 1]
 
 
-def note_arrival(guest: Guest) -> None:
-    """A guest has just been made, perhaps by a checkpointed function."""
-    if may_repeat():
+def note_arrival(guests: Sequence[Guest], paused: Pausing, *, is_new: bool = True) -> None:
+    """Guests have been made, perhaps by a checkpointed function, or have come back from a pause."""
+    if is_new and may_repeat():
         repeat = _thread.repeat
         for region in (*_regions_around(None), *([] if repeat is None else [repeat.region])):
-            region.own.add(guest)
+            region.own.update(guests)
+    if dynamo.is_in_use() and [*map(_region_of, waiting_recomputations())]:
+        arrival = _Arrival(next(_clock), threading.current_thread(), paused)
+        _arrivals.update(dict.fromkeys(guests, arrival))
 
 
 def note_departure(guest: object, way_back: Callable[[], WayBack], *, for_all: bool = True) -> None:

@@ -364,7 +364,7 @@ def _register(
                     local,
                 )
             add(tables, key, hook)
-            note_arrival(entry_of(tables, key))
+            note_arrival([entry_of(tables, key)], lambda _: handle.paused())
             notice_late_hook(module, tables, key)
             return handle
         except BaseException:

@@ -74,7 +74,7 @@ class HookGroup(ABC, Generic[H]):
 
     @abstractmethod
     def uninstalled(self) -> None:
-        """Called after the group's entries have been removed."""
+        """Called as the group's entries are about to be removed."""
 
     @abstractmethod
     def copy(self) -> HookGroup[H]:
@@ -147,8 +147,8 @@ class Tables(NamedTuple):
             for group in self.groups():
                 group.discard(key)
                 if group.is_empty():
+                    group.uninstalled()  # first, so that after Ctrl-C the group is found again
                     self._remove_entries(group.key)
-                    group.uninstalled()
 
     def _remove_entries(self, key: int) -> None:
         pre, pre_kwargs, forward, forward_kwargs, forward_always = self

@@ -30,26 +30,10 @@ class Rows(Sequence[Row]):
         return isinstance(other, Rows | list | tuple) and self._rows == list(other)
 
     def __repr__(self) -> str:
-        lines = [list(self._columns), *self._cells()]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligns = [str.rjust if numeric else str.ljust for numeric in self._numeric_columns()]
-        return "\n".join(
-            "  ".join(f(c, w) for f, c, w in zip(aligns, line, widths, strict=True)).rstrip()
-            for line in lines
-        )
+        return aligned([list(self._columns), *self._cells()], self._numeric_columns())
 
     def _repr_html_(self) -> str:
-        from html import escape  # a tenth of hookkit's import time
-
-        sides = ["right" if numeric else "left" for numeric in self._numeric_columns()]
-
-        def line(tag: str, cells: Sequence[str]) -> str:
-            pairs = zip(sides, cells, strict=True)
-            inner = "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for s, c in pairs)
-            return f"<tr>{inner}</tr>"
-
-        body = "\n".join(line("td", cells) for cells in self._cells())
-        return f"<table><thead>{line('th', self._columns)}</thead><tbody>\n{body}\n</tbody></table>"
+        return as_html([list(self._columns), *self._cells()], self._numeric_columns())
 
     def _cells(self) -> Iterator[list[str]]:
         for row in self._rows:
@@ -67,6 +51,31 @@ class Rows(Sequence[Row]):
             any(type(getattr(row, name)) in (int, float) for row in self._rows)
             for name in self._columns
         ]
+
+
+def aligned(lines: Sequence[Sequence[str]], is_numeric: Sequence[bool]) -> str:
+    """The first line is the heading. Numeric columns are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligns = [str.rjust if numeric else str.ljust for numeric in is_numeric]
+    return "\n".join(
+        "  ".join(f(c, w) for f, c, w in zip(aligns, line, widths, strict=True)).rstrip()
+        for line in lines
+    )
+
+
+def as_html(lines: Sequence[Sequence[str]], is_numeric: Sequence[bool], caption: str = "") -> str:
+    from html import escape  # a tenth of hookkit's import time
+
+    sides = ["right" if numeric else "left" for numeric in is_numeric]
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        pairs = zip(sides, cells, strict=True)
+        inner = "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for s, c in pairs)
+        return f"<tr>{inner}</tr>"
+
+    top = f"<caption>{escape(caption)}</caption>" if caption else ""
+    body = "\n".join(line("td", cells) for cells in lines[1:])
+    return f"<table>{top}<thead>{line('th', lines[0])}</thead><tbody>\n{body}\n</tbody></table>"
 
 
 def module_label(name: str) -> str:

@@ -325,3 +325,30 @@ def test_under_the_profiler_and_a_global_hook(make):
     make.around(module, doubled)
     with nn.modules.module.register_module_forward_hook(lambda m, args, y: y + 1):
         assert module(1) == 7
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_accelerate_takes_its_autocast_off_again(make, ours_first):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    module, x = make.like(nn.Linear, 8, 8), torch.randn(8)
+    expected = 2 * module(x)
+    steps = [lambda: make.around(module, doubled), lambda: accelerator.prepare(module)]
+    for step in steps[:: 1 if ours_first else -1]:
+        step()
+    assert not torch.equal(module(x), expected)
+    accelerator.unwrap_model(module, keep_fp32_wrapper=False)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert torch.equal(module(x), expected)
+
+
+def test_a_forward_that_is_swapped_for_one_step(make):
+    def step(x):
+        module.forward = original
+        return module(x) + 1
+
+    module = make()
+    make.around(module, doubled)
+    original, module.forward = module.forward, step
+    assert (module(1), module(1)) == (7, 6)

@@ -284,3 +284,21 @@ def test_a_dict_that_becomes_a_positional_argument_warns_once(make, result):
     with pytest.warns(hk.HookWarning, match=r"\['scale'\], which is passed on as a positional"):
         assert module(1) == (args, {})
     module(1)
+
+
+def test_torchs_way_to_find_a_hook_in_its_table(make):
+    class Scaling:
+        name = "weight"
+
+        def __call__(self, module, args):
+            return 2 * args[0]
+
+    module, function = make(), lambda m, args, y: y + 1
+    make.pre(module, Scaling())
+    make.forward(module, function)
+    assert module(1) == 7
+    assert function in module._forward_hooks.values()
+    [(key, found)] = module._forward_pre_hooks.items()
+    assert (isinstance(found, Scaling), found.name) == (True, "weight")
+    del module._forward_pre_hooks[key]
+    assert module(1) == 4

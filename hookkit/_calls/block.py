@@ -11,11 +11,11 @@ from torch.jit import ScriptModule
 
 from hookkit._callers import Callers, Local, Scope, current_local
 from hookkit._calls.account import Account, Tap
-from hookkit._calls.stations import attach, remove
+from hookkit._calls.stations import attach, paused_tap, remove
 from hookkit._calls.tool import Target, Tool
 from hookkit._errors import UsageError, run_checks_after_removal, warn
 from hookkit._exiting import SureExit
-from hookkit._recomputation import may_repeat, note_arrival
+from hookkit._recomputation import note_arrival
 from hookkit._tables import lock
 from hookkit._torch import dynamo
 from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
@@ -24,7 +24,9 @@ from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
 class Block(SureExit):
     """Installs all of a tool's hooks or none, and removes them on any exit. It can be reused."""
 
-    def __init__(self, tool: Tool[Any], *, shared: bool = False) -> None:
+    def __init__(self, tool: Tool[Any], *, shared: bool = False, is_quiet: bool = False) -> None:
+        """`is_quiet` is for a block around our own call: other callers are no surprise there."""
+        self._is_quiet = is_quiet
         self._tool, self._is_shared, self._was_entered = tool, shared, False
         self.taps: list[Tap] = []
         self.local: Local | None = None
@@ -58,8 +60,7 @@ class Block(SureExit):
             with dynamo.no_compilation(), lock:
                 for tap in self.taps:
                     attach(tap)
-            for tap in self.taps if may_repeat() else ():
-                note_arrival(tap)
+            note_arrival(self.taps, paused_tap)
             return result
         except BaseException as error:
             self.end(error)
@@ -92,7 +93,7 @@ class Block(SureExit):
             return False
         run_checks_after_removal(error)
         callers = account.callers
-        if error is None:
+        if error is None and not self._is_quiet:
             callers.report(self._tool.name)
         is_explained = account.was_paused or (callers.has_passed_over and not callers.has_served)
         return self._tool.conclude(error, None if error or is_explained else self._ran)

@@ -30,7 +30,7 @@ from hookkit._calls.tool import inside
 from hookkit._calls.traced import Channel
 from hookkit._handle import Handle, remove_hook
 from hookkit._pausing import move_before
-from hookkit._recomputation import Guest, note_departure
+from hookkit._recomputation import Guest, note_arrival, note_departure
 from hookkit._register import add_around_hook, add_gradient_hook, free_id, open_tables, temporary_id
 from hookkit._tables import (
     AROUND_ID,
@@ -317,10 +317,16 @@ class TapHandle(Handle):
             dynamo.after_hooks_changed()
 
     def paused(self) -> AbstractContextManager[None]:
+        for tap in self._taps:
+            tap.account.was_paused = True
         return _paused([*self._taps])
 
     def _description(self) -> str:
         return ", ".join(f"{tap.__name__} on {tap.target.name!r}" for tap in self._taps)
+
+
+def paused_tap(tap: Tap) -> AbstractContextManager[None]:
+    return _paused([tap])
 
 
 @contextmanager
@@ -329,7 +335,7 @@ def _paused(taps: list[Tap]) -> Iterator[None]:
     try:
         with lock:
             for tap in taps:
-                tap.pauses, tap.account.was_paused = tap.pauses + 1, True
+                tap.pauses += 1
                 paused.append(tap)
                 if tap.pauses == 1:
                     tap.earlier = _ids_before(tap)
@@ -342,6 +348,7 @@ def _paused(taps: list[Tap]) -> Iterator[None]:
                 tap.pauses -= 1
                 if not (tap.pauses or tap.is_removed or tap.detach):
                     attach(tap, in_old_place=True)
+            note_arrival([tap for tap in paused if tap.detach], paused_tap, is_new=False)
 
 
 def _ids_before(tap: Tap) -> set[int]:

@@ -6,6 +6,8 @@ find it on the stack and wrap the function that will recompute it.
 
 from __future__ import annotations
 
+import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,10 +18,11 @@ from typing import Any
 
 import torch
 from torch import is_inference_mode_enabled
+from torch.autograd import Function
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
-from hookkit._torch import frames, function
+from hookkit._torch import frames, function, require
 from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
 from hookkit._torch.tensors import forward_ad_enabled
 
@@ -27,15 +30,26 @@ _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
 )
 
-count_reentrant: Callable[[], int] = partial(
-    sys.getrefcount, vars(CheckpointFunction).get("_backward_cls")
-)
-"""Goes up by one for each node of a reentrant checkpoint, which holds a reference to its class."""
 
-_WITH_NO_NODE = count_reentrant()
+def _counter_of(cls: object) -> Callable[[], int]:
+    """Goes up with each instance of `cls`, which holds a reference to its class. It is a shortcut.
+
+    Free-threaded Python does not count those. There it only ever rises, and the slow way is taken.
+    """
+    probe = type("Probe", (), {})
+    before, _instance = sys.getrefcount(probe), probe()
+    is_counted = sys.getrefcount(probe) > before
+    return partial(sys.getrefcount, cls) if is_counted else itertools.count(1 << 62).__next__
+
+
+count_reentrant = _counter_of(vars(CheckpointFunction).get("_backward_cls"))
+"""Of the nodes of reentrant checkpoints."""
+
+_WITH_NO_NODE = _counter_of(vars(type("Unused", (Function,), {})).get("_backward_cls"))()
 
 
 def any_reentrant() -> bool:
+    """False only if no reentrant checkpoint has a node."""
     return count_reentrant() > _WITH_NO_NODE
 
 
@@ -82,10 +96,33 @@ def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputati
     return [*found.values()]
 
 
+class _Waiting:
+    """The non-reentrant regions that may yet be recomputed. torch keeps no list of them."""
+
+    def __init__(self) -> None:
+        self.wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._count: Callable[[], int] | None = None
+        self._other_references = -1
+
+    def __call__(self) -> list[Recomputation]:
+        cls = require("torch.utils.checkpoint._CheckpointFrame", "activation checkpointing")
+        count = self._count = self._count or _counter_of(cls)
+        if count() - len(self.wrapped) != self._other_references:  # the search takes milliseconds
+            for region in [each for each in gc.get_referrers(cls) if type(each) is cls]:
+                _wrapped(region, "recompute_fn")
+            self._other_references = count() - len(self.wrapped)
+        return [region.recompute_fn for region in [*self.wrapped]]
+
+
+waiting_recomputations = _waiting = _Waiting()
+
+
 def _wrapped(region: Any, attribute: str) -> Recomputation:
     if type(found := getattr(region, attribute)) is not Recomputation:
         found = Recomputation(found, is_reentrant=attribute == "run_function")
         setattr(region, attribute, found)
+        if not found.is_reentrant:
+            _waiting.wrapped.add(region)
     return found
 
 

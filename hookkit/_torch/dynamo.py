@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -39,6 +40,11 @@ def is_in_use() -> bool:
 def no_compilation() -> AbstractContextManager[object]:
     """Waits for any other thread's compilation, which would fail if hooks changed under it."""
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", nullcontext())
+
+
+def without_compiling() -> AbstractContextManager[object]:
+    """For calls whose hooks and shapes change each time, and would use up the compilations."""
+    return torch.compiler.set_stance("force_eager") if is_in_use() else nullcontext()
 
 
 # --- Frames that Dynamo leaves alone ----------------------------------------------------------
@@ -257,6 +263,12 @@ def frame_of_compiled_call() -> FrameType:
     stack = [*frames()]
     wrappers = [f for f in stack if f.f_globals.get("__name__") == "torch._dynamo.eval_frame"]
     return (wrappers or stack)[-1]
+
+
+def is_in_compiled_call(since: Callable[..., Any]) -> bool:
+    """Whether a compiled function has been entered since the innermost call of `since`."""
+    inner = takewhile(lambda frame: frame.f_code is not since.__code__, frames())
+    return any(frame.f_code.co_name == "compile_wrapper" for frame in inner)
 
 
 def in_compiled_autograd() -> bool:

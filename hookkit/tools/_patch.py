@@ -201,13 +201,13 @@ class Patch(Tool[None]):
         index: tuple[Any, ...] | None,
         calls: Collection[int] | None,
     ) -> None:
-        self._choice, self.model = choice, choice.model
-        self._at, self._index, self._calls = at, index, calls
+        self.choice, self.model = choice, choice.model
+        self.at, self._index, self._calls = at, index, calls
         self._recorded: dict[str, Recorded] = {}
         if isinstance(edit, Capture):
             for name, module in choice.modules.items():
                 self._recorded[name] = Recorded(self.name, edit, name, module, at)
-        self._edit: Any = None if self._recorded else edit
+        self.edit: Any = None if self._recorded else edit
         self.wants_model_inputs = self._takes_place = callable(edit) and requires_two_arguments(
             edit
         )
@@ -217,18 +217,18 @@ class Patch(Tool[None]):
 
     @property
     def users_function(self) -> object:
-        return self._edit
+        return self.edit
 
     def likeness(self) -> object:
-        return super().likeness(), self._at, getattr(self._edit, "__code__", type(self._edit))
+        return super().likeness(), self.at, getattr(self.edit, "__code__", type(self.edit))
 
     def start(self) -> None:
         self._applied: set[str] = set()
 
     def targets(self) -> Iterator[Target]:
-        is_inside = bool(self._at.point)
-        is_input = self._at.side == "input" and not is_inside
-        for name, module in self._choice.modules.items():
+        is_inside = bool(self.at.point)
+        is_input = self.at.side == "input" and not is_inside
+        for name, module in self.choice.modules.items():
             yield Target(name, module, self._recorded.get(name), inputs=is_input, inside=is_inside)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
@@ -236,7 +236,7 @@ class Patch(Tool[None]):
             hint = (
                 "" if self._calls is None else "None of the chosen calls came, or else this holds. "
             )
-            self._choice.require_use(self.name, ran, self._applied, hint)
+            self.choice.require_use(self.name, ran, self._applied, hint)
         return False
 
     # --- One call -----------------------------------------------------------------------------
@@ -255,13 +255,13 @@ class Patch(Tool[None]):
         return True
 
     def on_inputs(self, call: Call[None], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        named, within = paths.arguments_at(call.parameters, args, kwargs, self._at.text)
+        named, within = paths.arguments_at(call.parameters, args, kwargs, self.at.text)
         positional = [*named][: len(args)]
-        is_wrong = within == "input" and isinstance(self._edit, torch.Tensor | int | float)
+        is_wrong = within == "input" and isinstance(self.edit, torch.Tensor | int | float)
         edit = partial(self._new_value, call)
         edited = None if is_wrong else paths.replace_at(named, within, call.name, edit)
         if not isinstance(edited, Mapping) or not all([key in edited for key in positional]):  # noqa: C419
-            Edit(self.name, call.name, self._at, None).refuse(
+            Edit(self.name, call.name, self.at, None).refuse(
                 f"stands for a dict of all the arguments, so it must give a dict with "
                 f"{positional}. To edit one argument, name it, as in at='input.x'."
             )
@@ -269,39 +269,38 @@ class Patch(Tool[None]):
         return tuple([rest.pop(key) for key in positional]), rest
 
     def on_output(self, call: Call[None], output: Any) -> Any:
-        if self._at.side != "output" or self._at.point:
+        if self.at.side != "output" or self.at.point:
             return None
-        return paths.replace_at(output, self._at.text, call.name, partial(self._new_value, call))
+        return paths.replace_at(output, self.at.text, call.name, partial(self._new_value, call))
 
     def requests(self, call: Call[None]) -> Sequence[Request]:
         def visit(root: Any, locate: Any) -> Any:
-            root, within = locate(root, self._at.within)
+            root, within = locate(root, self.at.within)
             edit = partial(self._new_value, call)
-            return paths.replace_at(root, within, call.name, edit, self._at.point)
+            return paths.replace_at(root, within, call.name, edit, self.at.point)
 
-        return [inside().Request(self._at.point, self._at.side, "edit", visit)]
+        return [inside().Request(self.at.point, self.at.side, "edit", visit)]
 
     def _new_value(self, call: Call[None], old: Any) -> Any:
         if is_dynamo_compiling():
-            return self._edited(call, old)
+            return self.edited(call, old, self._index)
         # Selective checkpointing would save our copies, and then find them written into.
         with outside_dispatch_modes():
-            new = self._edited(call, old)
+            new = self.edited(call, old, self._index)
         if call.memo is not None and call.options is None:
-            check_that_it_repeats(call, self._at, old, new)
+            check_that_it_repeats(call, self.at, old, new)
         return new
 
-    def _edited(self, call: Call[None], old: Any) -> Any:
-        edit, recorded = Edit(self.name, call.name, self._at, self._index), call.options
+    def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
+        edit, recorded = Edit(self.name, call.name, self.at, index), call.options
         if recorded is not None:
-            value = recorded.constant if recorded.is_constant else recorded.for_call(call.number)
-            return edit.by_recorded(old, value)
-        if not callable(self._edit):
-            return edit.by_constant(old, self._edit)
-        return edit.by_function(old, partial(self._run_function, call), self._edit)
+            return edit.by_recorded(old, recorded.for_call(call.number))
+        if not callable(self.edit):
+            return edit.by_constant(old, self.edit)
+        return edit.by_function(old, partial(self._run_function, call), self.edit)
 
     def _run_function(self, call: Call[None], value: Any, path: str) -> Any:
         if not self._takes_place:
-            return self._edit(value)
+            return self.edit(value)
         place = Place(call.name, call.number, path, "forward")
-        return call_with_place(self._edit, value, place, call.model_pass)
+        return call_with_place(self.edit, value, place, call.model_pass)

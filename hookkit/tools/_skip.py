@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from enum import Enum
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._calls import paths
@@ -17,11 +15,11 @@ from hookkit._calls.tool import Call, Target, Tool
 from hookkit._errors import UsageError
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
-from hookkit._tree.containers import SCALARS, contents_of
-from hookkit._tree.walk import all_paths, leaves, map_leaves
+from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._editing.edit import refuse
 from hookkit.tools._editing.recorded import Recorded
+from hookkit.tools._editing.state import hidden_state
 from hookkit.tools._records import Capture
 from hookkit.tools._select import Choice, Where
 
@@ -101,20 +99,6 @@ class _Skip(Tool[None]):
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
             return map_leaves(lambda tensor: tensor.clone(), named[first[0]])
-        value = recorded.constant if recorded.is_constant else recorded.for_call(call.number)
+        value = recorded.for_call(call.number)
         devices = [tensor.device for _, tensor in leaves(named)]
         return map_leaves(lambda t: t.to(devices[0] if devices else t.device, copy=True), value)
-
-
-_STATELESS = Tensor, Enum, torch.dtype, torch.device, slice, range, frozenset
-
-
-def hidden_state(arguments: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The arguments, and parts of them, that can be changed and that hookkit cannot see into."""
-    return [
-        (path, value)
-        for path, value in all_paths(arguments, "")
-        if type(value) not in SCALARS
-        and not (isinstance(value, _STATELESS) or callable(value))
-        and contents_of(value) is None
-    ]

@@ -30,7 +30,7 @@ RUNS = {
         "worker:0",
         [
             "tests/test_around.py",
-            "tests/test_local.py",
+            "tests/calls/test_local.py",
             "tests/inside/test_operations.py",
             "tests/inside/test_generated.py",
         ],

@@ -81,14 +81,14 @@ class Edit:
         new = self._run(old, function, name, "")
         if isinstance(old, Tensor) and isinstance(new, int | float):
             return torch.full_like(old, new)
-        return self._checked(old, new)
+        return self.fitted(old, new)
 
     def by_constant(self, old: Any, constant: Any) -> Any:
         if isinstance(old, Tensor) or self.index is not None:
             constant = _as_tensor_or_number(constant)
         if _is_tensor_or_number(constant) and (self.index is not None or isinstance(old, Tensor)):
             if self.index is None and not _broadcasts(constant, old):
-                return self._checked(old, constant.clone())  # as for a prompt of another length
+                return self.fitted(old, constant.clone())  # as for a prompt of another length
             return self._each_tensor(old, lambda part, path: constant)
         given = dict(leaves(constant))
         if self.index is not None:
@@ -96,17 +96,17 @@ class Edit:
         own = dict(leaves(old))
         found = iter([own.get(path) for path in given])
 
-        def fitted(tensor: Tensor) -> Tensor:
+        def expanded(tensor: Tensor) -> Tensor:
             like = next(found)
             fits = like is not None and _broadcasts(tensor, like)
             return self._expanded(tensor, like) if fits else tensor.clone()
 
-        return self._checked(old, map_leaves(fitted, constant))
+        return self.fitted(old, map_leaves(expanded, constant))
 
     def by_recorded(self, old: Any, recorded: Any) -> Any:
         """The model keeps its own containers, and what is no tensor in them, such as a cache."""
         if self.index is None and not leaves(old):
-            return self._checked(old, map_leaves(lambda tensor: tensor.clone(), recorded))
+            return self.fitted(old, map_leaves(lambda tensor: tensor.clone(), recorded))
         given = dict(leaves(recorded))
 
         def part_of(part: Tensor, path: str) -> Tensor:
@@ -219,7 +219,8 @@ class Edit:
         value = value.to(like.device, like.dtype).expand(like.shape)
         return _laid_out(value, like) if self.at.point else value.clone()
 
-    def _checked(self, old: Any, new: Any) -> Any:
+    def fitted(self, old: Any, new: Any) -> Any:
+        """`new`, if the model can go on with it in place of `old`."""
         before, after = leaves(old), leaves(new)
         if (
             isinstance(old, tuple | list | dict)

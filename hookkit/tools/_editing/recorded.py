@@ -27,7 +27,7 @@ class Recorded:
                 f"{[*records.selection.at][:8]}. Capture that module too, or select fewer here."
             )
         held = records.selection.at[known]
-        self._is_list, held = isinstance(held, list), [held] if isinstance(held, str) else held
+        held = [held] if isinstance(held, str) else held
         wanted = _spelled_out(at, module)
         spelled = {text: _spelled_out(paths.parse(text), module) for text in held}
         around = [text for text, each in spelled.items() if is_under(wanted, [each])]
@@ -42,6 +42,8 @@ class Recorded:
         """The value of a capture that has ended with one call."""
 
     def for_call(self, number: int) -> Any:
+        if self.is_constant:
+            return self.constant
         count = len(self._calls())
         if count > 1 and number >= count:
             raise HookError(

@@ -31,26 +31,30 @@ def scales(points: Sequence[Point]) -> Figure:
     return by_layer(points, titles, flag="holds NaN or inf")
 
 
+def new_figure(width: float, height: float) -> Figure:
+    """Not through pyplot, which would keep the figure alive and may open a window."""
+    make = import_extra("matplotlib.figure", "plot").Figure
+    figure: Figure = make(figsize=(width, height), layout="constrained")
+    vars(figure)["_repr_png_"] = partial(_png, figure)  # for notebooks that have not used pyplot
+    return figure
+
+
 def by_layer(points: Sequence[Point], titles: dict[str, str], flag: str) -> Figure:
     """One row for each module, first at the top, and one panel for each phase."""
     rows = {module: row for row, module in enumerate(dict.fromkeys(p.module for p in points))}
     phases = [phase for phase in titles if any(p.phase == phase for p in points)] or ["forward"]
     step = math.ceil(len(rows) / _MOST_LABELS) or 1
     labelled = list(rows)[::step]
-    # Not through pyplot, which would keep the figure alive and may open a window.
-    figure: Figure = import_extra("matplotlib.figure", "plot").Figure(
-        figsize=(3.5 + 3.5 * len(phases), 1.6 + 0.19 * len(labelled)), layout="constrained"
-    )
+    figure = new_figure(3.5 + 3.5 * len(phases), 1.6 + 0.19 * len(labelled))
     panels = figure.subplots(1, len(phases), sharey=True, squeeze=False)[0]
     for panel, phase in zip(panels, phases, strict=True):
         _draw(panel, [point for point in points if point.phase == phase], rows, flag)
         panel.set_xlabel(titles[phase])
-    labels = [_label(module) for module in labelled]
+    labels = [label_of(module) for module in labelled]
     panels[0].set_yticks([rows[m] for m in labelled], labels, fontsize=8, parse_math=False)
     panels[0].set_ylim(len(rows) - 0.5 + step / 2, -0.5 - step / 2)
     if step > 1:
         panels[0].set_ylabel(f"{len(rows)} modules, one in {step} labelled")
-    vars(figure)["_repr_png_"] = partial(_png, figure)  # for notebooks that have not used pyplot
     return figure
 
 
@@ -76,7 +80,7 @@ def _draw(panel: Any, points: Sequence[Point], rows: dict[str, int], flag: str) 
         panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=8, frameon=False)
 
 
-def _label(module: str) -> str:
+def label_of(module: str) -> str:
     text = printable(module_label(module))
     return text if len(text) <= _LONGEST_LABEL else "..." + text[3 - _LONGEST_LABEL :]
 

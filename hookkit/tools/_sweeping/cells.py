@@ -1,0 +1,231 @@
+"""The patches that a sweep runs. A cell is one index into the swept dimensions of one module."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookkit._calls.paths import Path
+from hookkit._calls.tool import Call, ModelPass, Target
+from hookkit._errors import HookError, UsageError
+from hookkit._text import module_label
+from hookkit._tree.walk import leaves, map_leaves
+from hookkit.tools._editing.edit import Edit
+from hookkit.tools._patch import Patch
+from hookkit.tools._select import Choice
+from hookkit.tools._sweeping.batches import (
+    ShortcutError,
+    agree,
+    is_repeated,
+    repeated,
+    shapes_of,
+)
+
+Cell = tuple[int, ...]
+
+
+class SiteError(ShortcutError):
+    """The value that is edited does not have the batch as its first dimension."""
+
+
+@dataclass
+class Site:
+    """The value that is edited in one module, as a run without an edit has it."""
+
+    moment: int
+    """How many calls had ended at its first edit."""
+    sizes: tuple[int, ...]
+    dims: tuple[int, ...]
+    first_value: Any = None
+    shapes: list[dict[str, torch.Size]] = field(default_factory=list)
+    """For each call."""
+    changes: Tensor | None = None
+    """By cell, whether the edit changes anything. `None` if that is not known."""
+    gate: Tensor | None = None
+
+    def cells(self) -> Iterator[Cell]:
+        return itertools.product(*map(range, self.sizes))
+
+    def index_of(self, cell: Cell) -> tuple[Any, ...] | None:
+        if not self.dims:
+            return None
+        at = dict(zip(self.dims, cell, strict=True))
+        front = [at.get(dim, slice(None)) for dim in range(max(*at, -1) + 1)]
+        back = [at.get(dim, slice(None)) for dim in range(min(*at, 0), 0)]
+        return (*front, ..., *back)
+
+
+class Cells(Patch):
+    """The user's patch. It is entered again for each call of the model, in one of several roles."""
+
+    name = "sweep"
+
+    def __init__(self, choice: Choice, edit: Any, at: Path, over: Sequence[int]) -> None:
+        super().__init__(choice, edit, at, None, None)
+        self.is_traceable, self._over = False, tuple(over)
+        self.sites: dict[str, Site] = {}
+        self.own_pass: ModelPass | None = None
+        """For `Place.inputs`, which must not show that a call is for several cells."""
+        self._only: str | None = None
+        self._role: Callable[[Call[None], Any], Any] = self._open_gate
+
+    def surveying(self, clock: Callable[[], int]) -> Cells:
+        self._only, self._role = None, partial(self._survey, clock)
+        return self
+
+    def estimating(self) -> Cells:
+        self._only, self._role = None, self._open_gate
+        return self
+
+    def editing(self, name: str, cells: Sequence[Cell | None]) -> Cells:
+        """Each of `cells` has its share of the batch. `None` stands for one with no edit."""
+        self._only, self._role = name, partial(self._edit_each, cells)
+        return self
+
+    def targets(self) -> Iterator[Target]:
+        return (target for target in super().targets() if self._only in (None, target.name))
+
+    def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
+        silent = [name for name in self.choice.modules if name not in self.sites]
+        if error is None and silent:
+            raise HookError(
+                f"sweep: {', '.join(map(module_label, silent[:8]))} never reached {self.at.text!r} "
+                "for these inputs, so there is nothing to patch. Leave them out of the selection."
+            )
+        return False
+
+    def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
+        return self._role(call, old)
+
+    def _edit_one(self, call: Call[None], old: Any, cell: Cell) -> Any:
+        model_pass, call.model_pass = call.model_pass, self.own_pass
+        try:
+            return super().edited(call, old, self.sites[call.name].index_of(cell))
+        finally:
+            call.model_pass = model_pass
+
+    # --- Without an edit ----------------------------------------------------------------------
+
+    def _site_for(self, call: Call[None], old: Any, moment: int) -> Site:
+        place = f"{self.at.text!r} of {module_label(call.name)!r}"
+        shapes = [tensor.shape for _, tensor in leaves(old)]
+        if self._over and not shapes:
+            raise UsageError(f"sweep: {place} has no tensor, and so no dimension for over=.")
+        for shape in shapes:
+            if not all(-len(shape) <= dim < len(shape) for dim in self._over):
+                raise UsageError(
+                    f"sweep: over={self._over} names a dimension that {place} lacks. It has the "
+                    f"shape {tuple(shape)}."
+                )
+            if len({dim % len(shape) for dim in self._over}) < len(self._over):
+                raise UsageError(f"sweep: over={self._over} names one dimension of {place} twice.")
+        found = [tuple(shape[dim] for dim in self._over) for shape in shapes] or [()]
+        known = next(iter(self.sites.values())).sizes if self.sites else found[0]
+        if {*found} != {known}:
+            raise UsageError(
+                f"sweep: over={self._over} has the sizes {next(s for s in found if s != known)} "
+                f"for {place}, and {known} for a value before it, which make no grid. Sweep them "
+                "apart, or name one tensor with at=."
+            )
+        # An index counts from the front or from the back, so mixed dimensions count from the front.
+        is_mixed = min(self._over, default=0) < 0 <= max(self._over, default=0)
+        dims = tuple(dim % len(shapes[0]) for dim in self._over) if is_mixed else self._over
+        return self.sites.setdefault(call.name, Site(moment, known, dims))
+
+    def _survey(self, clock: Callable[[], int], call: Call[None], old: Any) -> Any:
+        site = self._site_for(call, old, clock())
+        if not site.shapes:
+            site.first_value = repeated(old, 1, 0)
+            site.changes = torch.zeros(site.sizes, dtype=torch.bool, device="cpu")
+        site.shapes.append(shapes_of(old))
+        new = self._edit_all_at_once(call, old)
+        if new is None or site.changes is None:
+            site.changes = None
+        else:
+            for (_, before), (_, after) in zip(leaves(old), leaves(new), strict=True):
+                site.changes |= _by_cell(before != after, site.dims).cpu() > 0
+        return old
+
+    def _edit_all_at_once(self, call: Call[None], old: Any) -> Any:
+        """For a number, or a capture of the same shapes: each cell gets what it would alone."""
+        if not leaves(old):
+            return None
+        if call.options is None:
+            is_number = isinstance(self.edit, int | float)
+            return map_leaves(lambda t: torch.full_like(t, self.edit), old) if is_number else None
+        recorded = call.options.for_call(call.number)
+        if shapes_of(recorded) != shapes_of(old):
+            return None
+        return Edit(self.name, call.name, self.at, None).by_recorded(old, recorded)
+
+    def _open_gate(self, call: Call[None], old: Any) -> Any:
+        """`old + gate * (new - old)`. Each cell has a gate of 0, whose gradient is the estimate."""
+        site = self._site_for(call, old, 0)
+        with torch.no_grad():
+            new = self._edit_all_at_once(call, old)
+            if new is None:
+                new = repeated(old, 1, 0)
+                for cell in site.cells():
+                    index = site.index_of(cell) or ...
+                    one = self._edit_one(call, old, cell)
+                    for (_, whole), (_, part) in zip(leaves(new), leaves(one), strict=True):
+                        whole[index] = part[index]
+        news = iter(leaves(new))
+
+        def gated(tensor: Tensor) -> Tensor:
+            after = next(news)[1]
+            if not tensor.is_floating_point():
+                raise UsageError(
+                    f"sweep: {self.at.text!r} of {module_label(call.name)!r} is {tensor.dtype}, "
+                    "which has no gradient to estimate with. Leave out estimate=True."
+                )
+            if site.gate is None:
+                wide = torch.promote_types(tensor.dtype, torch.float32)
+                site.gate = tensor.new_zeros(site.sizes, dtype=wide).requires_grad_()
+            # Equal values may be infinite, as masked scores are.
+            change = torch.where(after == tensor, 0, after - tensor.detach())
+            return tensor + (_spread(site.gate, site.dims, tensor.dim()) * change).to(tensor.dtype)
+
+        return Edit(self.name, call.name, self.at, None).fitted(old, map_leaves(gated, old))
+
+    # --- With edits ---------------------------------------------------------------------------
+
+    def _edit_each(self, cells: Sequence[Cell | None], call: Call[None], old: Any) -> Any:
+        if len(cells) == 1:
+            return old if cells[0] is None else self._edit_one(call, old, cells[0])
+        site, times = self.sites[call.name], len(cells)
+        shapes = site.shapes[call.number] if call.number < len(site.shapes) else {}
+        tensors = leaves(old)
+        if not (tensors and all(is_repeated(t, times, shapes.get(path)) for path, t in tensors)):
+            raise SiteError
+        shares = [map_leaves(lambda t, at=at: t.chunk(times)[at], old) for at in range(times)]  # type: ignore[misc]
+        # Nothing has been edited yet, so each share must be what a plain call has here.
+        if call.number == 0 and not all(agree(shares[at], site.first_value) for at in (0, -1)):
+            raise SiteError
+        edited = [
+            share if cell is None else self._edit_one(call, share, cell)
+            for share, cell in zip(shares, cells, strict=True)
+        ]
+        if any(shapes_of(each) != shapes for each in edited):
+            raise SiteError
+        columns = zip(*([tensor for _, tensor in leaves(each)] for each in edited), strict=True)
+        joined = map_leaves(lambda _: torch.cat(next(columns)), edited[0])
+        return Edit(self.name, call.name, self.at, None).fitted(old, joined)
+
+
+def _by_cell(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """The sum over all other dimensions."""
+    front = tensor.movedim(tuple(dims), tuple(range(len(dims))))
+    return front.reshape(*front.shape[: len(dims)], -1).sum(-1)
+
+
+def _spread(by_cell: Tensor, dims: Sequence[int], rank: int) -> Tensor:
+    """The reverse: `by_cell`, ready to broadcast along all other dimensions."""
+    padded = by_cell.reshape(*by_cell.shape, *[1] * (rank - len(dims))) if rank else by_cell
+    return padded.movedim(tuple(range(len(dims))), tuple(dims))

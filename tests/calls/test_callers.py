@@ -1,0 +1,374 @@
+"""A tool serves the calls that are made from inside its block."""
+
+import asyncio
+import contextvars
+import gc
+import queue
+import signal
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+import hookkit as hk
+from tests.calls.test_local import elsewhere
+from tests.helpers import leaf, state_of
+
+ZERO = torch.zeros(())
+TOOLS = {
+    "capture": hk.capture,
+    "patch": lambda model, **options: hk.patch(model, "", torch.neg, **options),
+    "skip": lambda model, **options: hk.skip(model, "", **options),
+    "find_nans": hk.find_nans,
+    "list_paths": hk.list_paths,
+}
+passing_over = pytest.mark.filterwarnings("ignore:.*passed over calls")
+
+
+def plus(model, shift):
+    return hk.patch(model, "", lambda y: y + shift)
+
+
+def test_another_thread_is_left_alone(make):
+    model = make(lambda x: x)
+    with pytest.warns(hk.HookWarning, match=r"copy_context.*shared=True.*local") as caught:
+        with plus(model, 100), hk.capture(model) as acts:
+            assert (model(1), elsewhere(lambda: model(7)), elsewhere(lambda: model(7))) == (
+                101,
+                7,
+                7,
+            )
+    assert (acts.calls(""), len(caught)) == ([101], 2)
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_block_that_served_only_others(make, tool):
+    model, x = make(), torch.ones(1)
+    with pytest.raises(hk.HookError, match=f"{tool} served no call"), TOOLS[tool](model):
+        assert elsewhere(lambda: model(x)) == 3
+    with pytest.warns(hk.HookWarning, match="served no call"), hk.local(), TOOLS[tool](model):
+        elsewhere(lambda: model(x))
+    with hk.local(), TOOLS[tool](model):
+        model(x), elsewhere(lambda: model(x))
+    with TOOLS[tool](model, shared=True):
+        assert elsewhere(lambda: model(x)) == {"patch": -3, "skip": 1}.get(tool, 3)
+
+
+def test_a_local_hook_that_served_only_others(make):
+    model = make()
+    with pytest.warns(hk.HookWarning, match=r"<lambda> on Net.*copy_context\(\)\.run"), hk.local():
+        make.forward(model, lambda m, args, y: -y)
+        assert elsewhere(lambda: model(1)) == 3
+
+
+def test_a_copied_context_is_served(make):
+    model = make()
+    with plus(model, 10):
+        context = contextvars.copy_context()
+        assert elsewhere(lambda: context.run(model, 1)) == 13
+        assert asyncio.run(asyncio.to_thread(model, 1)) == 13
+    assert context.run(model, 1) == 3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_requests_on_threads(make, compiled):
+    torch.compiler.reset()
+    model, together = nn.Sequential(make(), make()), threading.Barrier(4)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+
+    def request(number):
+        shift = torch.tensor(float(number))
+        with hk.patch(model, "0", lambda y: y + shift), hk.capture(model, "1") as acts:
+            together.wait(60)
+            results = [run(ZERO).item() for _ in range(3)]
+        return results, [value.item() for value in acts.calls("1")]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(request, range(32))] == [([3 * n] * 3,) * 2 for n in range(32)]
+
+
+def test_a_compiled_model_tells_callers_apart_in_one_graph(make):
+    torch.compiler.reset()
+    model = nn.Sequential(make(torch.cos))
+    fast = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with hk.local(), hk.patch(model, "0", lambda y: y + 10), hk.capture(model, "0") as acts:
+        assert [(fast(ZERO), elsewhere(lambda: fast(ZERO))) for _ in range(2)] == [(11, 1)] * 2
+    assert acts.calls("0") == [11, 11]
+
+
+def test_requests_in_tasks(make):
+    model = make()
+
+    async def request(shift):
+        with plus(model, shift):
+            await asyncio.sleep(0)
+            return model(0), await asyncio.to_thread(model, 0)
+
+    async def serve():
+        return await asyncio.gather(request(1), request(100))
+
+    assert asyncio.run(serve()) == [(1, 1), (100, 100)]
+
+
+def test_threads_that_come_and_go_quickly(make):
+    model, interval = make(), sys.getswitchinterval()
+    before = state_of(model)
+
+    def request(number):
+        with plus(model, number), hk.capture(model, grads=True) as acts, hk.find_nans(model):
+            model(leaf(0.0)).backward()
+        return acts[""].item()
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(32) as pool:
+            assert [*pool.map(request, range(600))] == [*range(600)]
+    finally:
+        sys.setswitchinterval(interval)
+    assert state_of(model) == before
+
+
+# --- Generators ----------------------------------------------------------------------------------
+
+
+@contextmanager
+def steered(model, shift):
+    with plus(model, shift):
+        yield
+
+
+@contextmanager
+def hooked(model, shift):
+    with hk.local():
+        hk.register_forward_hook(model, lambda m, args, y: y + shift)
+        yield
+
+
+@contextmanager
+def stacked(model, shift):
+    with ExitStack() as stack:
+        stack.enter_context(hk.local())
+        stack.enter_context(plus(model, shift))
+        yield
+
+
+blocks = pytest.mark.parametrize("block", [plus, steered, hooked, stacked])
+
+
+def stream(model, block, shift):
+    with block(model, shift):
+        for _ in range(3):
+            yield model(0)
+
+
+@blocks
+def test_a_generator_in_fresh_contexts(make, block):
+    results = stream(make(), block, 5)
+    assert [elsewhere(lambda: next(results, None)) for _ in range(4)] == [5, 5, 5, None]
+
+
+@passing_over
+@blocks
+def test_generators_in_turn_with_their_consumer(make, block):
+    model, seen = make(), []
+    for pair in zip(stream(model, block, 1), stream(model, block, 100), strict=True):
+        context = contextvars.copy_context()
+        seen.append((*pair, model(0), elsewhere(lambda c=context: c.run(model, 0))))
+    assert (seen, hk.list_hooks(model)) == ([(1, 100, 0, 0)] * 3, [])
+
+
+@passing_over
+@blocks
+def test_async_generators_in_turn_with_their_consumer(make, block):
+    model = make()
+
+    async def results(shift):
+        with block(model, shift):
+            for _ in range(2):
+                yield model(0), await asyncio.to_thread(model, 0)
+
+    async def consume():
+        first, second, seen = results(1), results(100), []
+        async for pair in first:
+            seen.append((pair, await anext(second), model(0), await asyncio.to_thread(model, 0)))
+        await second.aclose()
+        return seen
+
+    assert asyncio.run(consume()) == [((1, 1), (100, 100), 0, 0)] * 2
+
+
+def test_a_generator_that_hands_its_work_to_a_thread(make):
+    model, results, go = make(), queue.Queue(), threading.Event()
+
+    def generate():
+        go.wait(60)
+        for _ in range(2):
+            results.put(model(0))
+
+    def tokens():
+        with plus(model, 5):
+            threading.Thread(target=contextvars.copy_context().run, args=[generate]).start()
+            yield "a header"
+            yield from (results.get(timeout=60) for _ in range(2))
+
+    answer = tokens()
+    next(answer), go.set()
+    assert [*answer] == [5, 5]
+
+
+def test_a_generator_that_is_dropped_ends_its_block(make, no_gc):
+    model = make()
+    results = stream(model, plus, 5)
+    assert next(results) == 5
+    del results
+    assert (hk.list_hooks(model), model(0)) == ([], 0)
+
+
+@pytest.fixture
+def steered_model(make):
+    with plus(model := make(), 5):
+        yield model
+
+
+def test_a_fixture_serves_its_test(steered_model):
+    assert steered_model(0) == 5
+
+
+def test_overlapping_streams_behind_starlette():
+    pytest.importorskip("starlette")
+    from starlette.applications import Starlette
+    from starlette.responses import PlainTextResponse, StreamingResponse
+    from starlette.routing import Route
+    from starlette.testclient import TestClient
+
+    model, together = nn.Sequential(nn.Identity()), threading.Barrier(6)
+
+    def step():
+        together.wait(60)  # so all six requests are inside their blocks at each step
+        return f"{model(ZERO).item():.0f} "
+
+    def tokens(shift):
+        with hk.local(), hk.patch(model, "0", lambda y: y + shift):
+            yield from (step() for _ in range(3))
+
+    async def async_tokens(shift):
+        with hk.local(), hk.patch(model, "0", lambda y: y + shift):
+            for _ in range(3):
+                yield await asyncio.to_thread(step)
+
+    def streaming(generator):
+        return lambda request: StreamingResponse(generator(request.path_params["shift"]))
+
+    routes = [
+        Route("/sync/{shift:int}", streaming(tokens)),
+        Route("/async/{shift:int}", streaming(async_tokens)),
+        Route("/plain/0", lambda request: PlainTextResponse("".join(step() for _ in range(3)))),
+    ]
+    paths = ["/sync/1", "/sync/20", "/async/300", "/async/4", "/plain/0", "/sync/5"]
+    with TestClient(Starlette(routes=routes)) as client, ThreadPoolExecutor(6) as pool:
+        answers = [*pool.map(lambda path: client.get(path).text.split(), paths)]
+    assert (answers, hk.list_hooks(model)) == ([[path.split("/")[2]] * 3 for path in paths], [])
+
+
+# --- Beginning and end ---------------------------------------------------------------------------
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore:.*never")
+@pytest.mark.parametrize("block", [plus, hooked])
+def test_ctrl_c_from_a_timer_leaves_nothing(block):
+    model, kept = nn.Identity(), []
+    before, handler = state_of(model), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for number in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + 1e-6 * number)
+                for _ in range(200):  # an interrupt that lands in a finalizer is lost
+                    with block(model, 1):
+                        model(0)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt as error:
+                kept = [error] if block is plus else []  # as a notebook keeps the last traceback
+            assert (model(0), state_of(model)) == (0, before), kept
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_block_that_is_never_entered(tool):
+    with pytest.warns(hk.HookWarning, match=rf"{tool}\(\.\.\.\) was never entered"):
+        TOOLS[tool](nn.Tanh())
+
+
+@pytest.mark.parametrize("read", [lambda acts: acts[""], lambda acts: acts.calls("")])
+def test_reading_a_block_in_place_of_its_result(read):
+    with pytest.raises(hk.UsageError, match=r"with hookkit\.capture\(\.\.\.\) as"):
+        read(hk.capture(nn.Tanh()))
+
+
+@pytest.mark.parametrize("tool", ["capture", "patch"])
+def test_entering_inside_a_compiled_function(make, tool):
+    torch.compiler.reset()
+    model = nn.Sequential(make(torch.cos))
+
+    def run(x):
+        with (
+            hk.capture(model, "0") if tool == "capture" else hk.patch(model, "0", torch.neg) as acts
+        ):
+            y = model(x + 0)
+        return 2 * (y if acts is None else acts["0"])
+
+    fast = torch.compile(run, backend="aot_eager")
+    assert [fast(ZERO) for _ in range(3)] == [2 if tool == "capture" else -2] * 3
+
+
+def test_pausing_a_monitor_touches_nothing_else(make):
+    model = make()
+    (removed := hk.monitor(model)).remove()
+    with plus(model, 1), removed.paused():
+        assert model(ZERO) == 1
+    with hk.monitor(model) as monitor, monitor.paused():
+        model(ZERO)
+    assert monitor.read() == []
+
+
+def test_a_monitor_comes_back_in_its_place(make):
+    model = make()
+    with hk.monitor(model) as monitor, make.forward(model, lambda m, args, y: y + 1):
+        with monitor.paused():
+            model(ZERO)
+        model(ZERO)
+    assert [(row.calls, row.mean) for row in monitor.read()] == [(1, 0)]
+
+
+@pytest.mark.parametrize("block", [nullcontext, hk.local])
+def test_what_comes_and_goes_does_not_pile_up(make, block):
+    model = make.like(nn.Linear, 1, 1)
+
+    def count(rounds):
+        for _ in range(rounds):
+            with make.forward(model, lambda m, args, y: y), hk.monitor(model, grads=True):
+                model(torch.ones(1)).backward()
+                deepcopy(model)
+        gc.collect()
+        return len(gc.get_objects())
+
+    with block(), hk.monitor(model):
+        assert count(10) + 100 > count(200)
+
+
+def test_a_dropped_model_is_freed_with_its_monitor():
+    model = nn.Linear(1, 1)
+    hk.monitor(model, at=["output", "ops.linear.0"], grads=True)
+    model(torch.ones(1)).backward()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None

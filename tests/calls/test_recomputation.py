@@ -1,0 +1,341 @@
+"""A checkpoint recomputes with the hooks and tools that the call ran with, and no others."""
+
+import sys
+import weakref
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+import hookkit as hk
+from tests.calls.test_checkpointing import HomeMade
+from tests.calls.test_local import elsewhere
+from tests.helpers import grad_times_ten, leaf, state_of, times_ten, tiny_llama
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:None of the inputs have requires_grad", "ignore:The .grad attribute of a Tensor"
+)
+PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+
+
+def selective(saves):
+    def policy(context, operation, *args, **kwargs):
+        is_saved = saves(operation) and not operation._schema.is_mutable
+        return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    return partial(checkpoint, use_reentrant=False, context_fn=contexts)
+
+
+plain, reentrant = (partial(checkpoint, use_reentrant=each) for each in (False, True))
+WAYS = {
+    "plain": plain,
+    "reentrant": reentrant,
+    "plain in reentrant": lambda f, x: reentrant(partial(plain, f), x),
+    "reentrant in reentrant": lambda f, x: reentrant(partial(reentrant, f), x),
+    "saving products": selective(PRODUCTS.__contains__),
+    "saving the rest": selective(lambda operation: operation not in PRODUCTS),
+}
+
+
+@pytest.fixture(params=WAYS)
+def run(request):
+    return WAYS[request.param]
+
+
+@pytest.fixture
+def model(make):
+    torch.compiler.reset()
+    layers = make.like(nn.Linear, 3, 3), nn.Tanh(), make.like(nn.Linear, 3, 3), nn.Sigmoid()
+    return nn.Sequential(*layers).double()
+
+
+def batch():
+    return torch.linspace(-1, 1, 6, dtype=torch.float64).view(2, 3).requires_grad_()
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.sum().backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+EDITS = {
+    "pre": lambda m: hk.register_forward_pre_hook(m, lambda m, args: args[0].sin()),
+    "long pre": lambda m: hk.register_forward_pre_hook(m, lambda m, a, kwargs: 2 * a[0]),
+    "forward": lambda m: hk.register_forward_hook(m, lambda m, args, y: 2 * y),
+    "long forward": lambda m: hk.register_forward_hook(m, lambda m, a, kwargs, y: y.square()),
+    "around": lambda m: hk.register_around_hook(m, lambda m, forward, x: forward(x.cos()) + x),
+    "patch": lambda m: hk.patch(m, "", lambda y: y.mul_(3).sin()),
+    "skip": lambda m: hk.skip(m, ""),
+}
+
+
+@contextmanager
+def in_local(add, module):
+    with hk.local(), ExitStack() as stack:
+        if not isinstance(block := add(module), hk.Handle):
+            stack.enter_context(block)
+        yield
+
+
+@pytest.mark.parametrize("ending", ["removed", "local ends"])
+@pytest.mark.parametrize("kind", EDITS)
+def test_an_edit_that_ends_before_backward(model, run, kind, ending):
+    before = state_of(model[0])
+    with EDITS[kind](model[0]) if ending == "removed" else in_local(EDITS[kind], model[0]):
+        expected, y = gradients(model, model(batch())), run(model, batch())
+    assert_close(gradients(model, y), expected)
+    assert state_of(model[0]) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*never ran")
+@pytest.mark.parametrize("kind", EDITS)
+def test_an_edit_that_begins_before_backward(model, run, kind):
+    expected, y = gradients(model, model(batch())), run(model, batch())
+    with EDITS[kind](model[0]):
+        assert_close(gradients(model, y), expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])
+def test_hooks_come_back_in_their_order(model, run, order):
+    functions = [torch.sin, lambda y: y + 1, torch.square]
+    handles = [hk.register_forward_hook(model[0], lambda m, a, y, f=f: f(y)) for f in functions]
+    nn.Module.register_forward_hook(model[0], lambda m, args, y: y / 2)
+    expected, y = gradients(model, model(batch())), run(model, batch())
+    with handles[order[0]].paused():
+        handles[order[1]].remove()
+    with handles[order[2]].paused():
+        assert_close(gradients(model, y), expected)
+
+
+def test_a_hook_that_is_back_serves_nobody_else(model, run):
+    seen = []
+
+    def forward(x):
+        seen.append(elsewhere(lambda: model[0](x.detach()).detach()))
+        return model(x)
+
+    with hk.local():
+        EDITS["forward"](model[0])
+        y = run(forward, batch())
+    gradients(model, y)
+    assert len(seen) > 1
+    assert_close(seen, [model[0](batch())] * len(seen))
+
+
+def test_a_hook_that_removes_itself(model, run):
+    def twice(x):
+        return model(model(x))
+
+    def once(module, args, y):
+        handle.remove()
+        return 2 * y
+
+    results = []
+    for runner in (lambda f, x: f(x)), run:
+        handle = hk.register_forward_hook(model[0], once)
+        results.append(gradients(model, runner(twice, batch())))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", ["forward", "around", "patch"])
+def test_an_edit_that_the_checkpointed_function_makes(model, run, kind):
+    def forward(x):
+        with EDITS[kind](model[0]):
+            h = model(x)
+        return model(h)
+
+    expected = gradients(model, forward(batch()))
+    assert_close(gradients(model, run(forward, batch())), expected)
+
+
+def test_a_call_under_no_grad_inside_a_region(model, run):
+    def forward(x):
+        with torch.no_grad():
+            scale = model[0](x)
+        return model[2](x * scale).sin()
+
+    with EDITS["forward"](model[0]):
+        expected, y = gradients(model, forward(batch())), run(forward, batch())
+    assert_close(gradients(model, y), expected)
+
+
+SHIFT = 0
+
+
+@pytest.mark.parametrize("kind", ["patch", "hook", "global"])
+def test_a_loop_variable_that_an_edit_reads(model, run, kind):
+    def total(runner):
+        global SHIFT
+        losses = []
+        for k in 1, 3:
+            SHIFT = k
+            edit = (lambda h: h + SHIFT) if kind == "global" else lambda h: h + k  # noqa: B023
+            hook = lambda m, args, h: h + k  # noqa: B023, E731
+            with (
+                hk.register_forward_hook(model[0], hook)
+                if kind == "hook"
+                else hk.patch(model, "0", edit)
+            ):
+                losses.append(runner(model, batch()))
+        return gradients(model, sum(losses)), k, SHIFT
+
+    assert_close(total(run), total(lambda f, x: f(x)))
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_an_edit_whose_tensor_has_changed_is_refused(model, run, is_function):
+    shift = torch.ones(3, dtype=torch.float64)
+    with hk.patch(model, "2", (lambda h: h + shift) if is_function else shift, at="input.0"):
+        y = run(model, batch())
+    shift += 1
+    with pytest.raises(hk.HookError, match="gave another value when a checkpoint"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["pre", "forward", "around"])
+def test_unknown_code_that_would_recompute_without_a_hook_is_refused(model, kind):
+    with EDITS[kind](model[0]):
+        HomeMade.apply(model, batch()).sum().backward()
+        y = HomeMade.apply(model, batch())
+    with pytest.raises(hk.HookError, match="the hook <lambda> has ended"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["grad", "backward"])
+def test_gradient_hooks(make, run, kind):
+    module, hook = make(torch.exp), grad_times_ten if kind == "grad" else times_ten
+    inside, outside, early = leaf(0.0), leaf(0.0), leaf(0.0)
+    y = run(module, early)
+    with hk.local():
+        getattr(make, kind)(module, hook)
+        (y + run(module, inside) + elsewhere(lambda: run(module, outside))).backward()
+    assert (inside.grad, outside.grad, early.grad) == (10, 1, 1)
+
+
+WATCHERS = {
+    "capture": lambda m: hk.capture(m, "0"),
+    "capture with gradients": lambda m: hk.capture(m, "0", at=["input.0", "output"], grads=True),
+    "a feature loss": lambda m: hk.capture(m, "0", detach=False, keep=torch.square),
+    "monitor": lambda m: hk.monitor(m, "0"),
+    "monitor with gradients": lambda m: hk.monitor(m, "*", grads=True),
+    "inside": lambda m: hk.capture(m, "0", at="ops.linear.0"),
+    "find_nans": hk.find_nans,
+    "grad hook": lambda m: hk.register_grad_hook(m[0], lambda m, path, grad: None),
+}
+
+
+@pytest.mark.parametrize("ends_first", [False, True])
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_watching_changes_no_gradient(model, run, watcher, ends_first):
+    expected = gradients(model, model(batch()))
+    with WATCHERS[watcher](model):
+        y = run(model, batch())
+        found = None if ends_first else gradients(model, y)
+    assert_close(found or gradients(model, y), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*never ran")
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("what", [*WATCHERS, "pre", "forward", "around", "patch"])
+def test_a_compiled_block(model, what, when):
+    block = partial(WATCHERS[what], model) if what in WATCHERS else partial(EDITS[what], model[0])
+    fast = torch.compile(lambda x: model(x), backend="aot_eager")
+    with block() if when == "forward" else ExitStack():
+        expected, y = gradients(model, model(batch())), plain(fast, batch())
+    with block() if when == "backward" else ExitStack():
+        assert_close(gradients(model, y), expected)
+
+
+def test_a_clean_and_a_patched_pass_of_a_compiled_block_in_one_loss(make):
+    torch.compiler.reset()
+    model, x = nn.Sequential(make.like(nn.Linear, 3, 3), nn.Tanh()), torch.randn(3, 3)
+    x.requires_grad_()  # square, so that torch cannot tell the saved tensors apart
+    fast, results = torch.compile(lambda x: model(x), backend="aot_eager"), []
+    for run in model, partial(plain, fast):
+        clean = run(x)
+        with hk.patch(model, "0", torch.sin):
+            results.append(gradients(model, clean + run(x)))
+    assert_close(*results)
+    clean = plain(fast, x)
+    with hk.capture(model, "0", shared=True), pytest.raises(hk.HookError, match="Another thread"):
+        model(x)
+        elsewhere(clean.sum().backward)
+
+
+@pytest.mark.parametrize("way", ["saving products", "saving the rest"])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda m: hk.capture(m, "**.self_attn", at="attention.probs"),
+        lambda m: hk.capture(m, "**.self_attn", at="attention.probs", grads=True),
+        lambda m: hk.patch(m, "**.self_attn", lambda probs: probs, at="attention.probs"),
+        lambda m: hk.monitor(m, grads=True),
+    ],
+)
+def test_selective_checkpointing_of_a_llama(way, tool):
+    model, ids = tiny_llama().double(), torch.tensor([[1, 2, 3, 4]])
+    expected = gradients(model, model(ids, use_cache=False).logits.square())
+    with tool(model):
+        logits = WAYS[way](lambda ids: model(ids, use_cache=False).logits, ids)
+        assert_close(gradients(model, logits.square()), expected)
+
+
+def test_compiled_gradients_with_saved_tensors_copied(model):
+    fast = torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)
+    h = model[0](batch())
+    (expected,) = torch.autograd.grad(model[1:](h).sum(), h)
+    with hk.capture(model, "0", grads=True) as acts:
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+            y = fast(batch())
+        y.sum().backward()
+    assert_close(acts.grads["0"], expected)
+
+
+def test_a_removed_hook_is_let_go_after_backward(model, run, no_gc):
+    class Hook:
+        def __call__(self, module, args, y):
+            self.output = y
+
+    hook = Hook()
+    with hk.register_forward_hook(model[2], hook):
+        y = model[2](run(model, batch()))
+    reference = weakref.ref(hook)
+    y.sum().backward()
+    del hook, y
+    assert reference() is None
+
+
+def python_calls(job):
+    count = 0
+
+    def note(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(note)
+    try:
+        job()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def test_the_work_of_backward_grows_with_the_checkpoints():
+    def work(count):
+        model, x = nn.Sequential(*(nn.Tanh() for _ in range(count))), leaf()
+        with hk.patch(model, "*", torch.neg):
+            for layer in model:
+                x = plain(layer, x)
+        return python_calls(x.sum().backward)
+
+    assert work(100) < 11 * work(10)
