@@ -23,6 +23,7 @@ from hookkit._errors import checks_after_removal
 from hookkit._recomputation import may_repeat, runs_now
 from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
 from hookkit._torch.dynamo import eager_unless_inlined
+from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
@@ -35,8 +36,9 @@ class _KwargsWithCall(dict[str, Any]):
     and dies with the call's own frame, through threads, recursion and exceptions.
     """
 
-    __slots__ = ("call", "watch")
+    __slots__ = ("call", "may_repeat", "watch")
     call: OpenCall
+    may_repeat: bool
     watch: Watch | None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,8 +131,11 @@ class Watch(HookGroup[GradientHook]):
             self._hooked = weakref.ref(hooked)
         new_kwargs = _KwargsWithCall(kwargs)
         new_kwargs.call = call = OpenCall()
-        new_kwargs.watch = self
-        return call.enter(hooked, hooks, args, new_kwargs), new_kwargs
+        new_kwargs.watch, new_kwargs.may_repeat = self, present is not None
+        if present is None:
+            return call.enter(hooked, hooks, args, new_kwargs), new_kwargs
+        with outside_dispatch_modes():  # a selective checkpoint must not count our views
+            return call.enter(hooked, hooks, args, new_kwargs), new_kwargs
 
     @eager_unless_inlined
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
@@ -143,7 +148,10 @@ class Watch(HookGroup[GradientHook]):
             return None
         call, kwargs.watch = kwargs.call, None
         del kwargs.call  # a forward hook may have kept the dict
-        return call.leave(output, args, kwargs)
+        if not kwargs.may_repeat:
+            return call.leave(output, args, kwargs)
+        with outside_dispatch_modes():
+            return call.leave(output, args, kwargs)
 
     def _present(self) -> CallHooks:
         return CallHooks([hook for hook in [*self.hooks] if runs_now(hook)])

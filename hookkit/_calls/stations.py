@@ -190,6 +190,10 @@ def attach(tap: Tap, *, in_old_place: bool = False) -> None:
         tap.detach.append(partial(_remove, hook))
         add_gradient_hook(tables, hook.key, GradientHook(hook, kind))
         notice_late_hook(module, tables, hook.key)
+        if in_old_place and (watch := tables.group(WATCH_ID)) is not None:
+            later = [key for key in watch.by_id if key not in {hook.key, *tap.earlier}]
+            move_before(watch.by_id, hook.key, later)
+            watch.changed()
     if target.around is not None:
         around = _Around(tables, free_id(tables), [])
         around.taps, entry = (tap,), AroundEntry(around)
@@ -352,10 +356,11 @@ def _paused(taps: list[Tap]) -> Iterator[None]:
 
 
 def _ids_before(tap: Tap) -> set[int]:
-    def is_before(item: tuple[int, object]) -> bool:
-        entry = users_hook(item[1])
+    def is_before(item: tuple[int, Any]) -> bool:
+        entry = users_hook(getattr(item[1], "users_function", item[1]))
         return not (isinstance(entry, _Entry) and tap in entry.taps)
 
     tables = tables_of(tap.target.module)
-    entries = [takewhile(is_before, [*table.items()]) for table in (tables.pre, tables.forward)]
+    lists = tables.pre, tables.forward, *(group.by_id for group in tables.groups())
+    entries = [takewhile(is_before, [*table.items()]) for table in lists]
     return {key for each in entries for key, _ in each}

@@ -216,7 +216,7 @@ class FollowedCall(TorchFunctionMode):
             listeners = [each for each in audience.listeners if each.sees_kernels]
             _tell(listeners, f"ops.{name}", origin.source, (args, kwargs), result, 0)
             return result
-        if origin.in_checkpoint and self._frame is not None:
+        if origin.in_checkpoint:  # also in a recomputation, which makes its inner regions anew
             self._repeat_in_recomputation()
         if func is multi_head_attention_forward:  # written in Python, and so open to us
             if self.attention is not None:

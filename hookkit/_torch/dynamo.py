@@ -285,13 +285,20 @@ _libraries: list[object] = []  # an operator lasts as long as its library object
 def define_effect(name: str, parameters: str, body: Callable[..., None]) -> None:
     """Define `torch.ops.hookkit.<name>`, which compilers must call in order and never drop."""
     library = torch.library.Library("hookkit", "FRAGMENT")  # type: ignore[no-untyped-call]
-    library.define(f"{name}({parameters}) -> ()")  # type: ignore[no-untyped-call]
+    tags = [torch.Tag.cudagraph_unsafe]
+    library.define(f"{name}({parameters}) -> ()", tags=tags)  # type: ignore[no-untyped-call]
     library.impl(name, body, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"hookkit::{name}", lambda *_: None, lib=library)
     ordered = require("torch._library.effects.EffectType", _COMPILE).ORDERED
     require("torch.library._register_effectful_op", _COMPILE)(
         f"hookkit::{name}", ordered, lib=library
     )
+    # A graph calls it through this operator, which a selective checkpoint would refuse to pass on.
+    in_order = require("torch._higher_order_ops.effects.with_effects", _COMPILE)
+    known = in_order.python_key_table
+    for cls in "_CachingTorchDispatchMode", "_CachedTorchDispatchMode":
+        if (mode := require(f"torch.utils.checkpoint.{cls}", _COMPILE)) not in known:
+            in_order.py_impl(mode)(lambda _, *args, **kwargs: in_order(*args, **kwargs))
     _libraries.append(library)
 
 
