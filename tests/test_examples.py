@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hookkit as hk
-from tests.helpers import ROOT, require_model, run_python
+from tests.helpers import ROOT, require_model, run_python, tiny_llama
 
 
 @pytest.fixture
@@ -167,3 +167,37 @@ def test_monitor_training(run, tmp_path):
     points = events.Scalars("transformer.h.0.mlp.act/quietest")[:7]
     assert [point.value for point in points] == pytest.approx(quietest, abs=0.01)
     assert events.Scalars("transformer.h.0.mlp.act/dead")[0].value == 0 < quietest[0]
+
+
+def test_any_model_on_a_tiny_llama():
+    model, (clean, other) = tiny_llama(initializer_range=0.3), torch.randint(50, (2, 1, 6))
+    lens, heads = names_in("any_model")["study"](model, clean, other, [3, 4])
+    states = model(clean, output_hidden_states=True).hidden_states
+    logits = model.lm_head(torch.cat([model.model.norm(states[1]), states[2]]))[:, -1]
+    torch.testing.assert_close(lens, logits.softmax(-1)[:, [3, 4]])
+
+    # The heads lie side by side in what the output projection is given.
+    def preference(ids):
+        return model(ids).logits[0, -1, 3:5].diff().neg()[0]
+
+    baseline, projection, seen = preference(other), model.model.layers[1].self_attn.o_proj, []
+    with projection.register_forward_pre_hook(lambda module, args: seen.append(args[0])):
+        model(clean)
+    is_head = torch.arange(32) // 8 == 2
+    with projection.register_forward_pre_hook(lambda module, args: seen[0].where(is_head, args[0])):
+        torch.testing.assert_close(heads[1, 2], preference(other) - baseline, rtol=0, atol=1e-4)
+
+
+@pytest.mark.hub
+def test_any_model(tmp_path, monkeypatch, capsys):
+    name, example = require_model("distilbert/distilgpt2"), names_in("any_model")
+    monkeypatch.chdir(tmp_path)
+    example["main"]([name])
+    ids = example["AutoTokenizer"].from_pretrained(name)(example["PROMPT"].format("Mary Smith"))
+    ids, model = (
+        torch.tensor([ids.input_ids]),
+        example["AutoModelForCausalLM"].from_pretrained(name),
+    )
+    expected = model(ids).logits[0, -2].softmax(-1)[ids[0, -1]].item()
+    assert decimals(capsys.readouterr().out)[0] == pytest.approx(expected, abs=2e-4)
+    assert (tmp_path / "any_model.png").exists()

@@ -47,7 +47,7 @@ CAPS = {
     r".*(intermediate|ffn|ff|mlp|inner|feed_?forward)_(hidden_)?(size|dim).*": 96,
     r"d_ff|dff|[dn]_inner|dim_ff": 96,
     r".*(hidden|embedding)_(size|dim).*|.*(embed|projection|proj)_dim.*": WIDTH,
-    r"d_model|n_embd|d_embed|(emb_|output_|model_)?dim|(lru_)?width": WIDTH,
+    r"d_model|n_embd|d_embed|(emb_|output_|model_)?dim|(lru_)?width|.*initial_channel": WIDTH,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": 512,
     r"max_source_positions": 32,
     r"num_queries": 10,
