@@ -71,11 +71,11 @@ def plot(findings: dict[str, Findings]) -> None:
     for row, (name, (lens, heads)) in zip(rows, findings.items(), strict=True):
         row.suptitle(name, parse_math=False)
         left, right = row.subplots(1, 2)
-        left.plot(lens, marker=".", label=[RIGHT.strip(), WRONG.strip()])
+        left.plot(lens.numpy(), marker=".", label=[RIGHT.strip(), WRONG.strip()])
         left.set(title="Logit lens", xlabel="after block", ylabel="probability", yscale="log")
         left.legend()
         limit = heads.abs().max().item()
-        image = right.imshow(heads.T, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+        image = right.imshow(heads.T.numpy(), cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
         right.set(title="Patching one head", xlabel="block", ylabel="head")
         row.colorbar(image, label=f"change in logit{RIGHT} - logit{WRONG}")
     figure.savefig("any_model.png", dpi=90)
