@@ -11,7 +11,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -22,9 +22,10 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
+from hookkit._errors import HookError
 from hookkit._torch import frames, function, require
 from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
-from hookkit._torch.tensors import forward_ad_enabled
+from hookkit._torch.tensors import forward_ad_enabled, version_of
 
 _saved_tensor_hooks = function(
     "torch._C._autograd._top_saved_tensors_default_hooks", "activation checkpointing"
@@ -209,6 +210,26 @@ def _region_of(hook: object) -> Any:
             if type(cell.cell_contents).__name__ == "_CheckpointFrame":
                 return cell.cell_contents
     return None
+
+
+@contextmanager
+def refusing_overwritten_tensors(message: str) -> Iterator[None]:
+    """Around a non-reentrant recomputation, which torch lets write into what it has saved."""
+    pack_next, unpack = _saved_tensor_hooks(False)
+    saved: list[tuple[torch.Tensor, int]] = []
+
+    def pack(tensor: torch.Tensor) -> Any:
+        saved.append((tensor, version_of(tensor)))
+        return pack_next(tensor)
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+    finally:  # torch ends a recomputation by an exception
+        is_overwritten = any(version_of(tensor) != version for tensor, version in saved)
+        saved.clear()
+        if is_overwritten:
+            raise HookError(message)
 
 
 def allow_second_unpack() -> None:

@@ -28,6 +28,7 @@ WRITTEN, ARGUMENT, TWO = (
 REFUSALS = {
     "shares memory with a tensor that has other uses": WRITTEN,
     "shares memory with an argument of an enclosing module": ARGUMENT,
+    "an enclosing module with gradient hooks has written": ARGUMENT,
     "comes only through an in-place write": ARGUMENT,
     "arrived after the hooks had run": ARGUMENT,
     "shares memory with another argument": TWO,

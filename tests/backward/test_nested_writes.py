@@ -484,3 +484,15 @@ def test_a_write_into_a_result_of_the_base_is_not_taken_for_one_into_the_base(ma
     h.mul_(3).add_(1)  # the loss does not depend on these
     loss.backward()
     assert (log, listed(x.grad)) == ([("output", [5, 5])], [7, 6, 1])
+
+
+def test_a_reshape_of_one_of_two_views_that_stand_for_one_tensor_is_refused(make):
+    def program(h):
+        module(h).t_()
+        return module(h).sum()
+
+    module = make(lambda x: x)
+    make.grad(module, nothing)
+    loss = program(1 * torch.ones(2, 2, requires_grad=True))
+    with pytest.raises(hk.HookError, match="reshaped in place"):
+        loss.backward()

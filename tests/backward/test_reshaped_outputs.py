@@ -29,7 +29,8 @@ def test_a_base_counts_as_hidden_only_without_other_names():
         return reshapes.hidden_base(view, view.grad_fn, 0) is not None
 
     y = nn.Linear(2, 2)(torch.ones(1, 1, 2))
-    assert y._base is None or is_hidden(y)  # later versions of torch give no view here
+    is_view = y._base is not None  # not in later versions of torch
+    assert is_hidden(y) == is_view
     base = 3 * leaf(1.0, 2.0)
     view = base.view(2, 1)
     assert not is_hidden(view)

@@ -192,3 +192,12 @@ def test_a_capture_keeps_the_gradients_from_inside_and_outside_a_reentrant_check
         module(leaf(0.0)).backward()
     expected = {"output": [1], "ops.tanh.1": [2], "ops.tanh.0": [6], "input.x": [6]}
     assert listed(acts.grads[""]) == {path: expected[path] for path in at}
+
+
+def test_the_total_of_an_argument_that_a_hooked_parent_wrote_into_is_refused(make):
+    child = make(lambda h: (3 * h, h))
+    parent = make(lambda h: child(h.mul_(2))[1])
+    make.grad(child, nothing)
+    make.grad(parent, nothing, inputs=True)
+    with pytest.raises(hk.HookError, match="'output.1' of Net is an argument that an enclosing"):
+        parent(1 * leaf())

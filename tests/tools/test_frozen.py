@@ -285,3 +285,21 @@ def test_a_loop_without_backward_keeps_only_its_latest_tensors(make, no_gc):
         inputs = [weakref.ref(x) for x in (torch.ones(2) for _ in range(200)) if module(x).any()]
         assert sum(each() is not None for each in inputs) < 100
     assert not any(each() is not None for each in inputs)
+
+
+def test_a_recomputation_that_now_goes_past_a_write_is_refused(make):
+    weight = leaf()
+    # With no graph at x, the recomputation ends before the write.
+    module = make(lambda x: (x * weight, x.mul_(2).sin()))
+    with pytest.raises(hk.HookError, match="started a graph.*recomputed more"):
+        with hk.capture(module, at="input", grads=True):
+            y, _ = checkpoint(lambda x: module(1 * x), torch.ones(2), use_reentrant=False)
+            y.sum().backward()
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_reshape_of_the_view_that_a_grad_hook_gives_a_frozen_argument_is_refused(make, is_inside):
+    module = make((lambda x: 2 * x.t_()) if is_inside else (lambda x: x))
+    with pytest.raises(hk.HookError, match="in place"), hk.capture(module, at="input", grads=True):
+        y = module(torch.ones(2, 3))
+        y = y.sum() if is_inside else y.t_().sum()

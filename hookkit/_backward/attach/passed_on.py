@@ -17,11 +17,19 @@ from torch import Tensor
 from hookkit._backward.collect.chain import Listener, take_listeners
 from hookkit._backward.collect.running import run_grad_hooks
 from hookkit._backward.collect.totals import listen_to_total
+from hookkit._backward.hooks import refuse
 from hookkit._backward.inplace.forward_state import ForwardState
+from hookkit._backward.inplace.written_arguments import IF_REPLACED
+from hookkit._backward.nodes import node_of
 from hookkit._torch.dynamo import always_eager
-from hookkit._torch.engine import keeps_graph
+from hookkit._torch.engine import RENEWED_VIEW, keeps_graph, metadata_of
 from hookkit._torch.tensors import layers_of, tensor_hooks_of
 from hookkit._tree.walk import leaves_under
+
+_UNDER_TWO_NAMES = (
+    "is an argument that an enclosing module with gradient hooks has written into, so its uses in "
+    "and after that module cannot be added up. Write out of place."
+)
 
 
 def is_argument(state: ForwardState, tensor: Tensor) -> bool:
@@ -50,6 +58,10 @@ def as_itself(state: ForwardState, tensor: Tensor, path: str) -> Tensor:
                     _listen_to_leaf(layer, listener)
                 else:
                     listen_to_total(layer, layer.grad_fn, listener)
+    if (node := node_of(original)) is not None and node.name() == RENEWED_VIEW:
+        reason = f"{state.call.label(path)} {_UNDER_TWO_NAMES}"
+        refusal = partial(refuse, state.hooks.on_output, reason)
+        metadata_of(node).setdefault(IF_REPLACED, []).append(refusal)
     for layer in layers_of(original) if state.hooks.on_output else ():
         if layer.requires_grad and layer.is_leaf:
             listener = partial(run_grad_hooks, state.hooked, state.hooks.on_output, path)

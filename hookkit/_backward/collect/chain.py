@@ -37,6 +37,8 @@ class HookChain(list[Timed]):
     """Further listeners, which are needed only once `witness` has left `version`."""
     if_none: list[Callable[[], None]]
     """What runs in their place if no gradient has come."""
+    stand_ins = 0
+    """How many views of ours were handed out in place of this very tensor."""
     witness: Tensor | None = None
     version: int
 

@@ -124,6 +124,7 @@ def watch_output(original: Tensor, alias: Tensor, call: Call, path: str) -> Base
     if base.is_leaf:  # which keeps its shape
         return None
     region, chain = Region.of(alias, base), chain_with_witness(base)
+    chain.stand_ins += base is original
     name = SecondName(alias, original, base, path, region.view)
     call.hooked.notes.second_names.append(name)
     place = base.output_nr, node_number(alias.grad_fn), base is original  # type: ignore[arg-type]
@@ -166,14 +167,17 @@ def _check_at_base(
         return
     if any(_reshapes(node) or _has_other_layout(node, name.layout) for node in users):
         name.fail(call.hooked, _SUSPECT)
-    if all(node.name() in (ALIAS, RENEWED_VIEW, WRITE_THROUGH_VIEW) for node in users):
-        # Only views were used, and in the old shape. So an original that is the base was not.
-        is_harmless = stands_for_base
-    else:  # as in `h += f(identity(h))`, where a user of the base may itself be the write
-        is_used = any(node_number(node) == view_number for node in users)
-        is_harmless = is_used and name.base() is None
-    if not is_harmless:
-        refuse(call.hooks.all, f"{call.label(name.path)} {_SUSPECT}")
+    ours = [node for node in users if node_number(node) == view_number]
+    if all(node in ours or node.name() in (RENEWED_VIEW, WRITE_THROUGH_VIEW) for node in users):
+        # Only views were used, in the old shape, so most likely it was a write under `no_grad`.
+        # That is certain if the only other name is the base, whose uses would show.
+        if chain_at(running_node(), output).stand_ins > 1:
+            name.fail(call.hooked, _SUSPECT)
+        if not stands_for_base:
+            refuse(call.hooks.all, f"{call.label(name.path)} {_SUSPECT}")
+    elif not ours or name.base() is not None:
+        # Otherwise it is like `h += f(identity(h))`, where a user of the base is itself the write.
+        name.fail(call.hooked, _SUSPECT)
 
 
 def _users_after_writes(output: int, view_number: int, writes: int) -> tuple[list[Node], int]:

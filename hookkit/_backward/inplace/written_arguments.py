@@ -65,6 +65,9 @@ from hookkit._torch.engine import (
 )
 from hookkit._torch.tensors import set_versions
 
+IF_REPLACED = "hookkit.if_replaced"
+"""On a view's node: what to call if the view is an argument's, and the caller has the original."""
+
 
 def follow(
     call: Call,
@@ -101,6 +104,9 @@ def follow(
 
     # The caller may go on with either name, so they must be one object, as without hooks.
     own = {id(a.inner): a.original for a in tops if a.has_new_history() or a in reshaped}
+    for node in _nodes_of_all([argument.inner for argument in tops if id(argument.inner) in own]):
+        for refusal in metadata_of(node).pop(IF_REPLACED, ()):
+            refusal()
     if call.hooks.has_backward:
         for argument in tops:
             _tie_to_release(argument, [*outputs.values()], start)

@@ -9,7 +9,7 @@ The model goes on with an alias of `y` that requires a gradient. That changes no
 - torch checks more once there is a graph, and may raise. The error then gets a note.
 - A buffer that is written from the graph joins it, and is detached when the block ends.
 - A reentrant checkpoint gives its weights gradients only if an input requires one, as now one does.
-  That is refused.
+  That is refused. So is a non-reentrant one around the alias that now overwrites what it saved.
 """
 
 from __future__ import annotations
@@ -38,7 +38,12 @@ from hookkit._backward import (
 )
 from hookkit._errors import HookError, add_note
 from hookkit._text import module_label
-from hookkit._torch.checkpoints import recomputed_by
+from hookkit._torch.checkpoints import (
+    Recomputation,
+    enclosing_recomputations,
+    recomputed_by,
+    refusing_overwritten_tensors,
+)
 from hookkit._torch.engine import RESHAPES_IN_PLACE, leaf_of
 from hookkit._torch.tables import weights_under
 from hookkit._torch.tensors import owner_of, version_of
@@ -97,12 +102,15 @@ class Start:
         views = [tensor for tensor in returned if owner_of(tensor) is alias]
         own = {}
         if original is not None and _layout_of(alias) == self._layout:
+            # A grad hook's view may have been reshaped, which reaches the alias only after this.
+            is_settled = version_of(alias) == self._version
             if self._has_trainable_write(alias):
+                is_settled = True
                 with unseen_write(original):
                     original.copy_(alias)
                 own = {id(view): original for view in views if self._is_second_name(view)}
             self._note_state()
-            if all(id(view) in own for view in views):
+            if is_settled and all(id(view) in own for view in views):
                 del self._kept[0]  # it matters from here on only if `forward` has stored it
         return own
 
@@ -124,9 +132,13 @@ class Start:
             return True
         if version_of(alias) == self._version:
             return False
-        writes = takewhile(lambda node: node is not self._node, first_inputs(node_of(alias)))
+        later = takewhile(lambda node: node is not self._node, first_inputs(node_of(alias)))
+        writes = [node for node in later if not is_later_node(node)]
         # A second reshape may have undone the first, after the original was used in between.
-        if any(node.name() in RESHAPES_IN_PLACE and not is_later_node(node) for node in writes):
+        if any(node.name() in RESHAPES_IN_PLACE for node in writes):
+            return True
+        # A write into the other name leaves no node here, and nor does the reshape of a view.
+        if len(self._kept) == 2 and version_of(alias) - self._version > len(writes):
             return True
         return self._has_trainable_write(alias) or _reaches_trainable(node_of(owner))
 
@@ -158,6 +170,13 @@ class StartedGraphs:
             is_shared = owners.count(id(owner_of(tensor))) > 1
             starts[key] = Start(tensor, self._alias(tensor), place, is_shared)
             self._places[place] = None
+        for region in enclosing_recomputations() if starts else ():
+            if isinstance(region, Recomputation) and not region.is_reentrant:
+                region.contexts[StartedGraphs] = partial(
+                    refusing_overwritten_tensors,
+                    f"{self._where()}. So a checkpoint recomputed more than before, and wrote into "
+                    f"a tensor that it had saved. Write out of place there. {_REMEDY}",
+                )
         self._check_starts(leave=_MOST_UNCHECKED)
         self._unchecked += starts.values()
         return starts
