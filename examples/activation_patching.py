@@ -1,16 +1,11 @@
-"""Where does gpt2 keep the name? Activation patching, and its estimate from one backward pass.
+"""Which of gpt2's heads find the name? Activation patching, and its estimate from one pass.
 
 python examples/activation_patching.py
 """
 
-from functools import partial
-from itertools import product
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
-from torch import Tensor
-from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hookkit as hk
@@ -18,57 +13,44 @@ import hookkit as hk
 NAME = "openai-community/gpt2"
 PROMPT = "When John and Mary went to the store, {} gave a drink to"
 MARY, JOHN = 5335, 1757
-BLOCKS = "transformer.h.*"
-FIRST = 9  # the prompts agree before this position
+ATTENTIONS, HEADS = "transformer.h.*.attn", "attention.heads"
 
 
-def copy_position(source: Tensor, position: int, hidden: Tensor) -> Tensor:
-    hidden = hidden.clone()
-    hidden[:, position] = source[:, position]
-    return hidden
-
-
-def plot(effects: dict[str, Tensor], tokens: list[str]) -> None:
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    limit = max(effect.abs().max().item() for effect in effects.values())
-    for panel, (title, effect) in zip(figure.subplots(1, 2), effects.items(), strict=True):
-        image = panel.imshow(effect, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
-        panel.set(title=title, ylabel="block", xticks=range(len(tokens)), xticklabels=tokens)
-    figure.colorbar(image, label="change in logit(Mary) - logit(John)")
-    figure.savefig("activation_patching.png")
+def metric(output: Any) -> Any:
+    return output.logits[0, -1, MARY] - output.logits[0, -1, JOHN]
 
 
 def main() -> None:
-    model: Any = AutoModelForCausalLM.from_pretrained(NAME).requires_grad_(False)
+    model: Any = AutoModelForCausalLM.from_pretrained(NAME)
     tokenizer: Any = AutoTokenizer.from_pretrained(NAME)
     prompts = [PROMPT.format("John"), PROMPT.format("Mary")]
-    clean_ids, corrupt_ids = tokenizer(prompts, return_tensors="pt").input_ids.split(1)
+    clean_ids, corrupted_ids = tokenizer(prompts, return_tensors="pt").input_ids.split(1)
 
-    def metric(ids: Tensor) -> Any:
-        logits = model(ids, logits_to_keep=1).logits[0, -1]
-        return logits[MARY] - logits[JOHN]
+    with hk.capture(model, ATTENTIONS, at=HEADS) as clean:
+        print(f"clean: {metric(model(clean_ids)):.4f}")
+    options: Any = {"at": HEADS, "over": 1, "inputs": corrupted_ids, "metric": metric}
+    exact = hk.sweep(model, ATTENTIONS, clean, **options)
+    estimate = hk.sweep(model, ATTENTIONS, clean, **options, estimate=True)
 
-    with hk.capture(model, BLOCKS) as clean:
-        print(f"clean: {metric(clean_ids):.4f}")
-    with hk.capture(model, BLOCKS, grads=True) as corrupt:
-        baseline = metric(corrupt_ids)
-        baseline.backward()
-    print(f"corrupt: {baseline:.4f}")
-
-    products = [(clean[block] - corrupt[block]) * corrupt.grads[block] for block in clean]
-    estimate = torch.cat(products).sum(-1)[:, FIRST:]
-    patched = []
-    for block, position in tqdm([*product(clean, range(FIRST, clean_ids.shape[1]))]):
-        with hk.patch(model, block, partial(copy_position, clean[block], position)):
-            patched.append(metric(corrupt_ids) - baseline.detach())
-    effect = torch.stack(patched).view(estimate.shape)
-
-    for n in 7, 8, 9:
+    print(f"corrupted: {exact.baseline:.4f}")
+    for at in exact.values.flatten().topk(3).indices.tolist():
+        cell = divmod(at, 12)
         print(
-            f"block {n}, last position: patched {effect[n, -1]:.3f}, estimate {estimate[n, -1]:.3f}"
+            f"head {cell}: patched {exact.values[cell]:.3f}, estimate {estimate.values[cell]:.3f}"
         )
-    tokens = [tokenizer.decode(token) for token in clean_ids[0, FIRST:]]
-    plot({"activation patching": effect, "attribution patching": estimate}, tokens)
+    plot({"exact": exact, "estimate=True": estimate})
+
+
+def plot(grids: dict[str, hk.Sweep]) -> None:
+    """`grid.plot()` draws one. This puts two on one scale."""
+    effects = {title: grid.values - grid.baseline for title, grid in grids.items()}
+    limit = max(effect.abs().max().item() for effect in effects.values())
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    for panel, (title, effect) in zip(figure.subplots(1, 2), effects.items(), strict=True):
+        image = panel.imshow(effect, cmap="RdBu", vmin=-limit, vmax=limit)
+        panel.set(title=title, xlabel="head", ylabel="layer")
+    figure.colorbar(image, label="change in logit(Mary) - logit(John)")
+    figure.savefig("activation_patching.png")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ python examples/induction_heads.py
 """
 
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +19,6 @@ import hookkit as hk
 NAME = "openai-community/gpt2"
 PERIOD = 20
 IDS = torch.tensor([[50256] + 2 * [1000 + 137 * i for i in range(PERIOD)]])
-
-
-def without(head: int, heads: Tensor) -> Tensor:
-    heads[:, head] = 0
-    return heads
 
 
 def plot(scores: Tensor, pattern: Tensor, title: str, tokens: list[str]) -> None:
@@ -61,8 +55,8 @@ def main() -> None:
     print(f"loss on the repeat: {whole:.4f}")
     with ExitStack() as patches:  # the heads stand in for each other, so one alone is not missed
         for count, (layer, head) in enumerate(best, 1):
-            attention, edit = f"transformer.h.{layer}.attn", partial(without, head)
-            patches.enter_context(hk.patch(model, attention, edit, at="attention.heads"))
+            attention, index = f"transformer.h.{layer}.attn", (slice(None), head)
+            patches.enter_context(hk.patch(model, attention, 0, at="attention.heads", index=index))
             print(f"without the best {count}: {loss_on_the_repeat():.4f}")
 
     layer, head = best[0]

@@ -30,7 +30,7 @@ def harvest(tokenizer: Any) -> None:
     paths: Any = {"": ["input.input_ids", "input.attention_mask"], BLOCK: "output"}
     capture = hk.capture(model, at=paths, stop="forward", to=FOLDER, resume=True)
     with capture as acts, torch.no_grad():
-        done = len(acts.calls(BLOCK))
+        done = acts.passes
         print(f"{done} of {len(batches)} batches are on disk")
         for batch in tqdm(batches[done:], initial=done, total=len(batches)):
             model(**tokenizer(batch, padding=True, return_tensors="pt"))

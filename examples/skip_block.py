@@ -1,4 +1,4 @@
-"""Skip each of distilgpt2's blocks in turn with an around hook, and see what the answer loses.
+"""Skip each of distilgpt2's blocks in turn, and see what the answer loses.
 
 python examples/skip_block.py
 """
@@ -6,7 +6,6 @@ python examples/skip_block.py
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hookkit as hk
@@ -14,10 +13,6 @@ import hookkit as hk
 NAME = "distilbert/distilgpt2"
 PROMPT = "The Eiffel Tower is in the city of"
 PARIS = 6342
-
-
-def skip(block: nn.Module, forward: Any, /, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return hidden
 
 
 def main() -> None:
@@ -32,7 +27,7 @@ def main() -> None:
 
     print(f"whole model:     {answer()}")
     for number, block in enumerate(model.transformer.h):
-        with hk.register_around_hook(block, skip):
+        with hk.skip(model, block):
             print(f"without block {number}: {answer()}")
 
 

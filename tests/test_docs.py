@@ -33,6 +33,8 @@ def test_python_blocks(page, tmp_path, monkeypatch, capsys):
         require_model("openai-community/gpt2")
     if page.name == "monitor.md":
         pytest.importorskip("lightning")
+    if page.name == "interventions.md":
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     scope, printed = {}, ""
     for number, (language, body) in enumerate(blocks(page, "python", "text")):

@@ -50,7 +50,7 @@ def test_gpt2_hooks(run):
 @pytest.mark.hub
 def test_activation_patching(run, tmp_path):
     require_model("openai-community/gpt2")
-    expected = [2.5274, -2.9816, 1.789, 1.482, 4.616, 3.187, 5.390, 4.701]
+    expected = [2.5274, -2.9816, -1.602, -1.753, -2.032, -2.142, -2.239, -2.445]  # by torch's hooks
     assert decimals(run("activation_patching")) == pytest.approx(expected, abs=2e-3)
     assert (tmp_path / "activation_patching.png").exists()
 

@@ -162,14 +162,15 @@ def is_function_forward(frame: FrameType) -> bool:
     """
     code = frame.f_code
     classes: list[Any] = [torch.autograd.Function]
-    if code not in _function_codes:
+    key = code.co_filename, code.co_firstlineno, code.co_name  # Dynamo's code has no hash
+    if key not in _function_codes:
         for cls in classes:
             classes += cls.__subclasses__()
-        _function_codes[code] = any(code in _codes_of(cls.forward) for cls in classes)
-    return _function_codes[code]
+        _function_codes[key] = any(code in _codes_of(cls.forward) for cls in classes)
+    return _function_codes[key]
 
 
-_function_codes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+_function_codes: dict[object, bool] = {}
 
 
 def _codes_of(forward: Any) -> Iterator[object]:
