@@ -20,7 +20,7 @@ now: Callable[[], int] = itertools.count().__next__
 """A moment of the forward pass. Backward meets the moments in reverse."""
 
 
-class Notes:
+class ModuleNotes:
     """What one module's calls leave for later ones, and for the removal of its hooks."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Hooked(weakref.ref[Any]):
 
     __slots__ = ("__weakref__", "kept", "notes")
     kept: object
-    notes: Notes
+    notes: ModuleNotes
 
     def complain(self, problem: str) -> None:
         """Warn of each problem once."""
@@ -51,7 +51,7 @@ class Hooked(weakref.ref[Any]):
             warn(f"The backward and grad hooks on {describe(self())} {problem}")
 
 
-def hooked_for(module: object, notes: Notes) -> Hooked:
+def hooked_for(module: object, notes: ModuleNotes) -> Hooked:
     hooked = Hooked(module)
     hooked.kept, hooked.notes, notes.module = module, notes, weakref.ref(module)
     return hooked
@@ -63,7 +63,7 @@ class Detour(Protocol):
     def is_taken(self) -> bool: ...
 
 
-class Call:
+class HookedCall:
     """Held by the hooks on the call's nodes.
 
     It holds no node and no forward tensor: that would be a cycle through C++, never collected.

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Call, Hooked, Notes, hooked_for
+from hookkit._backward.call import Hooked, HookedCall, ModuleNotes, hooked_for
 from hookkit._backward.hooks import CallHooks, GradientHook, Kind
 from hookkit._backward.leaves import index_of
 from hookkit._errors import name_of
@@ -41,7 +41,7 @@ class _Subject:
 
 def _hooked(name: str, hook: ValueHook, kind: Kind) -> tuple[Hooked, CallHooks]:
     subject = _Subject(name, hook)
-    return hooked_for(subject, Notes()), CallHooks([GradientHook(subject, kind)])
+    return hooked_for(subject, ModuleNotes()), CallHooks([GradientHook(subject, kind)])
 
 
 @eager_unless_inlined
@@ -74,7 +74,7 @@ def watch_value(value: T, hook: ValueHook, name: str, *, made_since: int | None 
         return value
     call = OpenCall()
     call.enter(*_hooked(name, hook, "output"), (), {})
-    call.call = Call(call.hooked, call.hooks)
+    call.call = HookedCall(call.hooked, call.hooks)
     if is_being_exported():
         call.call.hooked.complain("are not part of a traced or exported program.")
         return value

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._adapters import ForwardAdapter, PreAdapter
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Hooked, Notes, hooked_for
+from hookkit._backward.call import Hooked, ModuleNotes, hooked_for
 from hookkit._backward.hooks import CallHooks, GradientHook
 from hookkit._backward.inplace import second_names
 from hookkit._backward.nodes import node_of
@@ -54,7 +54,7 @@ class Watch(HookGroup[GradientHook]):
         self.by_id = OrderedDict(hooks)
         self.hooks = [*self.by_id.values()]
         """The same as a list, which Dynamo can read without guarding on the ids."""
-        self._notes = Notes()
+        self._notes = ModuleNotes()
         self._hooked: weakref.ref[Hooked] | None = None
         # Made by the first call after a change. A call under way keeps those that it began with.
         self._call_hooks: CallHooks | None = None

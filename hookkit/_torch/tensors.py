@@ -52,10 +52,10 @@ def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
-def is_held_by_others(tensor: Tensor, but: int = 0) -> bool:
+def is_held_by_others(tensor: Tensor) -> bool:
     """Whether a view of this tensor exists, or a node has saved this very object."""
     count: int = tensor._use_count()  # type: ignore[attr-defined]
-    return count > 1 + but
+    return count > 1
 
 
 def is_only_way_to_base(view: Tensor) -> bool:

@@ -14,7 +14,7 @@ from functools import partial
 
 from torch import Tensor
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._backward.collect.gradients import ArgumentNodes, before_collect, before_release
 from hookkit._backward.collect.simple import at_only_release
 from hookkit._backward.inplace import second_names
@@ -38,7 +38,7 @@ def open_all(slots: Sequence[int], tensors: Sequence[Tensor]) -> list[Argument]:
 
 
 def connect(
-    call: Call, arguments: Sequence[Argument]
+    call: HookedCall, arguments: Sequence[Argument]
 ) -> tuple[list[ArgumentNodes], list[Argument]]:
     """Add the hooks, and give the arguments' nodes and the arguments that `forward` wrote into.
 

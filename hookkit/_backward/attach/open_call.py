@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from hookkit._backward.attach import arguments, outputs, simple
-from hookkit._backward.call import Call, Hooked
+from hookkit._backward.call import Hooked, HookedCall
 from hookkit._backward.hooks import CallHooks
 from hookkit._backward.inplace import child_uses, written_arguments
 from hookkit._backward.inplace.forward_state import ForwardState
@@ -42,7 +42,7 @@ class OpenCall(ForwardState):
                 if isinstance(value, Tensor):
                     older.append(node_of(value))
         else:
-            self.call = call = Call(hooked, hooks)
+            self.call = call = HookedCall(hooked, hooks)
             self.checkpoints = count_reentrant()
             if (index := index_if_simple(args, kwargs)) and (only := simple.open_argument(args[0])):
                 call.inputs, self.arguments = index, (only,)
@@ -92,7 +92,7 @@ class OpenCall(ForwardState):
         if is_bare and simple.attach(self, output, "output"):
             return output
         if not self.hooks.on_inputs:
-            self.call = Call(self.hooked, self.hooks)
+            self.call = HookedCall(self.hooked, self.hooks)
         if is_bare:
             return outputs.attach(self, 0, output)
         self.inputs = args, kwargs

@@ -44,55 +44,70 @@ def attach(state: ForwardState, slot: int, tensor: Tensor, is_new: bool = False)
 
     `is_new` is for an argument that `forward` wrote into, whatever its node says.
     """
-    call = state.call
-    hooks, layers, path = call.hooks, nodes_of(tensor), call.outputs.paths[slot]
-    is_alone, has_backward, is_shared = len(call.outputs.distinct) == 1, hooks.has_backward, False
-    known = None
+    call, hooks, layers = state.call, state.hooks, nodes_of(tensor)
+    is_alone = len(call.outputs.distinct) == 1
     if not (is_new or _was_made_by(state, layers)):
-        if not needs_gradient(tensor):
-            return tensor
-        is_beside_others = not is_alone and passed_on.is_argument(state, tensor)
-        if is_beside_others and not hooks.separates:
-            tensor, has_backward = passed_on.as_itself(state, tensor, path), False
-            layers = nodes_of(tensor)
-        else:
-            original = passed_on.original_of(state, tensor) if state.arguments else tensor
-            if hooks.on_output or has_backward:
-                tensor = alias(tensor)
-                layers = nodes_of(tensor)
-            if tensor is not original:
-                known = second_names.watch_output(original, tensor, call, path)
-            if is_beside_others:
-                separated.guard(call, path, tensor, is_argument=True)
-    elif has_backward and not _has_only_outside_uses(state, layers):
-        if hooks.separates:
-            tensor = _with_later_node(state, slot, tensor, layers, is_new)
-            layers = nodes_of(tensor)
-            separated.guard_if_needed(call, path, tensor, is_alone)
-        else:
-            is_shared = not is_alone
+        return _attach_to_older(state, slot, tensor, is_alone) if needs_gradient(tensor) else tensor
+    has_inside_uses = hooks.has_backward and not _has_only_outside_uses(state, layers)
+    if has_inside_uses and hooks.separates:
+        tensor = _with_later_node(state, slot, tensor, layers, is_new)
+        separated.guard_if_needed(call, call.outputs.paths[slot], tensor, is_alone)
+        _listen(state, slot, nodes_of(tensor))
+    else:
+        _listen(state, slot, layers, is_shared=has_inside_uses and not is_alone)
+    return tensor
 
+
+def _attach_to_older(state: ForwardState, slot: int, tensor: Tensor, is_alone: bool) -> Tensor:
+    """For a tensor that the call did not make."""
+    call, hooks, path = state.call, state.hooks, state.call.outputs.paths[slot]
+    is_beside_others = not is_alone and passed_on.is_argument(state, tensor)
+    if is_beside_others and not hooks.separates:
+        tensor = passed_on.as_itself(state, tensor, path)
+        if hooks.on_output:
+            _listen(state, slot, nodes_of(tensor), for_backward_hooks=False)
+        return tensor
+    original = passed_on.original_of(state, tensor) if state.arguments else tensor
+    if hooks.on_output or hooks.has_backward:
+        tensor = alias(tensor)
+    known = None if tensor is original else second_names.watch_output(original, tensor, call, path)
+    if is_beside_others:
+        separated.guard(call, path, tensor, is_argument=True)
+    _listen(state, slot, nodes_of(tensor), known)
+    return tensor
+
+
+def _listen(
+    state: ForwardState,
+    slot: int,
+    layers: Layers,
+    known: second_names.BaseWatch | None = None,
+    *,
+    for_backward_hooks: bool = True,
+    is_shared: bool = False,
+) -> None:
+    """Listen at a tensor's nodes. `is_shared` says that uses inside the call may pass them too."""
+    call, hooks = state.call, state.hooks
     for layer, node in layers:
         run_hooks: Listener | None = None
         detour = None
         if hooks.on_output:
+            path = call.outputs.paths[slot]
             run_hooks = partial(run_grad_hooks, call.hooked, hooks.on_output, path)
-        # A later write into a view would lead its gradient around `node`.
-        if base_of(layer) is not None and (run_hooks or has_backward or not hooks.has_backward):
+        if base_of(layer) is not None:  # a later write would lead its gradient around `node`
             detour, run_hooks = written_outputs.prepare(state, slot, layer, node, run_hooks, known)
         if run_hooks is not None:
             listen_to_total(layer, node, run_hooks)
-        if has_backward:
+        if hooks.has_backward and for_backward_hooks:
             if isinstance(node, BackwardCFunction):
                 call.may_overwrite_gradients = True
-            # Unlike a tensor hook, this is skipped by a pass that stops at the output.
             output = layer.output_nr
             arrive = partial(before_output_node, call, slot, state.nodes, output, None, detour)
             if is_shared:
                 made = range(state.start, state.end)
                 arrive = partial(separated.unless_used_inside, made, output, arrive)
+            # Unlike a tensor hook, this is skipped by a pass that stops at the output.
             node.register_prehook(arrive)
-    return tensor
 
 
 def _was_made_by(state: ForwardState, layers: Layers) -> bool:

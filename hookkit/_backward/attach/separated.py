@@ -22,7 +22,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._backward.collect.chain import listen
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import LATER, is_later_node
@@ -37,7 +37,7 @@ _EARLIEST = "hookkit.earliest"
 """Beside that: the tensor's own node, below all of ours."""
 
 
-def guard_if_needed(call: Call, path: str, tensor: Tensor, is_alone: bool) -> None:
+def guard_if_needed(call: HookedCall, path: str, tensor: Tensor, is_alone: bool) -> None:
     """For an output that has just been given a later node."""
     node: Any = node_of(tensor)
     if node is not None and is_later_node(node):
@@ -46,7 +46,7 @@ def guard_if_needed(call: Call, path: str, tensor: Tensor, is_alone: bool) -> No
             guard(call, path, tensor, is_argument=False)
 
 
-def guard(call: Call, path: str, tensor: Tensor, *, is_argument: bool) -> None:
+def guard(call: HookedCall, path: str, tensor: Tensor, *, is_argument: bool) -> None:
     if (node := node_of(tensor)) is None:
         return
     below: Any = node.next_functions[0][0]
@@ -67,7 +67,9 @@ def _our_nodes(node: Node | None) -> list[Node]:
 
 
 @always_eager
-def _refuse_if_asked_for(call: Call, path: str, output: weakref.ref[Tensor], _: object) -> None:
+def _refuse_if_asked_for(
+    call: HookedCall, path: str, output: weakref.ref[Tensor], _: object
+) -> None:
     if (tensor := output()) is None:
         return
     running = current_pass()

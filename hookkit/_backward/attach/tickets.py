@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookkit._backward.call import Notes, hooked_for
+from hookkit._backward.call import ModuleNotes, hooked_for
 from hookkit._backward.collect.running import apply_grad_hooks
 from hookkit._backward.hooks import GradientHook
 from hookkit._errors import HookError
@@ -70,7 +70,7 @@ def _run(key: Tensor, path: str, grad: Tensor) -> Tensor:
     ticket = _tickets.get(key.tolist())  # type: ignore[call-overload]
     if ticket is None or (hook := ticket.hook()) is None or (module := ticket.module()) is None:
         return own
-    edited = apply_grad_hooks(hooked_for(module, Notes()), (hook,), path, own)
+    edited = apply_grad_hooks(hooked_for(module, ModuleNotes()), (hook,), path, own)
     return (own if edited is None else edited).clone(memory_format=torch.contiguous_format)
 
 

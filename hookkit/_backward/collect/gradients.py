@@ -10,7 +10,7 @@ from threading import get_ident
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._backward.collect import workers
 from hookkit._backward.collect.held import Held, hold, take
 from hookkit._backward.collect.passes import Pass, current_pass
@@ -40,7 +40,7 @@ class CallGradients:
     nodes: Sequence[ArgumentNodes] = ()
     done = False
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: HookedCall) -> None:
         self.call = call
         self.outputs: dict[int, Held] = {}
         self.shares: dict[int, Tensor] = {}
@@ -130,7 +130,7 @@ class CallGradients:
         self.outputs.clear()
 
 
-def before_hooks(call: Call, running: Pass, share: Tensor | None) -> None:
+def before_hooks(call: HookedCall, running: Pass, share: Tensor | None) -> None:
     """At the release where a call's backward hooks are about to run."""
     unfinished = running.unfinished
     if max([0, *unfinished]) > call.moment:
@@ -143,7 +143,7 @@ def before_hooks(call: Call, running: Pass, share: Tensor | None) -> None:
         workers.check_weights_elsewhere(running, call, share.device)
 
 
-def gradients_of(call: Call, running: Pass) -> CallGradients:
+def gradients_of(call: HookedCall, running: Pass) -> CallGradients:
     """The state of `call` in the running pass."""
     gradients: CallGradients | None = running.notes.get(call)
     if gradients is None:
@@ -162,13 +162,15 @@ def gradients_of(call: Call, running: Pass) -> CallGradients:
 # --- The hooks that `attach` puts on a call's nodes, which compiled autograd must not trace ---
 
 
-def on_output(call: Call, slot: int, nodes: Sequence[ArgumentNodes], grad: Tensor | None) -> None:
+def on_output(
+    call: HookedCall, slot: int, nodes: Sequence[ArgumentNodes], grad: Tensor | None
+) -> None:
     if grad is not None:
         gradients_of(call, current_pass()).output_arrived(slot, grad, nodes)
 
 
 @always_eager
-def before_collect(call: Call, slot: int, grads: Grads) -> None:
+def before_collect(call: HookedCall, slot: int, grads: Grads) -> None:
     gradients = gradients_of(call, current_pass())
     gradients.stop_awaiting(slot)
     if not (call.passed_through and gradients.is_found_elsewhere(slot)):
@@ -176,7 +178,7 @@ def before_collect(call: Call, slot: int, grads: Grads) -> None:
 
 
 @always_eager
-def before_release(call: Call, slot: int, collects_too: bool, grads: Grads) -> Grads | None:
+def before_release(call: HookedCall, slot: int, collects_too: bool, grads: Grads) -> Grads | None:
     running = current_pass()
     gradients = running.notes.get(call) or gradients_of(call, running)
     if call.passed_through and gradients.is_found_elsewhere(slot):
@@ -195,11 +197,11 @@ def _nothing() -> None:
     pass
 
 
-def _begin(call: Call, _: Grads) -> None:
+def _begin(call: HookedCall, _: Grads) -> None:
     gradients_of(call, current_pass())
 
 
-def _refuse_late(call: Call, path: str) -> None:
+def _refuse_late(call: HookedCall, path: str) -> None:
     call.refuse_inputs(
         f"Part of the gradient of {call.label(path)} arrived after the hooks had run, so they did "
         "not see it. That can happen when a call spans devices or threads, writes into an argument "

@@ -14,14 +14,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._torch.tensors import version_of
 
 Held = tuple[Tensor, int | None]
 """A gradient, and the count of its writes as it arrived."""
 
 
-def hold(call: Call, grad: Tensor, must_copy: bool = False) -> Held:
+def hold(call: HookedCall, grad: Tensor, must_copy: bool = False) -> Held:
     if must_copy or call.may_overwrite_gradients or call.hooked.notes.copies_gradients:
         return grad.clone(), None
     try:
@@ -30,7 +30,7 @@ def hold(call: Call, grad: Tensor, must_copy: bool = False) -> Held:
         return grad, None
 
 
-def take(call: Call, held: Held) -> Tensor:
+def take(call: HookedCall, held: Held) -> Tensor:
     grad, version = held
     if version is not None and version_of(grad) != version:
         call.hooked.notes.copies_gradients = True

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor
 
-from hookkit._backward.call import Call, Hooked, public_path
+from hookkit._backward.call import Hooked, HookedCall, public_path
 from hookkit._backward.collect import edits
 from hookkit._backward.collect.passes import is_repeated
 from hookkit._backward.hooks import GradientHook
@@ -43,7 +43,9 @@ def apply_grad_hooks(
     return None if grad is given else grad
 
 
-def run_on_share(call: Call, hooks: Sequence[GradientHook], slot: int, share: Tensor) -> BySlot:
+def run_on_share(
+    call: HookedCall, hooks: Sequence[GradientHook], slot: int, share: Tensor
+) -> BySlot:
     """Run grad hooks on the call's share of one argument's gradient, and give their change."""
     if call.is_withheld:
         return {}
@@ -53,7 +55,7 @@ def run_on_share(call: Call, hooks: Sequence[GradientHook], slot: int, share: Te
 
 
 def run_backward_hooks(
-    call: Call,
+    call: HookedCall,
     shares: BySlot,
     outputs: BySlot,
     released: Container[int] = (),
@@ -91,7 +93,7 @@ def run_backward_hooks(
 
 
 def apply_changes(
-    call: Call, hook: object, changes: BySlot, shares: BySlot, released: Container[int]
+    call: HookedCall, hook: object, changes: BySlot, shares: BySlot, released: Container[int]
 ) -> None:
     for slot, grad in changes.items():
         if slot in released:

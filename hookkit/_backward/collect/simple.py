@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from torch import Size, Tensor, is_grad_enabled
 
-from hookkit._backward.call import Call, Detour
+from hookkit._backward.call import Detour, HookedCall
 from hookkit._backward.collect.gradients import (
     ArgumentNodes,
     before_hooks,
@@ -29,7 +29,7 @@ from hookkit._torch.engine import will_run
 
 @always_eager
 def before_output_node(
-    call: Call,
+    call: HookedCall,
     slot: int,
     nodes: Sequence[ArgumentNodes],
     output: int,
@@ -50,7 +50,7 @@ def before_output_node(
 
 
 @always_eager
-def at_only_release(call: Call, slot: int, grad: Tensor | None) -> Tensor | None:
+def at_only_release(call: HookedCall, slot: int, grad: Tensor | None) -> Tensor | None:
     """For a call's only argument, whose share need not be collected first."""
     running = current_pass()
     if (grad_output := running.waiting.pop(call, None)) is None:

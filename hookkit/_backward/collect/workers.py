@@ -19,7 +19,7 @@ from functools import partial
 
 from torch import Tensor, device, is_grad_enabled
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._backward.collect.passes import Pass, current_pass
 from hookkit._backward.nodes import walk
 from hookkit._torch.engine import (
@@ -68,7 +68,7 @@ def postpone_releases(running: Pass) -> None:
             set_node_number(view, number)
 
 
-def check_weights_elsewhere(running: Pass, call: Call, here: device) -> None:
+def check_weights_elsewhere(running: Pass, call: HookedCall, here: device) -> None:
     """As a call's hooks are about to run: warn later if a weight got its gradient after them."""
     module = call.hooked()
     weights = () if module is None else weights_under(module)
@@ -82,7 +82,7 @@ def _state_of(weight: Tensor) -> tuple[int, int] | None:
     return None if grad is None else (id(grad), version_of(grad))
 
 
-def _complain_if_changed(call: Call, before: Sequence[tuple[Tensor, object]]) -> None:
+def _complain_if_changed(call: HookedCall, before: Sequence[tuple[Tensor, object]]) -> None:
     if any(_state_of(weight) != state for weight, state in before):
         call.hooked.complain(
             "ran before its weights on another device had their gradients, since each device has "

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._backward.collect.totals import LATER
 from hookkit._backward.inplace.argument import Argument
 from hookkit._backward.inplace.counter import CARRIED_BACK
@@ -64,7 +64,7 @@ def _carrying_back(tensor: Tensor) -> Iterator[None]:
 
 
 def refuse_if_used_by_old_name(
-    call: Call, argument: Argument, ends: Sequence[Node], start: int
+    call: HookedCall, argument: Argument, ends: Sequence[Node], start: int
 ) -> None:
     """The caller's tensor had its old shape while the nodes from `start` to `ends` were made."""
     if _is_used_by_old_name(argument, ends, start):

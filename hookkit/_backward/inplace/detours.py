@@ -1,6 +1,10 @@
 """Deciding, in each pass, whether a view's gradient is at its own node or at its base's.
 
-`written_outputs` listens at both, and tells why.
+    y = module(h)        # a view of h. Unless their memory is written, y's own node has it all
+    y.mul_(2)            # recorded on h, so later uses of y reach h's node by CopySlices
+    (5 * h) + y.mul_(2)  # if h had other uses, its node gets their sum, which we cannot split
+
+`written_outputs` listens at both nodes. Here the graph of the pass says which of these cases it is.
 """
 
 from __future__ import annotations
@@ -77,11 +81,13 @@ class ViewDetour:
     """The way around one view's node. Little is done until a pass finds that it was written."""
 
     has_any_name = False
-    """The call wrote into it as an argument or our alias, so uses under any name count."""
+    """`forward` wrote into this argument and returned it. Without hooks it would be the caller's
+    own tensor, so the uses of that tensor count as the output's too."""
     is_of_argument = False
     """The view is of an argument, whose share of the gradient is found by the same route."""
     base_has_alias = False
-    """The caller got our view in place of the base, so a write through either looks alike."""
+    """The call returned the base too, as in `return h, h[0]`, and the caller got our view of it.
+    A write into that `h` then looks like one into `h[0]`."""
 
     def __init__(
         self,
@@ -118,12 +124,12 @@ class ViewDetour:
         return None if grad is None or self.is_taken() else self._run_hooks(grad)  # type: ignore[misc]
 
     def if_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
-        """At the base's node."""
+        """Runs a listener to the base's whole gradient, if the view's is to be found in that."""
         return listener(grad) if self.is_taken() and self._route() is Route.BASE else None
 
     @always_eager
     def at_base(self, listener: Listener, grad: Tensor | None) -> Tensor | None:
-        """The same for a listener to the view's own gradient."""
+        """The same for a listener that gets, and edits, only the view's part."""
         return None if grad is None else self.if_taken(partial(self._on_part, listener), grad)
 
     def _on_part(self, listener: Listener, grad: Tensor) -> Tensor | None:
@@ -147,7 +153,7 @@ class ViewDetour:
         if base is None:  # then only a use inside the call can be in this pass, at an earlier node
             return Route.BASE if self.has_any_name else Route.DIRECT
         edge, separable = (base, self._base_output), self.region.is_separable()
-        if self.has_any_name and separable:
+        if self.has_any_name and separable:  # the view's node will do if all uses pass it
             view = graph.find(self._view_tag)
             is_alone = all(user is view for user, _ in users_of(graph, edge)) and has_total(*edge)
             is_alone = is_alone and not any(is_later_node_of(root, base) for root in graph.roots)

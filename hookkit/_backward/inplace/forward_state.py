@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call, Hooked
+from hookkit._backward.call import Hooked, HookedCall
 from hookkit._backward.collect.gradients import ArgumentNodes
 from hookkit._backward.hooks import CallHooks
 from hookkit._backward.inplace.argument import Argument
@@ -19,7 +19,7 @@ class ForwardState:
 
     hooked: Hooked
     hooks: CallHooks
-    call: Call
+    call: HookedCall
     """Grad hooks on a simple output need none, so for them it is made only as the call ends."""
     start: int
     """The number of the first node that `forward` makes."""

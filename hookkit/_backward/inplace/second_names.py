@@ -20,7 +20,7 @@ from weakref import ref
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call, Notes, now, tensor_label
+from hookkit._backward.call import HookedCall, ModuleNotes, now, tensor_label
 from hookkit._backward.collect.chain import HookChain, chain_at
 from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import is_later_node, users_of
@@ -98,7 +98,7 @@ def _reshapes(node: Node) -> bool:
     return node.name() in RESHAPES_IN_PLACE and not is_later_node(node)
 
 
-def watch_argument(argument: Argument, call: Call) -> None:
+def watch_argument(argument: Argument, call: HookedCall) -> None:
     """`forward` may have stored the view that it was given."""
     inner, base = argument.inner, argument.base
     if argument.base_node is None or argument.view is not inner:  # a leaf, or under `torch.func`
@@ -110,7 +110,7 @@ def watch_argument(argument: Argument, call: Call) -> None:
         call.hooked.notes.second_names.append(name)
 
 
-def watch_output(original: Tensor, alias: Tensor, call: Call, path: str) -> BaseWatch | None:
+def watch_output(original: Tensor, alias: Tensor, call: HookedCall, path: str) -> BaseWatch | None:
     """The caller gets `alias` in place of `original`. The result serves `written_outputs` too."""
     allow_second_unpack()
     if in_func_transform():
@@ -132,7 +132,7 @@ def watch_output(original: Tensor, alias: Tensor, call: Call, path: str) -> Base
     return region, chain, name
 
 
-def last_checks(notes: Notes) -> list[Callable[[], None]]:
+def last_checks(notes: ModuleNotes) -> list[Callable[[], None]]:
     """For the removal of a module's hooks. Each may raise."""
     names, notes.second_names = notes.second_names, deque(maxlen=notes.second_names.maxlen)
     return [partial(name.check, notes.module) for name in [*names]]
@@ -141,14 +141,14 @@ def last_checks(notes: Notes) -> list[Callable[[], None]]:
 # --- In backward ------------------------------------------------------------------------------
 
 
-def _check_unlinked(call: Call, path: str, witness: Tensor, version: int, _: Tensor) -> None:
+def _check_unlinked(call: HookedCall, path: str, witness: Tensor, version: int, _: Tensor) -> None:
     if version_of(witness) != version:
         raise HookError(f"{call.label(path)} {_UNLINKED}")
 
 
 def _check_at_base(
     name: SecondName,
-    call: Call,
+    call: HookedCall,
     witness: Any,
     output: int,
     view_number: int,
@@ -176,7 +176,8 @@ def _check_at_base(
         if not stands_for_base:
             refuse(call.hooks.all, f"{call.label(name.path)} {_SUSPECT}")
     elif not ours or name.base() is not None:
-        # Otherwise it is like `h += f(identity(h))`, where a user of the base is itself the write.
+        # We let pass only what looks like `h += f(identity(h))` once `h` is gone: our view was
+        # used first, and one of the base's own users will have been the write.
         name.fail(call.hooked, _SUSPECT)
 
 

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call
+from hookkit._backward.call import HookedCall
 from hookkit._backward.collect.gradients import (
     ArgumentNodes,
     before_collect,
@@ -70,7 +70,7 @@ IF_REPLACED = "hookkit.if_replaced"
 
 
 def follow(
-    call: Call,
+    call: HookedCall,
     written: Sequence[Argument],
     nodes: Sequence[ArgumentNodes],
     outputs: dict[int, Tensor],
@@ -126,7 +126,7 @@ def _is_custom_view(argument: Argument) -> bool:
 
 
 def _reroute(
-    call: Call,
+    call: HookedCall,
     argument: Argument,
     nodes: Sequence[ArgumentNodes],
     region: Region,
@@ -201,7 +201,7 @@ def _tie_to_release(argument: Argument, outputs: Sequence[Tensor], start: int) -
 
 @always_eager
 def _divert(
-    call: Call,
+    call: HookedCall,
     own: ArgumentNodes,
     nodes: Sequence[ArgumentNodes],
     region: Region,
@@ -230,8 +230,8 @@ def _divert(
 
 
 @always_eager
-def _before_release(call: Call, slot: int, writes: list[int], grads: Grads) -> Grads | None:
-    """The share takes the place of what the release was given. With none, a tie's zero goes too."""
+def _before_release(call: HookedCall, slot: int, writes: list[int], grads: Grads) -> Grads | None:
+    """Send the share on, in place of the zero that `_tie_to_release` brings here."""
     if in_compiled_autograd() and any(map(current_pass().graph.find, writes)):
         # It does not go by node numbers, so the write may be yet to come. The share leaves there.
         return None if grads[0] is None else (torch.zeros_like(grads[0]),)
@@ -245,7 +245,7 @@ def _before_release(call: Call, slot: int, writes: list[int], grads: Grads) -> G
     )
 
 
-def _refuse_shared_memory(call: Call, written: Sequence[Argument]) -> None:
+def _refuse_shared_memory(call: HookedCall, written: Sequence[Argument]) -> None:
     bases = [id(argument.base) for argument in written]
     for argument in reversed(written):
         if argument.base is not None and bases.count(id(argument.base)) > 1:
@@ -253,7 +253,7 @@ def _refuse_shared_memory(call: Call, written: Sequence[Argument]) -> None:
             return
 
 
-def _refuse_inexact(call: Call, argument: Argument, reason: str) -> None:
+def _refuse_inexact(call: HookedCall, argument: Argument, reason: str) -> None:
     call.refuse_inputs(
         f"{call.label(call.inputs.paths[argument.slot])} {reason}, and forward wrote into that "
         "memory, so hooks cannot tell its gradient apart. Pass a clone, or write out of place."

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.call import Call, now
+from hookkit._backward.call import HookedCall, now
 from hookkit._backward.collect.chain import HookChain, Listener
 from hookkit._backward.collect.gradients import gradients_of, on_output
 from hookkit._backward.collect.passes import current_pass
@@ -84,6 +84,8 @@ def prepare(
     if len(call.outputs.distinct) > 1:
         state.view_detours = [*state.view_detours, (base, detour)][-_MOST_REMEMBERED:]
 
+    # If the memory was written before, the caller or a child may use the value under another name,
+    # whose uses miss `node`. Grad hooks want those too, so `total` looks for them at the base.
     listeners, total = chain.after_write, None
     if detour.first_version:
         own = next(dropwhile(_is_later_view, first_inputs(node)))
@@ -120,6 +122,7 @@ def prepare(
 
 
 _MOST_REMEMBERED = 64
+"""So that an output of thousands of views, as from `unbind`, takes no quadratic time."""
 
 
 def _is_later_view(node: Node) -> bool:
@@ -174,14 +177,14 @@ def _follow_argument(
             return
 
 
-def _no_share_at_base(call: Call, slot: int) -> None:
+def _no_share_at_base(call: HookedCall, slot: int) -> None:
     gradients = gradients_of(call, running := current_pass())
     if slot not in gradients.released and gradients.is_found_elsewhere(slot):
         gradients.stop_awaiting(slot)
         gradients.release(slot, running)
 
 
-def _share_at_base(call: Call, slot: int, argument: Region, grad: Tensor) -> Tensor | None:
+def _share_at_base(call: HookedCall, slot: int, argument: Region, grad: Tensor) -> Tensor | None:
     """The argument's share is what the base got where the returned views lie."""
     running = current_pass()
     gradients = gradients_of(call, running)
