@@ -13,11 +13,12 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from hookkit._callers import Callers
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
 from hookkit._handle import Handle
-from hookkit._recomputation import Guest, insist_on_entry, is_repeating, runs_now
+from hookkit._recomputation import Guest, insist_on_entry, is_repeating, may_repeat, runs_now
 from hookkit._tables import Tables
 from hookkit._torch.dynamo import always_eager, inline_only
 from hookkit._torch.tables import (
@@ -50,16 +51,17 @@ class ShortAdapter(_Adapter):
         self.hook = hook
 
     @inline_only
-    def __call__(self, module: nn.Module, /, *rest: Any) -> Any:
-        if not runs_now(self):
+    def __call__(self, module: nn.Module, args: Args, output: Any = ...) -> Any:
+        if (is_dynamo_compiling() or may_repeat()) and not runs_now(self):
             return None
         try:
-            result = self.hook(module, *rest)
+            hook = self.hook
+            result = hook(module, args) if output is ... else hook(module, args, output)
         except Exception as error:
             note_hook(error, self.hook, module)
             raise
         if result is not None:
-            insist_on_entry(self, getattr(module, FORWARD_HOOKS if rest[1:] else PRE_HOOKS))
+            insist_on_entry(self, getattr(module, PRE_HOOKS if output is ... else FORWARD_HOOKS))
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -121,7 +123,7 @@ class ForwardAdapter(_LongAdapter):
 
     @inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
-        if not (self.is_ours or runs_now(self)):
+        if not self.is_ours and (is_dynamo_compiling() or may_repeat()) and not runs_now(self):
             return None
         if output is ...:  # called in the short form, so `kwargs` is the output
             kwargs, output = kwargs_of_current_call(), kwargs

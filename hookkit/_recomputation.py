@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
+from torch import is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._bindings import Bindings
@@ -32,8 +33,7 @@ from hookkit._torch.checkpoints import (
     Recomputation,
     enclosing_recomputations,
     in_torch_recomputation,
-    may_be_in_region,
-    saves_through_hooks,
+    saved_tensor_hooks,
     waiting_recomputations,
 )
 from hookkit._torch.dynamo import eager_unless_inlined, read_at_each_run
@@ -176,8 +176,17 @@ _stand_ins: dict[Guest, Guest] = {}
 
 
 def may_repeat() -> object:
-    """A quick test. If it is false, no guest need ask `takes_part`."""
-    return _borrowed or may_be_in_region()
+    """A quick test for a checkpoint or a recomputation. If it is false, `takes_part` is needless.
+
+    A non-reentrant one has hooks for saved tensors. A reentrant one is an autograd `Function`,
+    which turns forward-mode AD off. So does inference mode, under which we take it for none.
+    """
+    return (
+        _borrowed
+        or saved_tensor_hooks() is not None
+        or backward_pass_id() != -1
+        or not (forward_ad_enabled() or is_inference_mode_enabled())
+    )
 
 
 def has_notes() -> bool:
@@ -223,7 +232,7 @@ def _refuse_latecomer() -> NoReturn:
 
 def _is_never_noted() -> bool:
     """Under inference mode a reentrant region cannot be told cheaply, so such calls are as new."""
-    return torch.is_inference_mode_enabled() and not saves_through_hooks()
+    return is_inference_mode_enabled() and saved_tensor_hooks() is None
 
 
 def _has_caller(guest: Guest) -> bool:

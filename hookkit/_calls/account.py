@@ -23,7 +23,7 @@ from hookkit._calls.tool import Call, ModelPass, Outcome, Target, Tool
 from hookkit._recomputation import Guest, insist_on, may_repeat, next_note, note_call, takes_part
 from hookkit._signature import forward_parameters
 from hookkit._tables import lock
-from hookkit._torch import frames
+from hookkit._torch import dynamo, frames
 from hookkit._torch.checkpoints import in_torch_recomputation
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.parallel import in_shape_inference
@@ -42,6 +42,7 @@ class Account:
         self.rank = next(_ranks) + (not tool.edits) * (1 << 62)
         """Where tools meet at a value, edits come first, in the order of entry."""
         self.backward_pass = backward_pass_id()
+        self.may_be_compiled = dynamo.is_in_use()
         self.selected = 0
         self.notes: dict[object, Any] = {}
         """For `_inside` to keep from call to call."""
@@ -86,10 +87,9 @@ class Account:
     # --- Passes -------------------------------------------------------------------------------
 
     def join_pass(self, call: Call[Any], is_anchor: bool) -> ModelPass:
-        """The pass that a new call belongs to."""
-        around = call.outer
-        if around is None and (replica := this_thread.replica) is not None:
-            around = self.innermost.get(replica.batch.caller)
+        """The pass of a call that this thread makes outside any other."""
+        replica = this_thread.replica
+        around = None if replica is None else self.innermost.get(replica.batch.caller)
         if around is not None and around.model_pass is not None:
             return around.model_pass
         latest = self._rounds.get(get_ident())
@@ -174,6 +174,10 @@ class Tap(Guest):
     def users_function(self) -> object:
         return self.account.tool.users_function
 
+    @property
+    def wants_arguments(self) -> bool:
+        return self.target.inputs or (self.is_model and self.account.tool.wants_model_inputs)
+
     def has_caller(self) -> bool:
         account = self.account
         if self.pauses or self.is_removed:
@@ -193,23 +197,26 @@ class Tap(Guest):
         module: nn.Module,
         arguments: tuple[Args, Kwargs] | None,
         frame: FrameType,
-        in_graph: bool,
+        in_region: object,
+        in_graph: bool = False,
     ) -> tuple[Args, Kwargs] | None:
-        """A call that it serves begins. A graph leaves out `arguments` that nobody wants."""
-        account, target = self.account, self.target
+        """A call that it serves begins. `arguments` are left out if nobody wants them."""
+        account, target, thread = self.account, self.target, get_ident()
         tool = account.tool
         call: Call[Any] = Call(target.name, module, target.options)
         call.tap, call.frame, call.in_graph = self, frame, in_graph
         call.outer = account.current(sys._getframe() if in_graph else frame)
-        if not may_repeat():
+        if not in_region:
             self._count(call)
         elif not self._place_among_checkpoints(call):
             return None
-        if self.is_model and tool.wants_model_inputs and arguments and call.model_pass:
-            call.model_pass.arguments = call.model_pass.arguments or (module, *arguments)
-        account.innermost[get_ident()] = call
+        account.innermost[thread] = call
         call.is_taken = self.is_target and tool.begin(call)
-        if call.is_taken and target.inputs and arguments and not (in_graph and tool.edits):
+        if arguments is None:
+            return None
+        if self.is_model and tool.wants_model_inputs and call.model_pass:
+            call.model_pass.arguments = call.model_pass.arguments or (module, *arguments)
+        if call.is_taken and target.inputs and not (in_graph and tool.edits):
             call.parameters = forward_parameters(module)
             return tool.on_inputs(call, *arguments)
         return None
@@ -228,7 +235,9 @@ class Tap(Guest):
                 made.append(replica.batch.notes[key][replica.position])
             call.number = made[-1]
         self.latest = call.number
-        if self.account.tool.model is not None:
+        if (outer := call.outer) is not None and outer.model_pass is not None:
+            call.model_pass = outer.model_pass
+        elif self.account.tool.model is not None:
             call.model_pass = self.account.join_pass(call, self.is_anchor)
 
     def _place_among_checkpoints(self, call: Call[Any]) -> bool:

@@ -30,7 +30,14 @@ from hookkit._calls.tool import inside
 from hookkit._calls.traced import Channel
 from hookkit._handle import Handle, remove_hook
 from hookkit._pausing import move_before
-from hookkit._recomputation import Guest, note_arrival, note_departure
+from hookkit._recomputation import (
+    Guest,
+    has_notes,
+    may_repeat,
+    note_arrival,
+    note_departure,
+    takes_part,
+)
 from hookkit._register import add_around_hook, add_gradient_hook, free_id, open_tables, temporary_id
 from hookkit._tables import (
     AROUND_ID,
@@ -60,8 +67,10 @@ class _Entry(TemporaryHook):
     __slots__ = ("taps",)
     taps: tuple[Tap, ...]
 
-    def __init__(self, tables: Tables, key: int, copies: list[weakref.ref[Spent]]) -> None:
-        self.taps, self.tables, self.key, self.copies = (), tables, key, copies
+    def __init__(
+        self, tables: Tables, key: int, copies: list[weakref.ref[Spent]], taps: tuple[Tap, ...]
+    ) -> None:
+        self.taps, self.tables, self.key, self.copies = taps, tables, key, copies
 
     @property
     def __name__(self) -> str:
@@ -91,23 +100,26 @@ class _Entry(TemporaryHook):
 
 
 class _Before(_Entry):
+    """It has the short form, which needs no adapter, if no tap of its station wants arguments."""
+
     __slots__ = ()
 
     @dynamo.eager_unless_inlined
-    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
         result = None
         if is_dynamo_compiling():
             for channel in self.traced_channels(module):
-                if (new := channel.trace_inputs(args, kwargs)) is not None:
+                if (new := channel.trace_inputs(args, kwargs or {})) is not None:
                     args, kwargs = result = new
             return result
         frame: Any = sys._getframe(1)
         while frame.f_globals is _ADAPTERS:
             frame = frame.f_back
+        arguments, in_region = None if kwargs is None else (args, kwargs), may_repeat()
         for tap in self.taps:
-            if tap.serves() and (new := tap.open(module, (args, kwargs), frame, False)):
-                args, kwargs = result = new
-        return result
+            if takes_part(tap) if in_region else tap.has_caller():
+                arguments = tap.open(module, arguments, frame, in_region) or arguments
+        return arguments
 
 
 _ADAPTERS = vars(_adapters)
@@ -185,8 +197,8 @@ def attach(tap: Tap, *, in_old_place: bool = False) -> None:
     for kind in target.gradients:
         from hookkit._backward import GradientHook  # large, and many programs never need it
 
-        hook = _OnGradients(tables, free_id(tables), [])
-        hook.taps, hook.kind = (tap,), kind
+        hook = _OnGradients(tables, free_id(tables), [], (tap,))
+        hook.kind = kind
         tap.detach.append(partial(_remove, hook))
         add_gradient_hook(tables, hook.key, GradientHook(hook, kind))
         notice_late_hook(module, tables, hook.key)
@@ -195,8 +207,8 @@ def attach(tap: Tap, *, in_old_place: bool = False) -> None:
             move_before(watch.by_id, hook.key, later)
             watch.changed()
     if target.around is not None:
-        around = _Around(tables, free_id(tables), [])
-        around.taps, entry = (tap,), AroundEntry(around)
+        around = _Around(tables, free_id(tables), [], (tap,))
+        entry = AroundEntry(around)
         entry.is_innermost = target.around == "innermost"
         tap.detach.append(partial(_remove, around))
         add_around_hook(module, tables, around.key, entry, prepend=True)
@@ -213,22 +225,26 @@ def _requests(tap: Tap) -> Sequence[Request]:
 
 def _join_station(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
     """`earlier` has the ids that stood before the tap, if it is coming back from a pause."""
-    edits = tap.account.tool.edits
+    edits, is_long = tap.account.tool.edits, tap.wants_arguments
     if edits or tap.target.gradients:
-        key, earlier = FIRST_ID if edits else LAST_ID, None
+        key, earlier, is_long = FIRST_ID if edits else LAST_ID, None, True
+    elif earlier is None and tables.forward:
+        key = _shareable_id(tables, is_long)
     else:
-        key = _shareable_id(tables) if earlier is None else temporary_id(tables)
-    if type(found := tables.forward.get(key)) is Spent:  # in a copy that was made inside a block
-        found()
-    if type(after := found) is not _After:
-        after = _After(tables, key, [])
-        after.before = _Before(tables, key, after.copies)
-    tap.detach.append(partial(_leave_station, tap, after))
-    after.taps = after.before.taps = tuple(sorted([*after.taps, tap], key=_rank))
-    if after is not found:
-        pre = PreAdapter(after.before, merges=False)
-        pre.is_ours = True
-        tables.add(key, pre, after, pre_kwargs=True, forward_always=True)
+        key = temporary_id(tables)
+    after = tables.forward.get(key)
+    if type(after) is _After:
+        tap.detach.append(partial(_leave_station, tap, after))
+        after.taps = after.before.taps = tuple(sorted([*after.taps, tap], key=_rank))
+    else:
+        if after is not None:
+            after()  # a `Spent`, in a copy that was made inside a block
+        after = _After(tables, key, [], (tap,))
+        after.before = pre = _Before(tables, key, after.copies, after.taps)
+        tap.detach.append(partial(_leave_station, tap, after))
+        tables.add(
+            key, _adapted(pre) if is_long else pre, after, pre_kwargs=is_long, forward_always=True
+        )
     if earlier is not None:
         before = {key, FIRST_ID, AROUND_ID, *earlier}
         for table in tables.pre, tables.forward:
@@ -236,16 +252,21 @@ def _join_station(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
     if edits:
         _move_first(tables.pre)
         _move_first(tables.forward)
-    notice_late_hook(tap.target.module, tables, key)
+    if tap.account.may_be_compiled:
+        notice_late_hook(tap.target.module, tables, key)
 
 
-def _shareable_id(tables: Tables) -> int:
+def _adapted(before: _Before) -> PreAdapter:
+    adapter = PreAdapter(before, merges=False)
+    adapter.is_ours = True
+    return adapter
+
+
+def _shareable_id(tables: Tables, is_long: bool) -> int:
     """That of a station with no hook behind it, or else a new one."""
-    if tables.forward:
-        last = {_last_id(tables.pre), _last_id(tables.forward)}
-        if len(last) == 1 and type(tables.forward.get(key := last.pop())) is _After:
-            return key
-    return temporary_id(tables)
+    key = _last_id(tables.forward)
+    is_last = key == _last_id(tables.pre) and type(tables.forward.get(key)) is _After
+    return key if is_last and (key in tables.pre_kwargs or not is_long) else temporary_id(tables)
 
 
 def _last_id(table: Table) -> int:
@@ -265,11 +286,13 @@ def _move_first(table: Table) -> None:
 
 
 def _leave_station(tap: Tap, after: _After) -> None:
-    after.taps = after.before.taps = tuple([other for other in after.taps if other is not tap])
+    others = () if after.taps == (tap,) else tuple([each for each in after.taps if each is not tap])
+    after.taps = after.before.taps = others
     if not after.taps:
         if after.tables.forward.get(after.key, after) is after:  # the id may be another's by now
             remove_hook(after.tables, after.key)
-        remove_from_copies(after.copies)
+        if after.copies:
+            remove_from_copies(after.copies)
 
 
 def _remove(entry: _Entry) -> None:
@@ -278,7 +301,8 @@ def _remove(entry: _Entry) -> None:
 
 
 def detach(tap: Tap) -> None:
-    note_departure(tap, partial(_WayBack, tap))
+    if has_notes():
+        note_departure(tap, partial(_WayBack, tap))
     while tap.detach:
         tap.detach[-1]()
         tap.detach.pop()
@@ -298,6 +322,7 @@ class _WayBack:
     def put_back(self) -> Guest | None:
         if self._tap.detach:
             return None
+        self._tap.account.may_be_compiled = dynamo.is_in_use()
         attach(self._tap)
         dynamo.after_hooks_changed()
         return self._tap
@@ -351,6 +376,7 @@ def _paused(taps: list[Tap]) -> Iterator[None]:
             for tap in paused:
                 tap.pauses -= 1
                 if not (tap.pauses or tap.is_removed or tap.detach):
+                    tap.account.may_be_compiled = dynamo.is_in_use()
                     attach(tap, in_old_place=True)
             note_arrival([tap for tap in paused if tap.detach], paused_tap, is_new=False)
 

@@ -27,9 +27,10 @@ from torch import Tensor
 
 from hookkit._calls.account import Tap
 from hookkit._calls.tool import Call
+from hookkit._recomputation import may_repeat
 from hookkit._signature import forward_parameters
 from hookkit._torch import dynamo
-from hookkit._torch.checkpoints import saves_through_hooks
+from hookkit._torch.checkpoints import saved_tensor_hooks
 from hookkit._torch.operations import outside_modes
 from hookkit._tree.constants import put_together, take_apart
 from hookkit._types import AnyHook, Args, Kwargs
@@ -149,7 +150,7 @@ def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int
     (event, details), tap = _messages[message], channel.tap
     if event == "inputs":
         arguments = put_together(details, tensors, numbers)
-        tap.open(tap.target.module, arguments, dynamo.frame_of_compiled_call(), True)
+        tap.open(tap.target.module, arguments, dynamo.frame_of_compiled_call(), may_repeat(), True)
         channel.thread.latest = tap.current()
     elif event == "output":
         channel.thread.latest = tap.current()
@@ -165,5 +166,5 @@ def _bind(run: _Run, channel: Channel, message: int, kind: Any) -> None:
         call = channel.thread.latest
         run.hooks[message] = None if call is None else channel.tool.gradient_hook(call, kind)
         channel.thread.key = None
-        if saves_through_hooks():  # `save_on_cpu` keeps a copy of the key, and lets go of ours
+        if saved_tensor_hooks():  # `save_on_cpu` keeps a copy of the key, and lets go of ours
             channel.offloaded.append(run)

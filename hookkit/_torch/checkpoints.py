@@ -54,21 +54,8 @@ def any_reentrant() -> bool:
     return count_reentrant() > _WITH_NO_NODE
 
 
-def saves_through_hooks() -> bool:
-    return _saved_tensor_hooks(False) is not None
-
-
-def may_be_in_region() -> bool:
-    """A quick test of whether the caller is in a checkpoint, or in its recomputation.
-
-    A non-reentrant one has hooks for saved tensors. A reentrant one is an autograd `Function`,
-    which turns forward-mode AD off. So does inference mode, under which we take it for none.
-    """
-    return (
-        _saved_tensor_hooks(False) is not None
-        or backward_pass_id() != -1
-        or not (forward_ad_enabled() or is_inference_mode_enabled())
-    )
+saved_tensor_hooks: Callable[[], object] = partial(_saved_tensor_hooks, False)
+"""The innermost pair of hooks for saved tensors, or `None`."""
 
 
 class Recomputation:

@@ -11,7 +11,6 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from hookkit._calls import paths
 from hookkit._calls.block import Block
 from hookkit._calls.paths import Path
 from hookkit._calls.tool import Call, ModelPass, Outcome, Target
@@ -190,13 +189,10 @@ class _Capturing(Observer):
 
     # --- One call -----------------------------------------------------------------------------
 
-    def begin(self, call: Call[Observed]) -> bool:
-        return call.is_matched and super().begin(call)
-
-    def record_for(self, call: Call[Observed]) -> Observed:
+    def record_for(self, call: Call[Observed]) -> Observed | None:
         key = call.name, call.number
         if call.is_recomputation:
-            return self._records.get(key) or Observed(*key)
+            return (self._records.get(key) or Observed(*key)) if call.is_matched else None
         record = Observed(*key)
         if self.is_open and call.name in self.plans:
             self.store.begun.add(call.name)
@@ -225,7 +221,8 @@ class _Capturing(Observer):
     def on_output(self, call: Call[Observed], output: Any) -> Any:
         if self._starter is not None:
             output = self._starter.end_arguments(call, output)
-        super().on_output(call, output)
+        for path in call.options.outputs:
+            self.take(call.state, path, output, path.text, is_new=not call.is_recomputation)
         if not call.is_recomputation and call.name in self.plans:
             self._finish(call)
             if self._stopper is not None:
@@ -238,7 +235,7 @@ class _Capturing(Observer):
 
     def _finish(self, call: Call[Observed]) -> None:
         record = call.state
-        if not self.grads:
+        if not self.grads and (self._records or self.wants_model_inputs):
             record.model_pass = None
             self._records.pop((call.name, call.number), None)
         if self.is_open:
@@ -261,10 +258,7 @@ class _Capturing(Observer):
 
     # --- Values that are not what the user meant ----------------------------------------------
 
-    def take(self, record: Observed, path: Path, root: Any, within: str, *, is_new: bool) -> None:
-        super().take(record, path, root, within, is_new=is_new)
-        if not (is_new and self.is_open) or (self.detach and type(root) is Tensor):
-            return
+    def look_at(self, record: Observed, path: Path, value: Any) -> None:
         place = f"capture: {path.text!r} of {module_label(record.module)!r}"
         if not (self.detach or forward_ad_enabled() or torch.is_inference_mode_enabled()):
             reason = (
@@ -273,7 +267,7 @@ class _Capturing(Observer):
             )
             self.store.withhold(record, "forward", path.text, reason)
         elif record.number == 0:
-            self._advise(place, record.module, path, paths.value_at(root, within, ""))
+            self._advise(place, record.module, path, value)
 
     def _advise(self, place: str, name: str, path: Path, value: Any) -> None:
         if value is None and path.text.startswith("output.") and self._needs_hint(name):

@@ -139,7 +139,9 @@ class Memory(Recording):
         """Whether a copy was made under `torch.func`, whose tensors die with their transform."""
 
     def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
-        if isinstance(value, Tensor):  # most values
+        if reduce is detached and type(value) is Tensor:  # most values
+            record.values[path] = self._copy(value.detach() if value.requires_grad else value, path)
+        elif isinstance(value, Tensor):
             record.values[path] = self._kept(record, reduce, value, path)
         else:
             record.values[path] = snapshot(value, path, partial(self._kept, record, reduce))

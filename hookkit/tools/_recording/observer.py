@@ -24,7 +24,7 @@ from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools._paths import Place, call_with_place
 from hookkit.tools._records import At, Record, Selection
 from hookkit.tools._select import Choice, Modules, Where
-from hookkit.tools._stores import Reduce, Store, detached
+from hookkit.tools._stores import Store, detached
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request
@@ -136,7 +136,7 @@ class Observer(Tool[Observed]):
         if keep is not None and not callable(keep):
             raise UsageError(f"keep must be a function of a tensor, but got {keep!r}.")
         self.choice, self.plans, self.grads = choice, plans, grads
-        self.keep, self.detach = keep, detach
+        self.keep, self.detach, self._keeps_all = keep, detach, keep is None and detach
         self.wants_model_inputs = keep is not None and requires_two_arguments(keep)
         self.model = choice.model if self.wants_model_inputs else None
         self.is_traceable = detach and not any(plan.inside for plan in plans.values())
@@ -145,6 +145,9 @@ class Observer(Tool[Observed]):
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
         """`root`, perhaps with a graph started at the `value` that it has at a path."""
         return root
+
+    def look_at(self, record: Observed, path: Path, value: Any) -> None:
+        """A value has been taken that may not be what the user meant."""
 
     def finder(self, record: Observed) -> Find:
         return lambda: record if self.is_open else None
@@ -167,12 +170,14 @@ class Observer(Tool[Observed]):
         # and what we add to a graph must be there both times.
         if call.is_recomputation and not (self.grads or call.options.inside or not self.detach):
             return False
-        call.state = self.record_for(call)
+        if (record := self.record_for(call)) is None:
+            return False
+        call.state = record
         if self.wants_model_inputs:
-            call.state.model_pass = call.model_pass
+            record.model_pass = call.model_pass
         return True
 
-    def record_for(self, call: Call[Observed]) -> Observed:
+    def record_for(self, call: Call[Observed]) -> Observed | None:
         return Observed(call.name, call.number)
 
     def on_inputs(self, call: Call[Observed], args: Args, kwargs: Kwargs) -> Any:
@@ -192,10 +197,13 @@ class Observer(Tool[Observed]):
         )
         with outside_dispatch_modes():
             if is_new:
-                self.store.put(record, path.text, value, self._reducer(record, "forward"))
+                reduce = detached if self._keeps_all else partial(self._reduce, record, "forward")
+                self.store.put(record, path.text, value, reduce)
             elif self.keep is not None and not self.detach:  # it may save tensors for backward
                 for leaf, tensor in leaves_under(path.text, value):
                     self._reduce(record, "forward", tensor, leaf)
+        if is_new and not (self.detach and type(value) is Tensor):
+            self.look_at(record, path, value)
         if self.grads:
             found: Leaves = []
             outline = outline_of(value, path.text, found)
@@ -237,11 +245,6 @@ class Observer(Tool[Observed]):
                 self.store.withhold(record, phase, path.text, reason)
 
     # --- What is kept of each tensor ----------------------------------------------------------
-
-    def _reducer(self, record: Observed, phase: Phase) -> Reduce:
-        if self.keep is None and self.detach:
-            return detached
-        return partial(self._reduce, record, phase)
 
     def _reduce(self, record: Observed, phase: Phase, tensor: Tensor, path: str) -> Any:
         tensor = tensor.detach() if self.detach else tensor
@@ -297,7 +300,7 @@ class Observer(Tool[Observed]):
         self, record: Observed, point: str, side: str, path: str, grad: Tensor
     ) -> None:
         for leaf in record.routes.get((point, side), {}).get(path, ()):
-            reduce = self._reducer(record, "backward")
+            reduce = detached if self._keeps_all else partial(self._reduce, record, "backward")
             self.store.put_grad(record, leaf, grad, reduce, record.outer_pass())
 
 
