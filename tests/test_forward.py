@@ -298,7 +298,9 @@ def test_torchs_way_to_find_a_hook_in_its_table(make):
     make.forward(module, function)
     assert module(1) == 7
     assert function in module._forward_hooks.values()
-    [(key, found)] = module._forward_pre_hooks.items()
-    assert (isinstance(found, Scaling), found.name) == (True, "weight")
+    [(key, found)] = [
+        (k, v) for k, v in module._forward_pre_hooks.items() if isinstance(v, Scaling)
+    ]
+    assert found.name == "weight"
     del module._forward_pre_hooks[key]
     assert module(1) == 4

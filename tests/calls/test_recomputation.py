@@ -18,7 +18,7 @@ from torch.utils.checkpoint import (
 import hookkit as hk
 from tests.calls.test_checkpointing import HomeMade
 from tests.calls.test_local import elsewhere
-from tests.helpers import grad_times_ten, leaf, state_of, times_ten, tiny_llama
+from tests.helpers import grad_times_ten, leaf, needs_torch_2_13, state_of, times_ten, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:None of the inputs have requires_grad", "ignore:The .grad attribute of a Tensor"
@@ -247,6 +247,7 @@ def test_watching_changes_no_gradient(model, run, watcher, ends_first):
 @pytest.mark.filterwarnings("ignore:.*never ran")
 @pytest.mark.parametrize("when", ["forward", "backward"])
 @pytest.mark.parametrize("what", [*WATCHERS, "pre", "forward", "around", "patch"])
+@needs_torch_2_13("hooks do not compile, and an error leaves the checkpoint open")
 def test_a_compiled_block(model, what, when):
     block = partial(WATCHERS[what], model) if what in WATCHERS else partial(EDITS[what], model[0])
     fast = torch.compile(lambda x: model(x), backend="aot_eager")
@@ -256,6 +257,7 @@ def test_a_compiled_block(model, what, when):
         assert_close(gradients(model, y), expected)
 
 
+@needs_torch_2_13("hooks do not compile, and an error leaves the checkpoint open")
 def test_a_clean_and_a_patched_pass_of_a_compiled_block_in_one_loss(make):
     torch.compiler.reset()
     model, x = nn.Sequential(make.like(nn.Linear, 3, 3), nn.Tanh()), torch.randn(3, 3)
