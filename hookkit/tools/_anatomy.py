@@ -40,8 +40,8 @@ class Anatomy(Rows[BlockRow]):
         stacks: The same, as a list for each stack: an encoder, a decoder, a vision tower.
         attentions: The modules in them that have `attention.*` paths.
         mlps: For each block whose MLP is one module, that module.
-        stream: For each block, the path of the residual stream as it leaves. It can be given to
-            `capture` and `monitor` as `at=`.
+        stream: For each block, the path of the residual stream as it leaves. The tools take it
+            as `at=`.
     """
 
     _columns = BlockRow._fields

@@ -28,7 +28,7 @@ from hookkit.tools._editing.recorded import Recorded
 from hookkit.tools._editing.repeating import check_that_it_repeats
 from hookkit.tools._paths import Place, call_with_place
 from hookkit.tools._records import Capture
-from hookkit.tools._select import Choice, Several, Where
+from hookkit.tools._select import WHY_UNSEEN, Choice, Several, Where
 
 if TYPE_CHECKING:
     from hookkit._inside.requests import Request
@@ -37,6 +37,7 @@ Calls: TypeAlias = int | Iterable[int] | slice | None
 Constant: TypeAlias = Tensor | complex | tuple[Any, ...] | list[Any] | Mapping[Any, Any] | Dataclass
 AnyEdit: TypeAlias = Callable[[Any], object] | Callable[[Any, Place], object] | object
 """The functions are named so that a checker can give a lambda's parameters their types."""
+At: TypeAlias = str | Mapping[Any, str]
 Patching: TypeAlias = AbstractContextManager[None, None]
 
 
@@ -81,7 +82,7 @@ def patch(
     where: Several | UntypedModule,
     edit: AnyEdit,
     *,
-    at: str = "output",
+    at: At = "output",
     index: object = None,
     calls: Calls = None,
     shared: bool = False,
@@ -92,7 +93,7 @@ def patch(
     where: Where,
     edit: AnyEdit,
     *,
-    at: str,
+    at: At,
     index: object = None,
     calls: Calls = None,
     shared: bool = False,
@@ -124,7 +125,7 @@ def patch(
     where: Any,
     edit: object,
     *,
-    at: str = "output",
+    at: At = "output",
     index: object = None,
     calls: Calls = None,
     shared: bool = False,
@@ -142,15 +143,30 @@ def patch(
             Or a constant: a number or tensor is expanded to the tensor that it replaces. Or a
             [`Capture`][hookkit.Capture], from which each module gets its own value.
         at: A path, such as `output.0`, `input.attention_mask` or `attention.heads`. Inside a
-            forward the edit must keep the shape.
+            forward the edit must keep the shape. Or a mapping that has one path for all the
+            selected modules, such as `Anatomy.stream`.
         index: Replace only this part of each tensor, such as `numpy.s_[:, -1]`.
         calls: The numbers of the calls to patch, counted per module from 0, or a slice of them.
         shared: Serve every caller, and not only the calls made from inside the block.
     """
     if edit is None and at == "output":
         raise UsageError("patch cannot make the whole output None, which hooks take for unchanged.")
-    choice, path = Choice(model, [where]), paths.parse(at)
+    choice = Choice(model, [where])
+    path = path_for(choice, at)
     return Block(Patch(choice, edit, path, checked_index(index), _numbers(calls)), shared=shared)
+
+
+def path_for(choice: Choice, at: object) -> Path:
+    """`at` is a path, or has one for each module, as `Anatomy.stream` does."""
+    if not isinstance(at, Mapping):
+        return paths.parse(at)
+    wanted = [at.get(name, at.get(module)) for name, module in choice.modules.items()]
+    if wanted[0] is None or wanted.count(wanted[0]) < len(wanted):
+        raise UsageError(
+            f"A mapping in at= must have one and the same path for all the selected modules, but "
+            f"has {dict(zip(choice.modules, wanted[:8], strict=False))}. Take them apart."
+        )
+    return paths.parse(wanted[0])
 
 
 def _numbers(calls: Any) -> Collection[int] | None:
@@ -224,6 +240,7 @@ class Patch(Tool[None]):
 
     def start(self) -> None:
         self._applied: set[str] = set()
+        self._last_number: int | None = None
 
     def targets(self) -> Iterator[Target]:
         is_inside = bool(self.at.point)
@@ -233,10 +250,10 @@ class Patch(Tool[None]):
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None and self._calls != frozenset():
-            hint = (
-                "" if self._calls is None else "None of the chosen calls came, or else this holds. "
-            )
-            self.choice.require_use(self.name, ran, self._applied, hint)
+            why = WHY_UNSEEN
+            if self._last_number is not None:
+                why = f"None of the chosen calls came: the last was call {self._last_number}."
+            self.choice.require_use(self.name, ran, self._applied, why)
         return False
 
     # --- One call -----------------------------------------------------------------------------
@@ -250,6 +267,7 @@ class Patch(Tool[None]):
                 "parameter, or use torch.utils.checkpoint."
             )
         if self._calls is not None and call.number not in self._calls:
+            self._last_number = call.number
             return False
         self._applied.add(call.name)
         return True

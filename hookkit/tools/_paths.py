@@ -37,7 +37,8 @@ class Place(NamedTuple):
             raise HookError(
                 "Place.inputs has the arguments of a call of the model that the tool was given, "
                 "and there is none under way. Read it inside the edit or keep function, and call "
-                "that model itself, not its .forward or a part of it."
+                "that model itself, not its .forward. For a part that runs by itself, as an "
+                "encoder does in generate, give the tool that part as its model."
             )
         model, args, kwargs = model_pass.arguments
         parameters = forward_parameters(model)
@@ -51,11 +52,11 @@ class _Inputs(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name not in self.defaults:
-            raise _NoSuchInputError(f"The model was given no {name!r}. It got {[*self]}.")
+            raise NoSuchInputError(f"The model was given no {name!r}. It got {[*self]}.")
         return self.defaults[name]
 
 
-class _NoSuchInputError(HookError, KeyError):
+class NoSuchInputError(HookError, KeyError):
     __str__ = Exception.__str__  # a KeyError would print its message in quotes
 
 

@@ -99,12 +99,11 @@ class Choice:
         if told:
             warn(f"{tool}: these modules never ran: {_some(told)}. {WHY_UNSEEN}")
 
-    def require_use(self, tool: str, ran: Collection[str], used: object, hint: str = "") -> None:
+    def require_use(self, tool: str, ran: Collection[str], used: object, why: str) -> None:
         """For a tool that edits: results that it had no part in would pass for edited ones."""
         if ran and not used:
             raise HookError(
-                f"{tool} of {_some(self.modules)} was never applied, though the model ran. "
-                f"{hint}{WHY_UNSEEN}"
+                f"{tool} of {_some(self.modules)} was never applied, though the model ran. {why}"
             )
         self.warn_of_unused(tool, ran)
 

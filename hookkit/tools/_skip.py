@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -21,7 +24,7 @@ from hookkit.tools._editing.edit import refuse
 from hookkit.tools._editing.recorded import Recorded
 from hookkit.tools._editing.state import hidden_state
 from hookkit.tools._records import Capture
-from hookkit.tools._select import Choice, Where
+from hookkit.tools._select import WHY_UNSEEN, Choice, Where
 
 
 @always_eager
@@ -48,6 +51,19 @@ def skip(
     return Block(_Skip(Choice(model, [where]), outputs), shared=shared)
 
 
+_A_TUPLE = "returns a tuple"
+
+
+def _returns_a_tuple(module: nn.Module) -> bool:
+    """Whether each `return` of its `forward` is written `a, b`.
+
+    The caller would take a tensor apart in its place, and that goes unnoticed with a batch of two.
+    """
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    steps = pairwise(step.opname for step in dis.get_instructions(code)) if code else ()
+    return {before for before, step in steps if step.startswith("RETURN")} == {"BUILD_TUPLE"}
+
+
 class _Skip(Tool[None]):
     name = "skip"
     edits = True
@@ -66,14 +82,15 @@ class _Skip(Tool[None]):
 
     def targets(self) -> Iterator[Target]:
         for name, module in self._choice.modules.items():
-            yield Target(name, module, self._recorded.get(name), inputs=True, around="innermost")
+            options = self._recorded.get(name, _A_TUPLE if _returns_a_tuple(module) else None)
+            yield Target(name, module, options, inputs=True, around="innermost")
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:
             # A module inside a skipped one does not run, and that is as the user wished.
             inner = {m for name in ran & self._choice.modules.keys() for m in self._inside(name)}
             ran = ran | {name for name, module in self._choice.modules.items() if module in inner}
-            self._choice.require_use(self.name, ran, self._has_skipped)
+            self._choice.require_use(self.name, ran, self._has_skipped, WHY_UNSEEN)
         return False
 
     def _inside(self, name: str) -> Iterator[nn.Module]:
@@ -94,10 +111,15 @@ class _Skip(Tool[None]):
                 "changed, and what comes after would miss that. If it is a key-value cache, call "
                 "the model with use_cache=False."
             )
-        if recorded is None:
+        if not isinstance(recorded, Recorded):
             first = [name for name in (*call.parameters.in_order, *named) if name in named]
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
+            if call.options is _A_TUPLE and not isinstance(named[first[0]], tuple):
+                refuse(
+                    f"skip: {who} returns a tuple, which its first argument cannot stand for. "
+                    "Pass a capture as outputs=, or use patch with at='output.0'."
+                )
             return map_leaves(lambda tensor: tensor.clone(), named[first[0]])
         value = recorded.for_call(call.number)
         devices = [tensor.device for _, tensor in leaves(named)]

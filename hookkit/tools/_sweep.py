@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookkit._calls import paths
 from hookkit._errors import UsageError
 from hookkit._torch import dynamo
 from hookkit._types import Args, Kwargs
+from hookkit.tools._patch import At, path_for
 from hookkit.tools._reports.grid import Sweep
 from hookkit.tools._select import Choice, Where
 from hookkit.tools._sweeping.cells import Cells
@@ -29,7 +29,7 @@ def sweep(
     *,
     inputs: Tensor | tuple[Any, ...] | Mapping[str, Any],
     metric: Callable[[Any], Tensor | float],
-    at: str = "output",
+    at: At = "output",
     over: int | Sequence[int] = (),
     estimate: bool = False,
     batch_size: int = 16,
@@ -45,7 +45,7 @@ def sweep(
         edit: Anything that `patch` takes: a function, a constant or a `Capture`.
         inputs: A tensor, a tuple of arguments, or a mapping of keyword arguments.
         metric: From the model's output to one number.
-        at: The path of the value to edit.
+        at: The path of the value to edit, as for `patch`.
         over: The dimension, or several, each of whose indices is patched by itself.
         estimate: Give the first-order estimate of each cell (attribution patching), from one
             forward and one backward pass.
@@ -56,7 +56,7 @@ def sweep(
     if type(batch_size) is not int or batch_size < 1:
         raise UsageError(f"batch_size must be a whole number from 1 up, but got {batch_size!r}.")
     choice, dims = Choice(model, [where]), _dimensions(over)
-    cells = Cells(choice, edit, paths.parse(at), dims)
+    cells = Cells(choice, edit, path_for(choice, at), dims)
     runner = Runner(model, _arguments(inputs), metric, cells)
     with _buffers_kept(model), dynamo.without_compiling():
         if estimate:
@@ -65,7 +65,7 @@ def sweep(
             with torch.no_grad(), _progress_bar(runner.survey) as progress:
                 rows, baseline = runner.run(batch_size, progress), runner.baseline
     values = torch.stack([rows[name].cpu() for name in choice.modules])
-    return Sweep(values, [*choice.modules], baseline.cpu(), at, dims)
+    return Sweep(values, [*choice.modules], baseline.cpu(), cells.at.text, dims)
 
 
 def _dimensions(over: Any) -> tuple[int, ...]:

@@ -79,3 +79,28 @@ def build_with_around():
 
 
 EXPECTED_WITH_AROUND = 2 * (3 * 2 * (3 + 3) + 3), (3 * 2 * 7) ** 2
+
+
+# `tests/fixtures/hooked-v3.pt` holds the result of `build_with_short_hooks`: these names stay too.
+
+
+def add_two(module, args):
+    return args[0] + 2
+
+
+def square(module, args, output):
+    return output * output
+
+
+def build_with_short_hooks():
+    model = nn.Sequential(Scale(), MixedScale())
+    for part in model:
+        handles = [
+            hk.register_forward_pre_hook(part, add_two),
+            hk.register_forward_hook(part, square),
+        ]
+        part.handle = hk.group(handles)
+    return model
+
+
+EXPECTED_WITH_SHORT_HOOKS = (3 * (9**2 + 2)) ** 2, (2 * 9 * 3) * (2 * 3 * (9**2 + 2) * 3)

@@ -85,6 +85,26 @@ def check_fsdp1(mixin, half, expected):
     assert_close(torch.cat(shards), whole, rtol=1e-4, atol=1e-4)
 
 
+def losses(mesh, x, stop):
+    """Of three steps. With `stop`, a pass is cut short inside a block before each update."""
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)) for _ in range(2)]
+    model, seen = nn.Sequential(*blocks), []
+    for module in *blocks, model:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        seen.append(model(x).square().mean())
+        seen[-1].backward()
+        if stop:
+            with torch.no_grad(), hk.capture(model, "1.0", stop=stop) as acts:
+                model(x)
+            assert acts["1.0"].shape == x.shape
+        optimizer.step()
+    return seen
+
+
 def main(rank, folder):
     mesh, x = init_device_mesh("cpu", (2,)), torch.arange(16.0).view(4, 4) / 16
     for mixin in True, False:
@@ -95,6 +115,8 @@ def main(rank, folder):
         assert_close(gradients(split(build(mixin), mesh), x), expected, rtol=1e-4, atol=1e-4)
         check_fsdp1(mixin, half, expected)
     check_monitor(mesh, x, half)
+    for stop in True, "forward":
+        assert_close(losses(mesh, half, stop), losses(mesh, half, stop=False), rtol=0, atol=0)
 
     model, kinds = sharded(build(mixin=True), mesh), []
     for prepend in True, False:

@@ -9,7 +9,13 @@ import torch
 from torch import nn
 
 import hookkit as hk
-from tests.ecosystem.picklable import EXPECTED, build, double, value_and_gradient
+from tests.ecosystem.picklable import (
+    EXPECTED,
+    EXPECTED_WITH_SHORT_HOOKS,
+    build,
+    double,
+    value_and_gradient,
+)
 from tests.helpers import ROOT, leaf, run_python, times_ten
 
 
@@ -41,6 +47,13 @@ def test_copies_are_whole_and_independent(duplicate):
     model[1].handle.remove()
     twin[1].register_forward_hook(lambda m, args, output: 1 * output)
     assert value_and_gradient(twin) == EXPECTED
+
+
+def test_short_hooks_of_version_3():
+    model = torch.load(ROOT / "tests/fixtures/hooked-v3.pt", weights_only=False)
+    assert value_and_gradient(model) == EXPECTED_WITH_SHORT_HOOKS
+    model[0].handle.remove()
+    assert value_and_gradient(model) == (15**2, 3 * 2 * 15 * 3)
 
 
 @pytest.mark.parametrize("library", ["hk", "torch.nn.Module"])

@@ -353,3 +353,12 @@ def test_names_stay_text_in_html():
     model.add_module("<b>", Norm()), model.add_module("<i>", Norm())
     html = hk.anatomy(model, tokens())._repr_html_()
     assert ("&lt;b&gt;" in html, "<b>" in html) == (True, False)
+
+
+def test_a_stage_of_one_block_that_changes_the_shape():
+    from transformers import ResNetConfig, ResNetModel
+
+    config = ResNetConfig(embedding_size=4, hidden_sizes=[8, 16, 24], depths=[2, 1, 2])
+    parts = hk.anatomy(ResNetModel(config).eval(), torch.randn(2, 3, 64, 64))
+    places = (0, 0), (0, 1), (1, 0), (2, 0), (2, 1)
+    assert parts.stacks == [[f"encoder.stages.{stage}.layers.{n}" for stage, n in places]]

@@ -371,3 +371,44 @@ def test_what_a_skip_refuses(make):
             module()
         with pytest.raises(hk.HookError, match=r"SimpleNamespace as '1\.state'"):
             module(1, {"state": SimpleNamespace()})
+
+
+@pytest.mark.parametrize("kept", [lambda h: h[:, -1], lambda h: h.mean(0)])
+def test_a_capture_that_lost_a_dimension_is_not_indexed_from_the_front(make, kept):
+    module, x = make(lambda x: x + 0), torch.arange(8.0).view(2, 2, 2)
+    with hk.capture(module, "", keep=kept) as acts:
+        module(x)
+    with pytest.raises(hk.HookError, match="keepdim"), hk.patch(module, "", acts, index=(0, -1)):
+        module(x)
+
+
+@pytest.mark.parametrize(("keepdim", "index"), [(True, (slice(None), 1)), (False, (..., 1))])
+def test_a_captured_mean_is_expanded_before_it_is_indexed(make, keepdim, index):
+    module, x = make(lambda x: x + 0), torch.arange(12.0).view(2, 2, 3)
+    with hk.capture(module, "", keep=lambda h: h.mean((0, 1), keepdim=keepdim)) as acts:
+        module(x)
+    expected = x.clone()
+    expected[index] = x.mean((0, 1)).expand(x.shape)[index]
+    with hk.patch(module, "", acts, index=index):
+        assert_close(module(x), expected)
+
+
+def test_a_tensor_does_not_stand_for_the_tuple_of_a_skipped_module():
+    model = tiny_gpt2()
+    with pytest.raises(hk.HookError, match="returns a tuple"), hk.skip(model, "**.attn"):
+        model(torch.tensor([[1, 2], [3, 4]]), use_cache=False)
+
+
+def test_a_mapping_as_the_path(make):
+    model = nn.Sequential(make(lambda x: (x, x)), make(sum))
+    with hk.patch(model, "0", 5, at={"0": "output.1", "1": "output"}):
+        assert model(torch.ones(())) == 6
+    with pytest.raises(hk.UsageError, match="one and the same path"):
+        hk.patch(model, "*", 5, at={"0": "output.1", "1": "output"})
+
+
+def test_an_error_in_an_edit_names_it():
+    model = nn.Sequential(nn.Identity())
+    with pytest.raises(RuntimeError) as raised, hk.patch(model, "0", lambda h: h + torch.ones(3)):
+        model(torch.ones(2))
+    assert "of 'output' of '0'" in raised.value.__notes__[0]

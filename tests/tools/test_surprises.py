@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.helpers import ROOT, Out, leaf, listed, run_python, state_of, tiny_gpt2, total
@@ -259,6 +260,28 @@ def test_a_pickled_capture(stored):
     assert acts.summary() == a_capture().summary()
     with pytest.raises(hk.HookError, match="No gradient arrived for call 0"):
         acts.grads.calls("")[0]
+
+
+def a_capture_with_a_withheld_value():
+    model = nn.Sequential(nn.ReLU(), nn.Identity())
+    with hk.capture(model, "*", detach=False) as acts:
+        checkpoint(model[0], leaf(5.0), use_reentrant=True)
+        model(torch.tensor([-1.0, 2.0]))
+    return acts
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda: saved_and_loaded(a_capture_with_a_withheld_value()),
+        lambda: torch.load(ROOT / "tests/fixtures/pickled-capture-v2.pt", weights_only=False),
+    ],
+)
+def test_a_pickled_capture_keeps_its_passes_and_what_was_withheld(stored):
+    acts = stored()
+    assert (acts.passes, listed(acts["1"])) == (2, [0, 2])
+    with pytest.raises(hk.HookError, match="use_reentrant=False"):
+        acts.calls("0")
 
 
 @pytest.mark.parametrize("tolerance", ["x", [1], -1, math.nan])

@@ -352,3 +352,26 @@ def test_the_heads_of_gpt2_that_find_the_indirect_object():
         torch.corrcoef(torch.stack([exact.values.flatten(), estimate.values.flatten()]))[0, 1]
         > 0.97
     )
+
+
+def test_an_estimate_of_masked_scores():
+    model, ids, where = tiny_gpt2().eval(), torch.tensor([[1, 2, 3, 4]]), "transformer.h.0.attn"
+    options = {"at": "attention.scores", "over": 1, "inputs": ids, "estimate": True}
+    options["metric"] = metric = lambda output: output.logits[0, -1, 5]
+    with hk.capture(model, where, at="attention.scores", grads=True) as acts:
+        (baseline := metric(model(ids))).backward()
+    steps = ((3 - acts[where]) * acts.grads[where]).tril().sum((0, 2, 3))
+    assert_close(hk.sweep(model, where, 3, **options).values[0], baseline.detach() + steps)
+    with pytest.raises(hk.UsageError, match="no estimate"):
+        hk.sweep(model, where, -torch.inf, **options)
+
+
+def test_a_cache_among_the_inputs_stays_as_it_was():
+    model, ids = tiny_llama().eval(), torch.tensor([[5, 6, 7, 8, 9]])
+    cache = model(ids[:, :3], use_cache=True).past_key_values
+    options = {"over": 1, "metric": lambda output: output.logits[0, -1, 5]}
+    grid = hk.sweep(
+        model, "**.layers.*", 0, inputs={"input_ids": ids[:, 3:], "cache": cache}, **options
+    )
+    assert cache.get_seq_length() == 3
+    assert_close(grid.values, by_loop(model, "**.layers.*", 0, ids, at="output", **options)[:, 3:])

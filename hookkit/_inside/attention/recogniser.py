@@ -118,7 +118,8 @@ class Recogniser:
             return "no softmax is taken of its products, as in linear or sigmoid attention"
         return (
             "no softmax is taken of a product of queries and keys, nor is there such a product. If "
-            f"it attends in a kernel that does not go through torch, {remedy}"
+            "a child of it attends, select that child: hookkit.anatomy names them. If it attends "
+            f"in a kernel that does not go through torch, {remedy}"
         )
 
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._backward import Layout
 from hookkit._calls import paths
 from hookkit._calls.paths import Path
-from hookkit._errors import HookError, UsageError, name_of
+from hookkit._errors import HookError, UsageError, add_note, name_of
 from hookkit._text import module_label
 from hookkit._torch.dynamo import break_graph
 from hookkit._torch.operations import outside_modes
@@ -107,11 +107,21 @@ class Edit:
         """The model keeps its own containers, and what is no tensor in them, such as a cache."""
         if self.index is None and not leaves(old):
             return self.fitted(old, map_leaves(lambda tensor: tensor.clone(), recorded))
-        given = dict(leaves(recorded))
+        given, own = dict(leaves(recorded)), dict(leaves(old))
 
         def part_of(part: Tensor, path: str) -> Tensor:
-            tensor = self._leaf(given, path)
-            return tensor if self.index is None else self._indexed(tensor, "the capture's")
+            tensor, like = self._leaf(given, path), own[path]
+            if self.index is None:
+                return tensor
+            # An index that counts from the front would pick another dimension of a reduced value.
+            if tensor.dim() != like.dim() and not (self.index and self.index[0] is ...):
+                self.refuse(
+                    f"has an index for the shape {tuple(like.shape)}, but the capture holds "
+                    f"{tuple(tensor.shape)}. Let keep= keep each dimension, as keepdim=True does, "
+                    "or pass the tensor itself as the edit."
+                )
+            whole = tensor.expand(like.shape) if _broadcasts(tensor, like) else tensor
+            return self._indexed(whole, "the capture's")
 
         return self._each_tensor(old, part_of)
 
@@ -171,9 +181,12 @@ class Edit:
         given = self._copy_of_all(old, copies)
         try:
             new = function(given, join(self.at.text, path) if path else self.at.text)
-        except (TypeError, AttributeError) as error:
-            if leaves(old) and not isinstance(old, Tensor) and type(old).__name__ in str(error):
+        except Exception as error:
+            is_slip = isinstance(error, TypeError | AttributeError) and not isinstance(old, Tensor)
+            if is_slip and leaves(old) and type(old).__name__ in str(error):
                 raise _NotATensorError(f"{self._not_a_tensor(old)} It raised: {error}") from error
+            if not is_dynamo_compiling():
+                add_note(error, f"Raised in {self.tool}'s edit {name_of(name)} of {self.place()}.")
             raise
         if new is None:
             self.refuse(

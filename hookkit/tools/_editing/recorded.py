@@ -34,7 +34,7 @@ class Recorded:
         if not around:
             raise HookError(
                 f"{tool}: the capture has no {at.text!r} of {module_label(name)!r}, only {held}. "
-                f"Capture it with at={at.text!r}."
+                f"Capture it with at={at.text!r}, or choose another path here."
             )
         self._path, self._rest = around[0], wanted.removeprefix(spelled[around[0]])
         self.is_constant = not records.is_recording and len(self._calls()) == 1

@@ -1,12 +1,14 @@
-"""Finding what a module may change without our seeing it."""
+"""Finding and copying what a module may change without our seeing it, such as a cache."""
 
 from __future__ import annotations
 
+import copy
 from enum import Enum
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hookkit._tree.containers import SCALARS, contents_of
 from hookkit._tree.walk import all_paths
@@ -24,3 +26,21 @@ def hidden_state(value: Any) -> list[tuple[str, Any]]:
         and contents_of(part) is None
         and not callable(part)
     ]
+
+
+def with_own_state(value: Any, model: nn.Module) -> Any:
+    """`value`, or a deep copy if it has such parts. The model and any function stay themselves."""
+    if not hidden_state(value):
+        return value
+    functions = [part for _, part in all_paths(value, "") if callable(part)]
+    same = {id(each): each for each in (*functions, *model.modules(), *model.parameters())}
+    with _WithoutGraphs():
+        return copy.deepcopy(value, same)
+
+
+class _WithoutGraphs(TorchFunctionMode):
+    """torch refuses to deep-copy a tensor that was computed with gradients on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func is Tensor.__deepcopy__
+        return args[0].detach().clone() if is_copy else func(*args, **(kwargs or {}))

@@ -33,14 +33,31 @@ class StackFinder:
 
     def stacks(self) -> list[Stack]:
         """In running order. The stages of one tower make one stack."""
+        stages = [stack for call in self._flow.calls for stack in self._stacks_in(call)]
         found: list[Stack] = []
-        for call in self._flow.calls:
-            for stack in self._stacks_in(call):
-                if found and self._is_next_stage(found[-1][-1], stack[0]):
-                    found[-1] = found[-1] + stack
-                else:
-                    found.append(stack)
+        for stack in sorted(stages + self._lone_blocks(stages), key=lambda each: each[0].start):
+            if found and self._is_next_stage(found[-1][-1], stack[0]):
+                found[-1] = found[-1] + stack
+            else:
+                found.append(stack)
         return found
+
+    def _lone_blocks(self, stages: list[Stack]) -> list[Stack]:
+        """A stage whose one block changes the stream's shape has its fellows in other stages."""
+        blocks = [block for stack in stages for block in stack]
+        kinds = {type(block.module) for block in blocks} - {nn.Sequential}
+        return [
+            [call]
+            for outermost in self._flow.calls
+            for call in outermost.with_descendants()
+            if type(call.module) in kinds
+            and self._is_only_one(call)
+            and not any(each.start < call.end and call.start < each.end for each in blocks)
+        ]
+
+    def _is_only_one(self, call: Call) -> bool:
+        container = self._container_of(call)
+        return container is not None and len(children_of(container)) == 1
 
     def _search(self, parent: Call) -> list[Stack]:
         stacks = [run for run in self._runs(self._candidates(parent)) if self._is_repeated(run)]
@@ -134,9 +151,7 @@ class StackFinder:
 
     def _is_repeated(self, run: Stack) -> bool:
         """A model with one layer has a stack too, if it keeps that layer in a list of its own."""
-        container = self._container_of(run[0])
-        is_only_one = container is not None and len(children_of(container)) == 1
-        return any(map(self.streams, run)) and (len(run) > 1 or is_only_one)
+        return any(map(self.streams, run)) and (len(run) > 1 or self._is_only_one(run[0]))
 
     def _is_next_stage(self, earlier: Call, later: Call) -> bool:
         pairs = zip(earlier.name.split("."), later.name.split("."), strict=False)

@@ -259,8 +259,8 @@ class Observer(Tool[Observed]):
         except Exception as error:
             failure = (
                 f"{self.name}: keep={name_of(self.keep)} failed on {path!r} of "
-                f"{module_label(record.module)!r}, a {tensor.dtype} tensor. Choose tensors with "
-                "at=, or let keep pass such ones by."
+                f"{module_label(record.module)!r}, a {tensor.dtype} tensor of shape "
+                f"{tuple(tensor.shape)}. If it is not meant for that one, choose tensors with at=."
             )
             if type(error) in (RuntimeError, NotImplementedError):
                 raise HookError(f"{failure} It raised: {error}") from error

@@ -188,8 +188,13 @@ class Cells(Patch):
             if site.gate is None:
                 wide = torch.promote_types(tensor.dtype, torch.float32)
                 site.gate = tensor.new_zeros(site.sizes, dtype=wide).requires_grad_()
-            # Equal values may be infinite, as masked scores are.
-            change = torch.where(after == tensor, 0, after - tensor.detach())
+            # An infinite value, such as a masked score, has no slope.
+            change = torch.where(tensor.isfinite(), after - tensor.detach(), 0)
+            if not change.isfinite().all():
+                raise UsageError(
+                    f"sweep: the edit makes {self.at.text!r} of {module_label(call.name)!r} "
+                    "infinite or NaN, and such a step has no estimate. Leave out estimate=True."
+                )
             return tensor + (_spread(site.gate, site.dims, tensor.dim()) * change).to(tensor.dtype)
 
         return Edit(self.name, call.name, self.at, None).fitted(old, map_leaves(gated, old))

@@ -23,6 +23,7 @@ from hookkit._calls.tool import ModelPass, Tool
 from hookkit._errors import HookError, UsageError, name_of
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
+from hookkit.tools._editing.state import with_own_state
 from hookkit.tools._sweeping import batches
 from hookkit.tools._sweeping.batches import ShortcutError, agree, is_close
 from hookkit.tools._sweeping.cells import Cell, Cells, SiteError
@@ -46,7 +47,8 @@ class Runner:
         self._batch = next((len(t) for _, t in leaves(arguments) if t.dim() > 0), 0)
 
     def _call(self, *tools: Tool[Any], times: int = 1, control: int | None = None) -> Any:
-        args, kwargs = batches.repeated(self._arguments, times, self._batch)
+        arguments = with_own_state(self._arguments, self._model)
+        args, kwargs = batches.repeated(arguments, times, self._batch)
         with ExitStack() as stack:
             for tool in tools:
                 stack.enter_context(Block(tool, is_quiet=True))
