@@ -280,6 +280,9 @@ def test_overlapping_streams_behind_starlette():
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
+@pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="there an interrupted `with lock` can keep the lock"
+)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore:.*never")
 @pytest.mark.parametrize("block", [plus, hooked])
 def test_ctrl_c_from_a_timer_leaves_nothing(block):
