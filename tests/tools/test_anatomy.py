@@ -356,9 +356,8 @@ def test_names_stay_text_in_html():
 
 
 def test_a_stage_of_one_block_that_changes_the_shape():
-    from transformers import ResNetConfig, ResNetModel
-
-    config = ResNetConfig(embedding_size=4, hidden_sizes=[8, 16, 24], depths=[2, 1, 2])
-    parts = hk.anatomy(ResNetModel(config).eval(), torch.randn(2, 3, 64, 64))
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16, 24], depths=[2, 1, 2])
+    parts = hk.anatomy(transformers.ResNetModel(config).eval(), torch.randn(2, 3, 64, 64))
     places = (0, 0), (0, 1), (1, 0), (2, 0), (2, 1)
     assert parts.stacks == [[f"encoder.stages.{stage}.layers.{n}" for stage, n in places]]
