@@ -148,6 +148,8 @@ class Tables(NamedTuple):
                 group.discard(key)
                 if group.is_empty():
                     group.uninstalled()  # first, so that after Ctrl-C the group is found again
+                    if group.key == AROUND_ID:  # on an older torch, a late hook sets this flag
+                        self.forward_always.pop(AROUND_ID, None)
                     self._remove_entries(group.key)
 
     def _remove_entries(self, key: int) -> None:
