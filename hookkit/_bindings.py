@@ -15,6 +15,7 @@ import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import pairwise
 from numbers import Number
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -44,8 +45,12 @@ class Bindings:
             function = function.func if isinstance(function, partial) else function.__func__
         if type(function) is not FunctionType or function in seen:
             return
+        # A hook that only watches is often switched off for backward, so as not to record twice.
+        has_live_flags = not seen and _returns_nothing(function.__code__)
         for key, variable in _variables_of(function):
-            if isinstance(value := variable.value, _VALUES) or type(value).__name__ == "ndarray":
+            if isinstance(value := variable.value, bool) and has_live_flags:
+                continue
+            if isinstance(value, _VALUES) or type(value).__name__ == "ndarray":
                 self._variables.setdefault(key, variable)
             elif getattr(value, "__globals__", None) is function.__globals__:
                 self._variables.setdefault(key, variable)
@@ -90,3 +95,10 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
         if isinstance(inner, CodeType):
             read, written = read | _names_in(inner)[0], written | _names_in(inner)[1]
     return frozenset(read), frozenset(written)
+
+
+@lru_cache(maxsize=1024)
+def _returns_nothing(code: CodeType) -> bool:
+    steps = pairwise(dis.get_instructions(code))
+    results = [a if b.opname == "RETURN_VALUE" else b for a, b in steps if "RETURN" in b.opname]
+    return all("CONST" in step.opname and step.argval is None for step in results)

@@ -149,8 +149,10 @@ def _yields_of(code: CodeType) -> frozenset[int]:
 
 _REMEDIES = (
     "To hand work to another thread, run it with contextvars.copy_context().run(function). To "
-    "serve every caller, pass shared=True to a tool, outside local(). If the others are meant to "
-    "be left alone, put `with hookkit.local():` around the block."
+    "serve every caller, pass shared=True to a tool, outside local()."
+)
+_OR_LOCAL = (
+    "If the others are meant to be left alone, put `with hookkit.local():` around the block."
 )
 
 
@@ -183,12 +185,12 @@ class Callers:
                 f"thread or task. {_REMEDIES}"
             )
             if not self._was_chosen:
-                raise HookError(message)
+                raise HookError(f"{message} {_OR_LOCAL}")
             warn(message)
         elif self.has_passed_over and not self._was_chosen:
             warn(
                 f"{who} passed over calls that came from outside its block, as from another thread "
-                f"or task. {_REMEDIES}"
+                f"or task. {_REMEDIES} {_OR_LOCAL}"
             )
 
 

@@ -59,6 +59,12 @@ if TYPE_CHECKING:
     from hookkit._inside.requests import Request
 
 _rank = attrgetter("account.rank")
+_crowded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Modules of a compiled model that callers share. Their stations stay when the last tap has left.
+
+Dynamo guards on the tables. So a caller with no tool would compile anew whenever another's station
+comes or goes, and soon have no compilations left.
+"""
 
 
 class _Entry(TemporaryHook):
@@ -83,6 +89,7 @@ class _Entry(TemporaryHook):
     def dismiss(self) -> None:
         for tap in self.taps:
             remove(tap)
+            tap.account.tool.on_dismissal(tap.target.name)
 
     def likeness(self) -> object:
         return {tap.account.tool.likeness() for tap in self.taps}
@@ -96,7 +103,14 @@ class _Entry(TemporaryHook):
     def traced_channels(self, module: nn.Module) -> tuple[Channel, ...]:
         dynamo.note_hooked_trace(module)
         channels: tuple[Channel, ...] = dynamo.read_at_each_run(self, "channels")
+        if not channels:
+            dynamo.call_if_compiled_often(self.note_crowd)
         return channels
+
+    def note_crowd(self) -> None:
+        for tap in self.taps:
+            model = tap.account.tool.model
+            _crowded.update([tap.target.module] if model is None else model.modules())
 
 
 class _Before(_Entry):
@@ -281,15 +295,17 @@ def _move_first(table: Table) -> None:
     """
     entries = [*table.items()]
     earlier = [key for key, hook in entries if key == AROUND_ID or converts_for_parallelism(hook)]
-    for key in FIRST_ID, *reversed(earlier):
-        table.move_to_end(key, last=False)
+    if [key for key, _ in entries[: len(earlier) + 1]] != [*earlier, FIRST_ID]:
+        for key in FIRST_ID, *reversed(earlier):
+            table.move_to_end(key, last=False)
 
 
 def _leave_station(tap: Tap, after: _After) -> None:
     others = () if after.taps == (tap,) else tuple([each for each in after.taps if each is not tap])
     after.taps = after.before.taps = others
     if not after.taps:
-        if after.tables.forward.get(after.key, after) is after:  # the id may be another's by now
+        is_there = after.tables.forward.get(after.key, after) is after  # the id may be another's
+        if is_there and not (_crowded and tap.target.module in _crowded):
             remove_hook(after.tables, after.key)
         if after.copies:
             remove_from_copies(after.copies)

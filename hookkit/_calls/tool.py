@@ -118,6 +118,9 @@ class Tool(Generic[S]):
         """
         return False
 
+    def on_dismissal(self, name: str) -> None:
+        """`remove_hooks` has taken the tool off this module."""
+
     def begin_pass(self) -> int:
         return 0
 

@@ -331,6 +331,11 @@ def guard_on_hooks(module: nn.Module) -> int:
     return sum([len(module.__dict__[name]) for name in empty])
 
 
+def _compilations_of(code: CodeType) -> list[Any]:
+    entries: list[Any] = require(f"{_FRAMES}._debug_get_cache_entry_list", _COMPILE)(code)
+    return entries
+
+
 class _HookedTrace:
     """Code that Dynamo began to trace while modules in it had hooks.
 
@@ -341,18 +346,14 @@ class _HookedTrace:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        self.known = {entry.compile_id for entry in self._entries()}
+        self.known = {entry.compile_id for entry in _compilations_of(code)}
         self.hooks: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
-
-    def _entries(self) -> list[Any]:
-        entries: list[Any] = require(f"{_FRAMES}._debug_get_cache_entry_list", _COMPILE)(self.code)
-        return entries
 
     def holds(self, _: object = None) -> bool:
         return all(_hooks_of(module) == hooks for module, hooks in [*self.hooks.items()])
 
     def undo(self) -> None:
-        for entry in self._entries():
+        for entry in _compilations_of(self.code):
             if entry.compile_id not in self.known and hasattr(entry.guard_manager, "root"):
                 reason = ["a module has other hooks than when this was compiled"]
                 entry.guard_manager.root.add_lambda_guard(self.holds, reason, None)
@@ -389,7 +390,30 @@ def _note_hooked_trace(tracer: Any) -> None:
     if isinstance(module, nn.Module):
         if code not in _traces:
             _traces[code] = _HookedTrace(code)
-        _traces[code].hooks[module] = _hooks_of(module)
+        hooks = _traces[code].hooks
+        if module not in hooks:  # a trace that comes to its end has guards of its own on the hooks
+            _output_of(tracer).add_graph_finalizer(lambda _: _forget(code, module))
+        hooks[module] = _hooks_of(module)
+
+
+def _forget(code: CodeType, module: nn.Module) -> None:
+    if (trace := _traces.get(code)) is not None:
+        trace.hooks.pop(module, None)
+        if not trace.hooks:
+            del _traces[code]
+
+
+def call_if_compiled_often(method: Callable[[], object]) -> None:
+    """From traced code: call `method` for real, if the code has used up 3 of its 8 compilations."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_if_compiled_often)
+
+
+def _call_if_compiled_often(tracer: Any) -> None:
+    if len(_compilations_of(_output_of(tracer).root_tx.f_code)) >= 3:
+        method = tracer.get_local("method")._i_will_not_complain_if_bc_breaks_VariableTracker()
+        method.fn(method.obj.value)
 
 
 def after_hooks_changed() -> None:

@@ -107,7 +107,9 @@ def compare(
         raise UsageError(
             f"Tolerances must be 0 or more, as numbers, but got rtol={rtol!r} and atol={atol!r}."
         )
-    return Comparison(list(_rows(a, b, _partners(a, {} if names is None else names), rtol, atol)))
+    return Comparison(
+        list(_rows(a, b, _partners(a, b, {} if names is None else names), rtol, atol))
+    )
 
 
 def _is_tolerance(value: object) -> bool:
@@ -115,7 +117,7 @@ def _is_tolerance(value: object) -> bool:
     return value is None or (isinstance(value, Real) and float(value) >= 0)
 
 
-def _partners(a: Capture, names: Mapping[str, str]) -> dict[str, str]:
+def _partners(a: Capture, b: Capture, names: Mapping[str, str]) -> dict[str, str]:
     """For each module of `a` that `names` speaks of, its name in `b`. The first match counts."""
     if not isinstance(names, Mapping) or not all(
         isinstance(name, str) for pair in names.items() for name in pair
@@ -134,6 +136,11 @@ def _partners(a: Capture, names: Mapping[str, str]) -> dict[str, str]:
             raise SelectionError(
                 f"No module in the first capture matches {pattern!r}. The keys of names= are for "
                 f"that capture, whose first modules are {own[:6]}."
+            )
+        if {*matches.values()}.isdisjoint(map(plain_name, b)):
+            raise SelectionError(
+                f"No module in the second capture matches {target!r}. The values of names= are for "
+                f"that capture, whose first modules are {[*b][:6]}."
             )
         partners = matches | partners
     return partners

@@ -156,6 +156,10 @@ class _Monitoring(Observer):
     def _is_on(self) -> bool:
         return not self.pauses and self.callers.includes_this_one()
 
+    def on_dismissal(self, name: str) -> None:
+        if self._steps is not None:
+            self._steps.leave_out(name)
+
     def end(self, error: BaseException | None) -> None:
         if self._steps is not None:
             self._steps.remove()

@@ -97,7 +97,8 @@ class Choice:
             if is_by_name or len(names) == len(modules):
                 told |= dict.fromkeys(names)
         if told:
-            warn(f"{tool}: these modules never ran: {_some(told)}. {WHY_UNSEEN}")
+            early = "Was the model called before the block ended? " * (not ran)
+            warn(f"{tool}: these modules never ran: {_some(told)}. {early}{WHY_UNSEEN}")
 
     def require_use(self, tool: str, ran: Collection[str], used: object, why: str) -> None:
         """For a tool that edits: results that it had no part in would pass for edited ones."""

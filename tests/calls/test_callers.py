@@ -375,3 +375,19 @@ def test_a_dropped_model_is_freed_with_its_monitor():
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_a_compiled_model_under_mixed_requests_settles():
+    torch.compiler.reset()
+    model, one = nn.Sequential(*(nn.Identity() for _ in range(6))), torch.ones(())
+    before, fast = state_of(model[0]), torch.compile(model, backend="eager", fullgraph=True)
+    assert fast(ZERO) == 0
+    for _ in range(3):
+        with hk.local(), hk.patch(model, "0", lambda y: y + one):
+            with hk.capture(model, "5") as acts:
+                assert (fast(ZERO), elsewhere(lambda: fast(ZERO))) == (1, 0)
+            assert elsewhere(lambda: fast(ZERO)) == 0
+        assert (fast(ZERO), acts["5"], hk.list_hooks(model)) == (0, 1, [])
+    assert state_of(model[0]) != before
+    hk.remove_hooks(model)
+    assert state_of(model[0]) == before

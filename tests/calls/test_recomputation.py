@@ -341,3 +341,17 @@ def test_the_work_of_backward_grows_with_the_checkpoints():
         return python_calls(x.sum().backward)
 
     assert work(100) < 11 * work(10)
+
+
+def test_a_flag_keeps_a_hook_from_recording_twice(model, run):
+    def record(module, args, output):
+        if records:
+            seen.append(output.detach())
+
+    seen, records, doubles = [], True, True
+    hk.register_forward_hook(model[0], record)
+    hk.register_forward_hook(model[0], lambda module, args, y: 2 * y if doubles else y)
+    expected, loss = gradients(model, model(batch())), run(model, batch())
+    records = doubles = False
+    assert_close(gradients(model, loss), expected)
+    assert len(seen) == 2

@@ -310,3 +310,13 @@ def test_a_withheld_row_is_left_out(make):
     assert [row.phase for row in reading] == ["forward"]
     assert "left out" in str(reading)
     assert "left out &#x27;output" in reading._repr_html_()
+
+
+def test_remove_hooks_also_ends_the_rows_of_an_optimizer():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monitor = hk.monitor(model, "", optimizer=optimizer)
+    hk.remove_hooks(model)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert (len(monitor.read()), len(optimizer._optimizer_step_pre_hooks)) == (0, 0)

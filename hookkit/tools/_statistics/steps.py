@@ -44,7 +44,7 @@ class Steps:
         tally: Tally,
         is_on: Callable[[], bool],
     ) -> None:
-        self._modules, self._tally, self._is_on = modules, tally, is_on
+        self._modules, self._tally, self._is_on = dict(modules), tally, is_on
         self._weights: list[tuple[str, str, Tensor, Tensor]] = []
         """Of the step that is under way: each module, path, parameter and its earlier value."""
         self._gradients: list[Measured] | None = None
@@ -52,6 +52,11 @@ class Steps:
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
         ]
+
+    def leave_out(self, name: str) -> None:
+        self._modules.pop(name, None)
+        if not self._modules:
+            self.remove()
 
     def remove(self) -> None:
         while self._handles:

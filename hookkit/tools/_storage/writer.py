@@ -92,7 +92,8 @@ class Destination:
             raise WriteError(
                 f"Cannot resume the capture in {folder}: it holds {stored.at} with grads="
                 f"{stored.has_grads}, and not {wanted.at} with grads={wanted.has_grads}. Ask for "
-                "the same modules and paths, or use another folder."
+                "the same modules and paths, or use another folder. If torch.compile has changed "
+                "the names, give capture the model that it was given before."
             )
         if problem := resuming.other_shapes(manifest.get("parameters", self._shapes), self._shapes):
             raise WriteError(
