@@ -43,7 +43,7 @@ def _raw_name(func: Any) -> str:
 
 
 @lru_cache(maxsize=4096)
-def name_of(func: Any) -> str:
+def operation_name(func: Any) -> str:
     """One name for all spellings: `add` for `+`, `+=`, `torch.add` and `x.add_`."""
     raw = _raw_name(func)
     name = re.sub(r"^(special|linalg|fft)_", "", raw).strip("_")
@@ -66,7 +66,7 @@ def parameters_of(func: Any, count: int) -> ForwardParameters:
 
 
 def _overloads(func: Any) -> list[tuple[list[str], list[str], dict[str, Any]]]:
-    name, raw = name_of(func), _raw_name(func)
+    name, raw = operation_name(func), _raw_name(func)
     if name in ("getitem", "setitem"):
         return [_positional("input", "index", "value")]
     if raw.startswith("__") or name == "pow":

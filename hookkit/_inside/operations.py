@@ -28,7 +28,7 @@ from hookkit._inside.audience import (
     refuse,
     sentence,
 )
-from hookkit._inside.names import name_of, parameters_of, written_argument
+from hookkit._inside.names import operation_name, parameters_of, written_argument
 from hookkit._inside.ownership import Origin, Runner, origin_of
 from hookkit._inside.requests import Request, Source
 from hookkit._signature import ForwardParameters
@@ -176,7 +176,7 @@ class FollowedCall(TorchFunctionMode):
             return result
         if self.is_finished:
             return func(*args, **kwargs)
-        name, attention = name_of(func), self.attention
+        name, attention = operation_name(func), self.attention
         if name in _QUESTIONS and name not in self._names:
             return func(*args, **kwargs)
         caller = sys._getframe(1)
@@ -204,11 +204,11 @@ class FollowedCall(TorchFunctionMode):
             if origin.runner is Runner.KERNEL:
                 self.attention.closed_kernel = "compiled code or a custom autograd.Function"
             elif origin.runner is Runner.FORWARD and is_closed_kernel(func):
-                self.attention.closed_kernel = f"the kernel {name_of(func)}"
+                self.attention.closed_kernel = f"the kernel {operation_name(func)}"
         return origin
 
     def _operation(self, origin: Origin, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        name, audience = name_of(func), self._audience
+        name, audience = operation_name(func), self._audience
         if origin.runner is Runner.OTHER:
             return func(*args, **kwargs)
         if origin.runner is Runner.KERNEL:
@@ -283,7 +283,7 @@ class FollowedCall(TorchFunctionMode):
             return final
         if final is not given[target]:  # the caller may drop what an in-place operation returns
             final = _overwrite(given[target], final)
-        return None if name_of(func) == "setitem" else final
+        return None if operation_name(func) == "setitem" else final
 
     def _advise_if_moved(self, point: str, source: Source) -> None:
         for request in self._audience.by_point[point]:

@@ -17,7 +17,7 @@ from hookkit._torch import dynamo
 from hookkit._torch.tables import has_forward
 
 if TYPE_CHECKING:
-    from hookkit.tools._finders.flow import Call, Flow
+    from hookkit.tools._finders.flow import Flow, FlowCall
 
 _LEFT_OUT = {"attention": "(none found)", "mlp": "(not one module)", "stream": "(not one tensor)"}
 
@@ -118,7 +118,7 @@ def _record(model: nn.Module, modules: dict[str, nn.Module], run: Callable[[], o
     return recorder.flow
 
 
-def _attentions_in(block: Call) -> tuple[str, ...]:
+def _attentions_in(block: FlowCall) -> tuple[str, ...]:
     """One that runs in a child with no weights has paths in the parent too. It is named once."""
     calls = [call for call in block.with_descendants() if call.attends]
     own = [

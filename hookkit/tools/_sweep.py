@@ -18,7 +18,7 @@ from hookkit.tools._patch import At, path_for
 from hookkit.tools._reports.grid import Sweep
 from hookkit.tools._select import Choice, Where
 from hookkit.tools._sweeping.cells import Cells
-from hookkit.tools._sweeping.runner import Runner
+from hookkit.tools._sweeping.runner import Sweeper
 
 
 @dynamo.always_eager
@@ -57,7 +57,7 @@ def sweep(
         raise UsageError(f"batch_size must be a whole number from 1 up, but got {batch_size!r}.")
     choice, dims = Choice(model, [where]), _dimensions(over)
     cells = Cells(choice, edit, path_for(choice, at), dims)
-    runner = Runner(model, _arguments(inputs), metric, cells)
+    runner = Sweeper(model, _arguments(inputs), metric, cells)
     with _buffers_kept(model), dynamo.without_compiling():
         if estimate:
             rows, baseline = runner.estimate()

@@ -49,7 +49,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Call:
+class FlowCall:
     name: str
     module: nn.Module
     start: int
@@ -57,14 +57,14 @@ class Call:
     end: int = 0
     outputs: dict[str, Value] = field(default_factory=dict)
     """The floating-point ones, by path."""
-    children: list[Call] = field(default_factory=list)
+    children: list[FlowCall] = field(default_factory=list)
     attends: bool = False
     """Whether it has `attention.*` paths."""
 
     def holds(self, value: Value) -> bool:
         return self.start <= value.number < self.end
 
-    def with_descendants(self) -> list[Call]:
+    def with_descendants(self) -> list[FlowCall]:
         calls = [self]
         for call in calls:
             calls += call.children
@@ -74,10 +74,10 @@ class Call:
 class Flow:
     def __init__(self) -> None:
         self.values: list[Value] = []
-        self.calls: list[Call] = []
+        self.calls: list[FlowCall] = []
         """The outermost ones."""
 
-    def inside(self, call: Call) -> list[Value]:
+    def inside(self, call: FlowCall) -> list[Value]:
         return self.values[call.start : call.end]
 
     def after(
@@ -109,7 +109,7 @@ class Recorder:
         self.flow, self._model, self._thread = Flow(), model, threading.get_ident()
         self._known: Notes[Value] = Notes()
         self._buffers = {id(buffer) for buffer in model.buffers()}
-        self._open: list[Call] = []
+        self._open: list[FlowCall] = []
         self._latest: Value | None = None
         """The latest result that is no weight."""
 
@@ -121,14 +121,14 @@ class Recorder:
     def _requests(self, name: str, module: nn.Module) -> list[Request]:
         if threading.get_ident() != self._thread:
             return []
-        call = Call(name, module, 0, [])
+        call = FlowCall(name, module, 0, [])
         request = Request.for_everything(self._on_operation, partial(self._on_part, call))
         request.on_inputs = partial(self._begin, call)
         request.on_output = partial(self._end, call)
         request.sees_kernels = True
         return [request]
 
-    def _begin(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+    def _begin(self, call: FlowCall, args: Args, kwargs: Kwargs) -> None:
         call.inputs = [
             self._value_of(t) for _, t in leaves((args, kwargs)) if t.is_floating_point()
         ]
@@ -136,13 +136,13 @@ class Recorder:
         (self._open[-1].children if self._open else self.flow.calls).append(call)
         self._open.append(call)
 
-    def _end(self, call: Call, output: Any) -> None:
+    def _end(self, call: FlowCall, output: Any) -> None:
         found = leaves_under("output", output)
         call.outputs = {path: self._value_of(t) for path, t in found if t.is_floating_point()}
         call.end = len(self.flow.values)
         del self._open[self._open.index(call) :]  # with any child whose error was caught
 
-    def _on_part(self, call: Call, *_: object) -> None:
+    def _on_part(self, call: FlowCall, *_: object) -> None:
         call.attends = True
 
     def _on_operation(self, point: str, _: object, arguments: Any, result: Any, __: int) -> None:

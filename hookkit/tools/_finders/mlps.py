@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable
 
-from hookkit.tools._finders.flow import Call, Flow, Value, before
+from hookkit.tools._finders.flow import Flow, FlowCall, Value, before
 from hookkit.tools._finders.streams import Stream
 
 _ACROSS_POSITIONS = re.compile(
@@ -22,7 +22,7 @@ _LINEAR = re.compile(
 )
 
 
-def mlp_of(flow: Flow, block: Call, streams: list[Stream]) -> Call | None:
+def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | None:
     """`None` if the block has no MLP, several, or one that is spread over several modules."""
     route = {value for stream in streams for value in stream.route}
     if not route:

@@ -14,19 +14,19 @@ from typing import Any
 from torch import nn
 
 from hookkit._torch.tables import children_of, has_forward, weights_under
-from hookkit.tools._finders.flow import Call, Flow, Value
+from hookkit.tools._finders.flow import Flow, FlowCall, Value
 from hookkit.tools._finders.streams import Stream, carries, restarts_stream, streams_of
 
-Stack = list[Call]
+Stack = list[FlowCall]
 
 
 class StackFinder:
     def __init__(self, flow: Flow, modules: dict[str, nn.Module]) -> None:
         self._flow, self._modules = flow, modules
-        self._streams: dict[Call, list[Stream]] = {}
+        self._streams: dict[FlowCall, list[Stream]] = {}
         self._stacks_in = cache(self._search)
 
-    def streams(self, call: Call) -> list[Stream]:
+    def streams(self, call: FlowCall) -> list[Stream]:
         if call not in self._streams:
             self._streams[call] = streams_of(self._flow, call)
         return self._streams[call]
@@ -55,18 +55,18 @@ class StackFinder:
             and not any(each.start < call.end and call.start < each.end for each in blocks)
         ]
 
-    def _is_only_one(self, call: Call) -> bool:
+    def _is_only_one(self, call: FlowCall) -> bool:
         container = self._container_of(call)
         return container is not None and len(children_of(container)) == 1
 
-    def _search(self, parent: Call) -> list[Stack]:
+    def _search(self, parent: FlowCall) -> list[Stack]:
         stacks = [run for run in self._runs(self._candidates(parent)) if self._is_repeated(run)]
         blocks = {call for stack in stacks for call in stack}
         for child in parent.children:
             stacks += [] if child in blocks else self._stacks_in(child)
         return sorted(stacks, key=lambda stack: stack[0].start)
 
-    def _candidates(self, parent: Call) -> list[Call]:
+    def _candidates(self, parent: FlowCall) -> list[FlowCall]:
         kinds = Counter(type(child.module) for child in parent.children)
         residual = [
             child
@@ -85,7 +85,7 @@ class StackFinder:
         }
         containers = {self._container_of(each) for each in chosen} - {None}
 
-        def is_fellow(call: Call) -> bool:
+        def is_fellow(call: FlowCall) -> bool:
             container = self._container_of(call)
             return (type(call.module), container) in fellows or (
                 container in containers
@@ -95,7 +95,7 @@ class StackFinder:
 
         return [child for child in parent.children if child in chosen or is_fellow(child)]
 
-    def _holds_blocks(self, call: Call, is_alone: bool) -> bool:
+    def _holds_blocks(self, call: FlowCall, is_alone: bool) -> bool:
         """Whether this is a stage or a tower. A block's halves may be residual too, but unalike."""
         inner = [block for stack in self._stacks_in(call) for block in stack]
         merges = [merge for stream in self.streams(call) for merge in stream.merges]
@@ -107,7 +107,7 @@ class StackFinder:
         is_among_fellows = not is_alone and self._container_of(call) is not None
         return len(builds) == 1 or (len(builds) < len(inner) and not is_among_fellows)
 
-    def _runs(self, calls: list[Call]) -> list[Stack]:
+    def _runs(self, calls: list[FlowCall]) -> list[Stack]:
         """Split where one call does not pass its stream on to the next."""
         runs: list[Stack] = []
         for call in calls:
@@ -118,19 +118,19 @@ class StackFinder:
             run.append(call)
         return runs
 
-    def _continues(self, earlier: Call, later: Call) -> bool:
+    def _continues(self, earlier: FlowCall, later: FlowCall) -> bool:
         container = self._container_of(later)
         is_fellow = container is not None and container is self._container_of(earlier)
         if not is_fellow and self.streams(earlier) and self.streams(later):
             return bool(self._passed_on(earlier, later))
         return self._feeds(earlier, later)
 
-    def _feeds(self, earlier: Call, later: Call) -> bool:
+    def _feeds(self, earlier: FlowCall, later: FlowCall) -> bool:
         reached = self._flow.after(earlier.outputs.values(), later.start)
         given = [stream.given for stream in self.streams(later)] or later.inputs
         return not reached.isdisjoint(given)
 
-    def _passed_on(self, earlier: Call, later: Call) -> list[Stream]:
+    def _passed_on(self, earlier: FlowCall, later: FlowCall) -> list[Stream]:
         """The streams of one call that reach the next with no weights in between."""
         return [
             stream
@@ -141,7 +141,7 @@ class StackFinder:
             )
         ]
 
-    def _leads_to(self, call: Call, output: Value, target: Value) -> bool:
+    def _leads_to(self, call: FlowCall, output: Value, target: Value) -> bool:
         """Whether what a call returns goes on to a later value, with no weights in between."""
         fits = carries(target.size)
         reached = self._flow.after(
@@ -153,7 +153,7 @@ class StackFinder:
         """A model with one layer has a stack too, if it keeps that layer in a list of its own."""
         return any(map(self.streams, run)) and (len(run) > 1 or self._is_only_one(run[0]))
 
-    def _is_next_stage(self, earlier: Call, later: Call) -> bool:
+    def _is_next_stage(self, earlier: FlowCall, later: FlowCall) -> bool:
         pairs = zip(earlier.name.split("."), later.name.split("."), strict=False)
         shared = ".".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         are_listed = _is_container(self._modules[shared])
@@ -161,7 +161,7 @@ class StackFinder:
             return are_listed and bool(self._passed_on(earlier, later))
         return (are_listed or not self.streams(later)) and self._feeds(earlier, later)
 
-    def _container_of(self, call: Call) -> nn.Module | None:
+    def _container_of(self, call: FlowCall) -> nn.Module | None:
         parent = self._modules[call.name.rpartition(".")[0]]
         return parent if call.name and _is_container(parent) else None
 
@@ -182,7 +182,7 @@ class StackFinder:
             paths.append(found[0] if len(found) == 1 else None)
         return paths
 
-    def _parts_passed_on(self, block: Call, later: Call) -> int:
+    def _parts_passed_on(self, block: FlowCall, later: FlowCall) -> int:
         """More than one, if the stream leaves as two tensors that the next block adds up."""
         targets = [later.outputs[stream.path] for stream in self.streams(later)]
         return sum(

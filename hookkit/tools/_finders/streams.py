@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hookkit.tools._finders.flow import Call, Flow, Value, before
+from hookkit.tools._finders.flow import Flow, FlowCall, Value, before
 
 _SUMS = {"add", "sub", "addcmul", "lerp", "index_add", "scatter_add"}
 
@@ -32,7 +32,7 @@ def carries(size: int) -> Callable[[Value], bool]:
     return lambda value: value.is_float and not value.is_projection and 8 * value.size > size
 
 
-def streams_of(flow: Flow, call: Call) -> list[Stream]:
+def streams_of(flow: Flow, call: FlowCall) -> list[Stream]:
     """One for each output that continues a stream, under the first of its paths."""
     found: dict[Value, Stream] = {}
     for given in dict.fromkeys(call.inputs):
@@ -58,7 +58,7 @@ def streams_of(flow: Flow, call: Call) -> list[Stream]:
     return [*found.values()]
 
 
-def restarts_stream(flow: Flow, call: Call) -> bool:
+def restarts_stream(flow: Flow, call: FlowCall) -> bool:
     """Whether a call keeps the stream's shape, and ends by adding to a stream that began inside."""
     for output in call.outputs.values():
         if any(given.shape == output.shape for given in call.inputs):
@@ -72,7 +72,7 @@ def restarts_stream(flow: Flow, call: Call) -> bool:
     return False
 
 
-def _within(call: Call, passes: Callable[[Value], bool]) -> Callable[[Value], bool]:
+def _within(call: FlowCall, passes: Callable[[Value], bool]) -> Callable[[Value], bool]:
     return lambda value: call.holds(value) and passes(value)
 
 

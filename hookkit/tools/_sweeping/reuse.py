@@ -66,7 +66,7 @@ class Timeline(_Around):
         return found[::-1]
 
 
-class Recorder(_Around):
+class Keeper(_Around):
     """Keeps the outputs of these calls, in a second run."""
 
     def __init__(self, wanted: Iterable[Past]) -> None:

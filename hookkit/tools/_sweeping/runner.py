@@ -27,14 +27,14 @@ from hookkit.tools._editing.state import with_own_state
 from hookkit.tools._sweeping import batches
 from hookkit.tools._sweeping.batches import ShortcutError, agree, is_close
 from hookkit.tools._sweeping.cells import Cell, Cells, SiteError
-from hookkit.tools._sweeping.reuse import Recorder, Replay, Timeline
+from hookkit.tools._sweeping.reuse import Keeper, Replay, Timeline
 from hookkit.tools._sweeping.rows import SharedRows
 
 _CELLS_FOR_A_CHECK = 48
 """A module with this many cells has one run again as a plain call. The first and last always do."""
 
 
-class Runner:
+class Sweeper:
     def __init__(
         self,
         model: nn.Module,
@@ -116,7 +116,7 @@ class Runner:
         self._earlier = {name: timeline.before(site.moment) for name, site in sites.items()}
         baseline = self._measure(first)
         first = batches.repeated(first, 1, 0)  # the model may reuse the memory of its output
-        self._output = self._call(Recorder(p for each in self._earlier.values() for p in each))
+        self._output = self._call(Keeper(p for each in self._earlier.values() for p in each))
         self._refuse_if_other(self._output, first, baseline)
         self.baseline, self._output = (
             self._measure(self._output),
