@@ -90,4 +90,5 @@ def test_the_graph_is_freed_at_once(no_gc):
     reference, y = weakref.ref(seen), hk.on_grad(3 * leaf(), seen)
     y.sum().backward(retain_graph=True)
     del seen, y
+    leaf().sum().backward()  # a device's thread may hold its last task a moment longer
     assert reference() is None

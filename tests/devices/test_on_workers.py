@@ -22,8 +22,11 @@ RUNS = {
     "tools": (
         "worker:1",
         [
-            f"tests/tools/test_{name}.py"
-            for name in ("capture", "checkpointing", "patch", "nans", "monitor", "frozen")
+            "tests/calls/test_checkpointing.py",
+            *(
+                f"tests/tools/test_{n}.py"
+                for n in ("capture", "patch", "nans", "monitor", "frozen")
+            ),
         ],
     ),
     "around hooks and inner paths": (
