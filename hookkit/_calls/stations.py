@@ -59,12 +59,6 @@ if TYPE_CHECKING:
     from hookkit._inside.requests import Request
 
 _rank = attrgetter("account.rank")
-_crowded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-"""Modules of a compiled model that callers share. Their stations stay when the last tap has left.
-
-Dynamo guards on the tables. So a caller with no tool would compile anew whenever another's station
-comes or goes, and soon have no compilations left.
-"""
 
 
 class _Entry(TemporaryHook):
@@ -103,14 +97,7 @@ class _Entry(TemporaryHook):
     def traced_channels(self, module: nn.Module) -> tuple[Channel, ...]:
         dynamo.note_hooked_trace(module)
         channels: tuple[Channel, ...] = dynamo.read_at_each_run(self, "channels")
-        if not channels:
-            dynamo.call_if_compiled_often(self.note_crowd)
         return channels
-
-    def note_crowd(self) -> None:
-        for tap in self.taps:
-            model = tap.account.tool.model
-            _crowded.update([tap.target.module] if model is None else model.modules())
 
 
 class _Before(_Entry):
@@ -304,8 +291,7 @@ def _leave_station(tap: Tap, after: _After) -> None:
     others = () if after.taps == (tap,) else tuple([each for each in after.taps if each is not tap])
     after.taps = after.before.taps = others
     if not after.taps:
-        is_there = after.tables.forward.get(after.key, after) is after  # the id may be another's
-        if is_there and not (_crowded and tap.target.module in _crowded):
+        if after.tables.forward.get(after.key, after) is after:  # the id may be another's
             remove_hook(after.tables, after.key)
         if after.copies:
             remove_from_copies(after.copies)

@@ -403,19 +403,6 @@ def _forget(code: CodeType, module: nn.Module) -> None:
             del _traces[code]
 
 
-def call_if_compiled_often(method: Callable[[], object]) -> None:
-    """From traced code: call `method` for real, if the code has used up 3 of its 8 compilations."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_call_if_compiled_often)
-
-
-def _call_if_compiled_often(tracer: Any) -> None:
-    if len(_compilations_of(_output_of(tracer).root_tx.f_code)) >= 3:
-        method = tracer.get_local("method")._i_will_not_complain_if_bc_breaks_VariableTracker()
-        method.fn(method.obj.value)
-
-
 def after_hooks_changed() -> None:
     """Take back what Dynamo concluded from hooks that are no longer there."""
     for code, trace in [*_traces.items()] if _traces else ():

@@ -377,17 +377,27 @@ def test_a_dropped_model_is_freed_with_its_monitor():
     assert reference() is None
 
 
-def test_a_compiled_model_under_mixed_requests_settles():
+@pytest.mark.parametrize("stands_by", [False, True])
+def test_a_compiled_model_under_mixed_requests(stands_by):
     torch.compiler.reset()
     model, one = nn.Sequential(*(nn.Identity() for _ in range(6))), torch.ones(())
-    before, fast = state_of(model[0]), torch.compile(model, backend="eager", fullgraph=True)
+    graphs, before = [], state_of(model[0])
+    fast = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+
+    def standing_by():
+        with hk.local(), hk.patch(model, "0", 0), hk.capture(model, "5"):
+            yield
+
+    blocks = standing_by()
+    if stands_by:
+        next(blocks)
     assert fast(ZERO) == 0
     for _ in range(3):
         with hk.local(), hk.patch(model, "0", lambda y: y + one):
             with hk.capture(model, "5") as acts:
                 assert (fast(ZERO), elsewhere(lambda: fast(ZERO))) == (1, 0)
             assert elsewhere(lambda: fast(ZERO)) == 0
-        assert (fast(ZERO), acts["5"], hk.list_hooks(model)) == (0, 1, [])
-    assert state_of(model[0]) != before
-    hk.remove_hooks(model)
+        assert (fast(ZERO), acts["5"]) == (0, 1)
+    assert len(graphs) == (2 if stands_by else 4)
+    blocks.close()
     assert state_of(model[0]) == before
