@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from hookkit._torch import versions
 
 WAYS = {
     "reentrant": partial(checkpoint, use_reentrant=True),
@@ -19,6 +20,9 @@ WAYS = {
 @pytest.fixture(params=[*WAYS, "nested reentrant", "nested saved tensors"])
 def run(request):
     way = WAYS[request.param.removeprefix("nested ")]
+    is_on_device = torch.get_default_device().type != "cpu"
+    if request.param == "nested saved tensors" and is_on_device and versions.RUNNING < (2, 13):
+        pytest.skip("an older checkpoint makes a tensor of its own on the default device")
     if request.param.startswith("nested"):
         return lambda f, x: way(lambda x: way(f, x).sin(), x).asin()
     return way

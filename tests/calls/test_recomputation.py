@@ -16,6 +16,7 @@ from torch.utils.checkpoint import (
 )
 
 import hookkit as hk
+from hookkit._torch import versions
 from tests.calls.test_checkpointing import HomeMade
 from tests.calls.test_local import elsewhere
 from tests.helpers import grad_times_ten, leaf, needs_torch_2_13, state_of, times_ten, tiny_llama
@@ -194,6 +195,8 @@ def test_a_loop_variable_that_an_edit_reads(model, run, kind):
 
 @pytest.mark.parametrize("is_function", [False, True])
 def test_an_edit_whose_tensor_has_changed_is_refused(model, run, is_function):
+    if run is WAYS["plain in reentrant"] and versions.RUNNING < (2, 13):
+        pytest.skip("an error leaves an older checkpoint open")
     shift = torch.ones(3, dtype=torch.float64)
     with hk.patch(model, "2", (lambda h: h + shift) if is_function else shift, at="input.0"):
         y = run(model, batch())

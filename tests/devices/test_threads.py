@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
+from hookkit._torch import versions
 from tests.devices import backend
 from tests.helpers import Log, grad_times_ten, listed, times_ten
 
@@ -277,6 +278,8 @@ either = pytest.mark.parametrize("run", [by_hookkit, by_torch])
 
 @pytest.fixture
 def net():
+    if versions.RUNNING < (2, 13):
+        pytest.skip("an older parallel_apply works only on CUDA")
     return Replicated().to(FIRST)
 
 
