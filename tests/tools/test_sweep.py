@@ -375,3 +375,36 @@ def test_a_cache_among_the_inputs_stays_as_it_was():
     )
     assert cache.get_seq_length() == 3
     assert_close(grid.values, by_loop(model, "**.layers.*", 0, ids, at="output", **options)[:, 3:])
+
+
+class Experts(nn.Module):
+    """Each takes at most `share` of the batch's tokens, and drops the rest."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share, self.gate, self.sizes = share, nn.Linear(8, 4), set()
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        self.sizes.add(len(x))
+        tokens = x.flatten(0, 1)
+        result, chosen = tokens.clone(), self.gate(tokens).argmax(-1)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).nonzero()[: int(self.share * len(tokens)), 0]
+            result[rows] += expert(tokens[rows])
+        return result.view_as(x)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_experts_whose_capacity_only_some_cells_reach(seed):
+    torch.manual_seed(seed)
+    model, (clean, x) = nn.Sequential(*map(Experts, [0.5] * 4)), torch.randn(2, 1, 8, 8)
+    with hk.capture(model, "*") as acts:
+        model(clean)
+    check(model, "*", acts, x, torch.sum)
+
+
+def test_experts_that_drop_nothing_share_a_call():
+    model = nn.Sequential(Experts(1), Experts(1))
+    check(model, "0", 0, torch.randn(1, 6, 8), torch.sum)
+    assert 7 in model[1].sizes

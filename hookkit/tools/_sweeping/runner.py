@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -28,6 +29,7 @@ from hookkit.tools._sweeping import batches
 from hookkit.tools._sweeping.batches import ShortcutError, agree, is_close
 from hookkit.tools._sweeping.cells import Cell, Cells, SiteError
 from hookkit.tools._sweeping.reuse import Keeper, Replay, Timeline
+from hookkit.tools._sweeping.routes import Routes
 from hookkit.tools._sweeping.rows import SharedRows
 
 _CELLS_FOR_A_CHECK = 48
@@ -127,6 +129,7 @@ class Sweeper:
 
     def run(self, batch_size: int, progress: Any) -> dict[str, Tensor]:
         can_batch = batch_size > 2 and self._batch > 0  # a batch has its unedited cell too
+        self._batch_size = batch_size
         plans = [(batch_size, True), (batch_size, False)] * can_batch + [(1, True)]
         for size, reuses in plans:
             try:
@@ -189,8 +192,18 @@ class Sweeper:
         tools += [Replay(self._earlier[name], times, self._batch)] * reuses
         if times == 1:
             return [self._call(*tools)]
-        output = self._call(*tools, times=times, control=cells.index(None))
+        with Routes(forces=False) as routes:
+            output = self._call(*tools, times=times, control=cells.index(None))
+        if routes.has_seen_one and self._has_a_shared_capacity:
+            raise ShortcutError
         return [batches.share_of(output, at, times, self._shapes) for at in range(times)]
+
+    @cached_property
+    def _has_a_shared_capacity(self) -> bool:
+        times = self._batch_size
+        with Routes(forces=True):
+            plain, output = batches.repeated(self._call(), 1, 0), self._call(times=times)
+        return not agree(batches.share_of(output, times - 1, times, self._shapes), plain)
 
     def _check(self, output: Any, expected: Any, value: Tensor) -> None:
         if not (agree(output, expected) and self._is_alike(self._measure(output), value, expected)):
