@@ -30,7 +30,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.operations import insert_mode, remove_mode
 from hookkit._torch.tables import children_of, has_forward
-from hookkit._types import AnyHook
+from hookkit._types import AnyHook, Args
 
 
 def follow(module: nn.Module, client: Client, at_end: list[Callable[[], object]]) -> None:
@@ -132,9 +132,11 @@ class _AfterChild(_Hook):
     __slots__ = ()
 
     @always_eager
-    def __call__(self, child: nn.Module, *_: object) -> None:
+    def __call__(self, child: nn.Module, args: Args, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
         if call is not None and call.away is not None and call.away[0] is child:
+            if call.attention is not None and isinstance(child, nn.Linear):
+                call.attention.folds.notice_projection(output)
             below, call.away = call.away[1], None
             if below is not None:
                 insert_mode(call, below)

@@ -328,20 +328,23 @@ class FollowedCall(TorchFunctionMode):
                             "when it is recomputed. Use an ops path.",
                         )
                     )
-                earlier = 0 if attention is None else len(attention.attentions)
+                resume = Recogniser if attention is None else attention.from_here()
                 counts = self._counts.copy()
-                region.contexts[key] = partial(_follow_again, self.module, live, counts, earlier)
+                region.contexts[key] = partial(_follow_again, self.module, live, counts, resume)
 
 
 @contextmanager
 def _follow_again(
-    module: nn.Module, requests: Sequence[Request], counts: dict[str, int], attentions: int
+    module: nn.Module,
+    requests: Sequence[Request],
+    counts: dict[str, int],
+    resume: Callable[[Audience], Recogniser],
 ) -> Iterator[None]:
-    """For the recomputation of a region, before which so many operations and attentions ran."""
+    """For the recomputation of a region, before which so many operations ran."""
     call = FollowedCall(module, requests)
     call._counts = counts.copy()
     if call.attention is not None:
-        call.attention = Recogniser(call._audience, attentions)
+        call.attention = resume(call._audience)
     try:
         insert_mode(call)
         yield

@@ -19,7 +19,7 @@ from hookkit._torch.tables import has_forward
 if TYPE_CHECKING:
     from hookkit.tools._finders.flow import Flow, FlowCall
 
-_LEFT_OUT = {"attention": "(none found)", "mlp": "(not one module)", "stream": "(not one tensor)"}
+_LEFT_OUT = {"attention": "(none found)", "mlp": "(none found)", "stream": "(not one tensor)"}
 
 
 class BlockRow(NamedTuple):

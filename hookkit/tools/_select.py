@@ -181,9 +181,13 @@ def _matches(one: Any, modules: Modules, names_by_id: dict[int, str]) -> list[st
         return [name for name, module in modules.items() if isinstance(module, one)]
     if callable(one):
         return [name for name, module in modules.items() if one(name, module)]
+    if isinstance(one, list | tuple | set) and not one:
+        raise SelectionError(
+            "Cannot select modules by an empty list. If it is anatomy's, no such part was found."
+        )
     raise SelectionError(
-        f"Cannot select modules by {one!r}. Give a name pattern, a module class, a module, or a "
-        "predicate of (name, module)."
+        f"Cannot select modules by {one!r:.80}. Give a name pattern, a module class, a module, or "
+        "a predicate of (name, module)."
     )
 
 

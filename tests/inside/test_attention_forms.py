@@ -407,3 +407,41 @@ def test_watched_probabilities_take_little_more_than_their_own_memory(monkeypatc
         with PeakMemory() as memory:
             module(x)
     assert 4 <= memory.peak / (4 * 1024**2) <= 6
+
+
+# --- One head -------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("kernel", [sdpa, lambda q, k, v: (q @ k.mT).softmax(-1) @ v])
+def test_one_head_in_three_dimensions(kernel, is_checkpointed, name):
+    weight = (torch.randn(3 * DEPTH, 3) / 4).requires_grad_()
+    run = partial(checkpoint, kernel, use_reentrant=False) if is_checkpointed else kernel
+    module = Net(lambda x: run(*functional.linear(x, weight).chunk(3, -1)))
+    x, at = torch.randn(BATCH, LENGTH, 3), f"attention.{name}"
+    expected, parts = reference(*functional.linear(x, weight).chunk(3, -1), edited=name)
+    with hk.patch(module, "", edit, at=at), hk.capture(module, "", at=at) as acts:
+        output = module(x)
+        [grad] = torch.autograd.grad(output.square().sum(), weight)
+    assert_close(acts[""], parts[at])
+    assert_close(output, expected[:, 0])
+    assert_close(
+        grad, torch.autograd.grad(expected.square().sum(), weight)[0], rtol=1e-4, atol=1e-4
+    )
+
+
+def test_a_module_for_each_head():
+    head, x = Net(None), torch.randn(BATCH, LENGTH, 3)
+    head.layers = nn.ModuleList(nn.Linear(3, DEPTH) for _ in "qkv")
+    head.function = lambda x: sdpa(*(layer(x) for layer in head.layers))
+    with hk.capture(head, "", at=PARTS) as acts:
+        head(x)
+    assert_close(acts[""], reference(*(layer(x) for layer in head.layers))[1])
+
+
+def test_folded_heads_that_are_projected_do_not_pass_for_samples():
+    module = Net(lambda x: attend(functional.linear(x.flatten(0, 1), torch.eye(4))))
+    with pytest.raises(hk.PathError, match="a number of heads"):
+        with hk.capture(module, "", at="attention.probs"):
+            module(torch.randn(2, 2, 3, 4))

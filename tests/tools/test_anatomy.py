@@ -244,7 +244,7 @@ def test_two_mlps_or_one_in_pieces_are_left_out():
 
     found = hk.anatomy(nn.Sequential(Norm(Attention), InPieces(Recurrent)), tokens())
     assert (found.blocks, found.mlps) == (["0", "1"], [])
-    assert str(found).splitlines()[1].split("  ")[-3:-1] == ["(none found)", "(not one module)"]
+    assert str(found).splitlines()[1].split("  ")[-3:-1] == ["(none found)", "(none found)"]
 
 
 def test_an_mlp_with_experts_includes_its_router():

@@ -62,7 +62,10 @@ class _Order(Enum):
 class Folds:
     """Which tensors have their heads in another dimension. Only the reshape that did it tells."""
 
-    def __init__(self) -> None:
+    def __init__(self, unsplit: frozenset[int] | None) -> None:
+        self.unsplit = unsplit
+        """The batch sizes of the call's projections, or `None` once it has reshaped anything. Until
+        then, an attention in three dimensions has one head."""
         self.known_heads: int | None = None
         """The number of heads, if the attention is torch's own, which is told it."""
         self._in_batch: Notes[Fold] = Notes()
@@ -87,7 +90,11 @@ class Folds:
         for fold in filter(None, map(self._in_batch.get, tensors)):
             if fold.batch * fold.heads == size and fold.positions in (None, *scores[1:]):
                 return fold
-        return None
+        return Fold(size, 1) if size in (self.unsplit or ()) else None
+
+    def notice_projection(self, result: Any) -> None:
+        if self.unsplit is not None and is_dense(result) and result.dim() == 3:
+            self.unsplit |= {len(result)}
 
     def copy(self, old: Tensor, new: Tensor) -> None:
         for notes in self._in_batch, self._orders, self.in_positions:
@@ -118,6 +125,7 @@ class Folds:
 
     def _notice_reshape(self, first: Tensor, result: Tensor) -> None:
         old, new = tuple(first.shape), tuple(result.shape)
+        self.unsplit = None
         if len(old) == len(new) + 1 >= 4 and old[:-4] == new[:-3] and old[-2:] == new[-2:]:
             # (batch, heads, position, depth) -> (batch * heads, position, depth)
             order = self._orders.get(first) or _Order.BATCH_FIRST

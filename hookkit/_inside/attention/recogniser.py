@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -31,9 +32,11 @@ _UNSURE = ": hookkit cannot recognise it for certain, since "
 
 
 class Recogniser:
-    def __init__(self, audience: Audience, earlier: int = 0) -> None:
+    def __init__(
+        self, audience: Audience, earlier: int = 0, unsplit: frozenset[int] | None = frozenset()
+    ) -> None:
         """`earlier` attentions came before the part of the call that is to be followed."""
-        self._audience, self.folds = audience, Folds()
+        self._audience, self.folds = audience, Folds(unsplit)
         self.attentions = Attentions(audience)
         for _ in range(earlier):
             self.attentions.begin()
@@ -44,6 +47,10 @@ class Recogniser:
     def is_under_way(self) -> bool:
         """Whether what has run so far is needed to recognise what is to come."""
         return self._written.is_under_way() or self.folds.any_alive()
+
+    def from_here(self) -> Callable[[Audience], Recogniser]:
+        """Makes one for a recomputation that begins at this point of the call."""
+        return partial(Recogniser, earlier=len(self.attentions), unsplit=self.folds.unsplit)
 
     def step(self, name: str, func: Any, source: Source, /, *args: Any, **kwargs: Any) -> Any:
         """Run one of `STEPS`."""
@@ -65,6 +72,8 @@ class Recogniser:
         """An operation has run that is not one of `STEPS`."""
         if name == "add":
             self._written.notice_sum(args, result)
+        elif name == "linear":
+            self.folds.notice_projection(result)
         if not (name in CHANGE_LAYOUT or self._written.trails or self.folds):
             return
         results = args[:1] if name == "setitem" else _opened([result])
@@ -115,7 +124,9 @@ class Recogniser:
                 f"outside that. If the attention is in there, {remedy}"
             )
         if self._written.has_product:
-            return "no softmax is taken of its products, as in linear or sigmoid attention"
+            return (
+                "no softmax of torch's is taken of its products, as in linear or sigmoid attention"
+            )
         return (
             "no softmax is taken of a product of queries and keys, nor is there such a product. If "
             "a child of it attends, select that child: hookkit.anatomy names them. If it attends "
