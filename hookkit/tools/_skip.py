@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -22,6 +19,7 @@ from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._editing.edit import refuse
 from hookkit.tools._editing.recorded import Recorded
+from hookkit.tools._editing.returns import may_return_a_tuple
 from hookkit.tools._editing.state import hidden_state
 from hookkit.tools._records import Capture
 from hookkit.tools._select import WHY_UNSEEN, Choice, Where
@@ -29,7 +27,11 @@ from hookkit.tools._select import WHY_UNSEEN, Choice, Where
 
 @always_eager
 def skip(
-    model: nn.Module, where: Where, outputs: Capture | None = None, *, shared: bool = False
+    model: nn.Module,
+    where: Where,
+    outputs: Capture[Any] | Callable[..., object] | None = None,
+    *,
+    shared: bool = False,
 ) -> AbstractContextManager[None, None]:
     """Within a `with` block, the selected modules do not run. Their hooks still do.
 
@@ -39,50 +41,52 @@ def skip(
     Args:
         model: Any module.
         where: The modules, as for [`select`][hookkit.select].
-        outputs: A [`Capture`][hookkit.Capture] of their outputs, of which each returns a copy. By
-            default, each returns a copy of its first argument.
+        outputs: A [`Capture`][hookkit.Capture] of their outputs, or a function from a call's
+            arguments to its output. Each module returns a copy of that, or by default of its first
+            argument.
         shared: Serve every caller, and not only the calls made from inside the block.
     """
-    if outputs is not None and not isinstance(outputs, Capture):
+    if not (outputs is None or isinstance(outputs, Capture) or callable(outputs)):
         raise UsageError(
-            f"outputs must be a Capture of the skipped modules, but got a "
-            f"{type(outputs).__name__}. To give one a value of your own, add a patch."
+            "outputs must be a Capture of the skipped modules, or a function of their arguments, "
+            f"but got a {type(outputs).__name__}."
         )
     return Block(_Skip(Choice(model, [where]), outputs), shared=shared)
 
 
-_A_TUPLE = "returns a tuple"
-
-
-def _returns_a_tuple(module: nn.Module) -> bool:
-    """Whether each `return` of its `forward` is written `a, b`.
-
-    The caller would take a tensor apart in its place, and that goes unnoticed with a batch of two.
-    """
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    steps = pairwise(step.opname for step in dis.get_instructions(code)) if code else ()
-    return {before for before, step in steps if step.startswith("RETURN")} == {"BUILD_TUPLE"}
+_A_TUPLE = "may return a tuple"
+"""Its caller would take a tensor apart in the tuple's place, and so lose the batch in silence."""
 
 
 class _Skip(Tool[None]):
     name = "skip"
     edits = True
 
-    def __init__(self, choice: Choice, outputs: Capture | None) -> None:
+    def __init__(self, choice: Choice, outputs: Capture | Callable[..., object] | None) -> None:
         self._choice, self.model = choice, choice.model
+        self._function = None if isinstance(outputs, Capture) else outputs
         self._recorded = {
             name: Recorded(self.name, outputs, name, module, paths.parse("output"))
             for name, module in choice.modules.items()
-            if outputs is not None
+            if isinstance(outputs, Capture)
         }
         self.is_traceable = all(each.is_constant for each in self._recorded.values())
+
+    @property
+    def users_function(self) -> object:
+        return self._function
+
+    def likeness(self) -> object:
+        return super().likeness(), getattr(self._function, "__code__", type(self._function))
 
     def start(self) -> None:
         self._has_skipped = False
 
     def targets(self) -> Iterator[Target]:
         for name, module in self._choice.modules.items():
-            options = self._recorded.get(name, _A_TUPLE if _returns_a_tuple(module) else None)
+            options: object = self._recorded.get(name)
+            if options is None and self._function is None and may_return_a_tuple(module):
+                options = _A_TUPLE
             yield Target(name, module, options, inputs=True, around="innermost")
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
@@ -111,14 +115,17 @@ class _Skip(Tool[None]):
                 "changed, and what comes after would miss that. If it is a key-value cache, call "
                 "the model with use_cache=False."
             )
+        if self._function is not None:
+            return map_leaves(lambda tensor: tensor.clone(), self._function(*args, **kwargs))
         if not isinstance(recorded, Recorded):
             first = [name for name in (*call.parameters.in_order, *named) if name in named]
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
             if call.options is _A_TUPLE and not isinstance(named[first[0]], tuple):
                 refuse(
-                    f"skip: {who} returns a tuple, which its first argument cannot stand for. "
-                    "Pass a capture as outputs=, or use patch with at='output.0'."
+                    f"skip: {who} may return a tuple, which its first argument cannot stand for. "
+                    "Say what it returns, as in outputs=lambda x, *args, **kwargs: (x, None), or "
+                    "pass a capture as outputs=."
                 )
             return map_leaves(lambda tensor: tensor.clone(), named[first[0]])
         value = recorded.for_call(call.number)

@@ -395,8 +395,93 @@ def test_a_captured_mean_is_expanded_before_it_is_indexed(make, keepdim, index):
 
 def test_a_tensor_does_not_stand_for_the_tuple_of_a_skipped_module():
     model = tiny_gpt2()
-    with pytest.raises(hk.HookError, match="returns a tuple"), hk.skip(model, "**.attn"):
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(model, "**.attn"):
         model(torch.tensor([[1, 2], [3, 4]]), use_cache=False)
+
+
+class Pair(nn.Module):
+    def forward(self, x):
+        return 2 * x, None
+
+
+class ByVariable(nn.Module):
+    def forward(self, x, rest=()):
+        outputs = (2 * x,) + rest  # noqa: RUF005
+        return outputs  # noqa: RET504
+
+
+class ByFlag(nn.Module):
+    def forward(self, x, with_weights=True):
+        return (2 * x, None) if with_weights else 2 * x
+
+
+class ByMethod(nn.Module):
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+    inner = Pair.forward
+
+
+class ByBase(Pair):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class ByChild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair = nn.Sequential(Pair())
+
+    def forward(self, x):
+        result = self.pair(x)
+        return result  # noqa: RET504
+
+
+class Unpacking(ByChild):
+    def forward(self, x):
+        def unused():
+            return 1, 2
+
+        x = self.pair(x)
+        x = x[0]
+        return x  # noqa: RET504
+
+
+@pytest.mark.parametrize("kind", [Pair, ByVariable, ByFlag, ByMethod, ByBase, ByChild])
+def test_each_way_to_return_a_tuple_needs_a_function(kind):
+    module, x = kind(), torch.randn(3, 2)
+    with pytest.raises(hk.HookError, match="outputs=lambda"), hk.skip(module, ""):
+        module(x)
+    with hk.skip(module, "", lambda x, *args, **kwargs: (x, None)):
+        assert torch.equal(module(x)[0], x)
+
+
+def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse():
+    module, x = Unpacking(), torch.randn(3, 2)
+    with hk.skip(module, ""):
+        assert torch.equal(module(x), x)
+
+
+def test_a_function_says_which_argument_a_skip_passes_on(make, runner):
+    module, x = make(lambda positions, x: 1 / 0), leaf()
+    with hk.skip(module, "", lambda positions, x: x):
+        output = runner(module)(torch.zeros(2), x)
+    output.mul(5).sum().backward()
+    assert output.data_ptr() != x.data_ptr()
+    assert listed(x.grad) == [5, 5]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(("edit", "index"), [(0, None), (torch.ones(8), None), (torch.neg, 0)])
+def test_a_nested_tensor_has_no_shape_to_edit(edit, index):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, False], [False, True]])
+    inputs = {"src": torch.ones(2, 2, 8), "src_key_padding_mask": padding}
+    refused = pytest.raises(hk.HookError, match="set_fastpath_enabled")
+    with refused, torch.no_grad(), hk.patch(model, "layers.0", edit, index=index):
+        model(**inputs)
+    with pytest.raises(hk.HookError, match="set_fastpath_enabled"):
+        hk.sweep(model, "layers.0", edit, inputs=inputs, metric=torch.sum, over=1)
 
 
 def test_a_mapping_as_the_path(make):

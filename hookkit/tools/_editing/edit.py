@@ -73,10 +73,19 @@ class Edit:
     def refuse(self, problem: str) -> NoReturn:
         refuse(f"{self.tool}: the edit of {self.place()} {problem}")
 
+    def require_shapes(self, old: Any) -> None:
+        for _, tensor in leaves(old):
+            if tensor.is_nested and tensor.layout is torch.strided:
+                self.refuse(
+                    "needs a shape, which a nested tensor lacks. If a TransformerEncoder made it "
+                    "from a padded batch, call torch.backends.mha.set_fastpath_enabled(False)."
+                )
+
     # --- The three kinds of edit --------------------------------------------------------------
 
     def by_function(self, old: Any, function: Function, name: object) -> Any:
         if self.index is not None:
+            self.require_shapes(old)
             return self._each_tensor(old, lambda part, path: self._run(part, function, name, path))
         new = self._run(old, function, name, "")
         if isinstance(old, Tensor) and isinstance(new, int | float):
@@ -84,6 +93,7 @@ class Edit:
         return self.fitted(old, new)
 
     def by_constant(self, old: Any, constant: Any) -> Any:
+        self.require_shapes(old)
         if isinstance(old, Tensor) or self.index is not None:
             constant = _as_tensor_or_number(constant)
         if _is_tensor_or_number(constant) and (self.index is not None or isinstance(old, Tensor)):
@@ -107,6 +117,7 @@ class Edit:
         """The model keeps its own containers, and what is no tensor in them, such as a cache."""
         if self.index is None and not leaves(old):
             return self.fitted(old, map_leaves(lambda tensor: tensor.clone(), recorded))
+        self.require_shapes([old, recorded])
         given, own = dict(leaves(recorded)), dict(leaves(old))
 
         def part_of(part: Tensor, path: str) -> Tensor:

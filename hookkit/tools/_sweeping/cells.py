@@ -114,6 +114,7 @@ class Cells(Patch):
 
     def _site_for(self, call: Call[None], old: Any, moment: int) -> Site:
         place = f"{self.at.text!r} of {module_label(call.name)!r}"
+        Edit(self.name, call.name, self.at, None).require_shapes(old)
         shapes = [tensor.shape for _, tensor in leaves(old)]
         if self._over and not shapes:
             raise UsageError(f"sweep: {place} has no tensor, and so no dimension for over=.")
