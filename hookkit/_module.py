@@ -25,6 +25,8 @@ from hookkit._types import (
     AnyHook,
     ArgsFrom,
     AroundHook,
+    BindingForwardHook,
+    BindingPreHook,
     GenericAroundHook,
     GradHook,
     Impossible,
@@ -125,6 +127,14 @@ class HookMixin(nn.Module):
     ) -> Handle: ...
     @overload
     def register_forward_pre_hook(
+        self: TypedModule[M, ..., Any],
+        hook: BindingPreHook[M],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+    ) -> Handle: ...
+    @overload
+    def register_forward_pre_hook(
         self: TypedModule[M, [], Any],
         hook: ShortPreHook[M, tuple[()]],
         *,
@@ -163,6 +173,15 @@ class HookMixin(nn.Module):
     def register_forward_hook(
         self: TypedModule[M, ..., R],
         hook: LongForwardHook[M, R],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool | None = None,
+        always_call: bool = False,
+    ) -> Handle: ...
+    @overload
+    def register_forward_hook(
+        self: TypedModule[M, ..., R],
+        hook: BindingForwardHook[M, R],
         *,
         prepend: bool = False,
         with_kwargs: bool | None = None,

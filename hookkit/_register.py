@@ -43,6 +43,8 @@ from hookkit._types import (
     Anything,
     ArgsFrom,
     AroundHook,
+    BindingForwardHook,
+    BindingPreHook,
     ForwardHook,
     GenericAroundHook,
     GradHook,
@@ -118,6 +120,10 @@ def register_forward_pre_hook(
 ) -> Handle: ...
 @overload
 def register_forward_pre_hook(
+    module: M, hook: BindingPreHook[M], *, prepend: bool = False, with_kwargs: bool | None = None
+) -> Handle: ...
+@overload
+def register_forward_pre_hook(
     module: TypedModule[M, [], Any],
     hook: ShortPreHook[M, tuple[()]],
     *,
@@ -170,6 +176,15 @@ def register_forward_hook(
 def register_forward_hook(
     module: TypedModule[M, ..., R],
     hook: LongForwardHook[M, R],
+    *,
+    prepend: bool = False,
+    with_kwargs: bool | None = None,
+    always_call: bool = False,
+) -> Handle: ...
+@overload
+def register_forward_hook(
+    module: TypedModule[M, ..., R],
+    hook: BindingForwardHook[M, R],
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,

@@ -159,6 +159,20 @@ GradHook: TypeAlias = Callable[[M, str, Tensor], Tensor | None]
 """A grad hook for modules of class `M`."""
 
 
+class BindingPreHook(Protocol[M_contra]):
+    """`lambda m, a, name=name: ...`, which mypy refuses as any `Callable` with fixed parameters."""
+
+    def __call__(self, module: M_contra, args: TorchArgs, bound: Any = ..., /) -> object: ...
+
+
+class BindingForwardHook(Protocol[M_contra, R]):
+    """The same for `lambda m, a, o, name=name: ...`."""
+
+    def __call__(
+        self, module: M_contra, args: Args, output: R, bound: Any = ..., /
+    ) -> R | None: ...
+
+
 class AroundHook(Protocol[M_contra, Q, Out_co]):
     """An around hook: `AroundHook[M, P, R]` is for modules of class `M` with `forward(P) -> R`."""
 

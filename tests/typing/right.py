@@ -306,3 +306,16 @@ def results(unknown: nn.Module) -> None:
     hk.compare(*both)
     with hk.monitor(net, by=-1, scaler=torch.GradScaler()) as monitor:
         round(monitor.read()[0].rms or 0)
+
+
+def with_bound_names() -> None:
+    for name in "ab":
+        net.register_forward_hook(lambda m, a, o, name=name: print(name, o))
+        net.register_forward_pre_hook(lambda m, a, name=name: print(name, a))
+        net.register_backward_hook(lambda m, gi, go, name=name: print(name, go))
+        hk.register_forward_hook(nn.Linear(3, 3), lambda m, a, o, name=name: print(name, o))
+        hk.register_forward_pre_hook(nn.Linear(3, 3), lambda m, a, name=name: print(name, a))
+
+
+def with_figures(reading: hk.Reading) -> float:
+    return max(row.rms for row in sorted(reading, key=lambda row: row.max))

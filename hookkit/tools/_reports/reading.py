@@ -21,19 +21,19 @@ _MOST_SHOWN = 4
 class ReadingRow(NamedTuple):
     """One leaf in one phase. The figures are those of all its finite elements, over all calls.
 
-    With `by=` each figure is a 1-D tensor, which has NaN where another row has `None`.
+    A figure is `None` if no element was finite. With `by=` it is a 1-D tensor, with NaN for that.
     """
 
     module: str
     path: str
     phase: str
     calls: int
-    # With `Tensor` in place of `Any`, a checker would reject `round(row.rms or 0)` in any program.
-    mean: float | Any | None
-    std: float | Any | None
-    min: float | Any | None
-    max: float | Any | None
-    rms: float | Any | None
+    # `Any` stands for `Tensor` and `None`, with which a checker would reject `max(r.rms for ...)`.
+    mean: float | Any
+    std: float | Any
+    min: float | Any
+    max: float | Any
+    rms: float | Any
     nonfinite: int | Any
 
 
