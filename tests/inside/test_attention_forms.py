@@ -431,6 +431,23 @@ def test_one_head_in_three_dimensions(kernel, is_checkpointed, name):
     )
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_one_learned_query_for_the_whole_batch(name):
+    query, weight = torch.randn(1, 1, DEPTH, requires_grad=True), torch.randn(2 * DEPTH, 3) / 4
+
+    def pool(x):
+        k, v = functional.linear(x, weight).chunk(2, -1)
+        return (query * 1 @ k.mT).softmax(-1) @ v
+
+    module, x, at = Net(pool), torch.randn(BATCH, LENGTH, 3), f"attention.{name}"
+    given = query.expand(BATCH, -1, -1), *functional.linear(x, weight).chunk(2, -1)
+    expected, parts = reference(*given, edited=name)
+    with hk.patch(module, "", edit, at=at), hk.capture(module, "", at=at) as acts:
+        output = module(x)
+    assert_close((acts[""], output), (parts[at], expected[:, 0]))
+    assert_close(*(torch.autograd.grad(each.sum(), query) for each in (output, expected)))
+
+
 def test_a_module_for_each_head():
     head, x = Net(None), torch.randn(BATCH, LENGTH, 3)
     head.layers = nn.ModuleList(nn.Linear(3, DEPTH) for _ in "qkv")

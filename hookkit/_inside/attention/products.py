@@ -80,7 +80,7 @@ class Product(NamedTuple):
         letters = self.result if at is None else self.factors[at]
         is_shared = at is not None and any(
             letter not in letters or (self.is_shared_over(at, letter) and self.sizes[letter] > 1)
-            for letter in (wanted[:-2] if len(wanted) > 3 else ())
+            for letter in (wanted[:-2] if len(wanted) > 3 or fold else ())
         )
         return form_for(letters, wanted, [self.sizes[each] for each in wanted], fold, is_shared)
 

@@ -125,12 +125,13 @@ class Recogniser:
             )
         if self._written.has_product:
             return (
-                "no softmax of torch's is taken of its products, as in linear or sigmoid attention"
+                "no softmax of torch's is taken of a product of two computed tensors, as in linear "
+                "or sigmoid attention, or if the query is a bare parameter that is not expanded"
             )
         return (
-            "no softmax is taken of a product of queries and keys, nor is there such a product. If "
-            "a child of it attends, select that child: hookkit.anatomy names them. If it attends "
-            f"in a kernel that does not go through torch, {remedy}"
+            "no softmax is taken of a product of batches of queries and keys, nor is there such a "
+            "product. If a child of it attends, select that child: hookkit.anatomy names them. If "
+            f"it attends in a kernel that does not go through torch, {remedy}"
         )
 
 
