@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._calls import paths
 from hookkit._calls.block import Block
 from hookkit._calls.tool import Call, Target, Tool
-from hookkit._errors import UsageError
+from hookkit._errors import UsageError, add_note
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
 from hookkit._tree.walk import leaves, map_leaves
@@ -113,19 +113,32 @@ class _Skip(Tool[None]):
             refuse(
                 f"skip: {who} is given a {type(value).__name__} as {path!r}, which it might have "
                 "changed, and what comes after would miss that. If it is a key-value cache, call "
-                "the model with use_cache=False."
+                "the model with use_cache=False. If it does not change, use an around hook."
             )
+        first = [name for name in (*call.parameters.in_order, *named) if name in named]
         if self._function is not None:
-            return map_leaves(lambda tensor: tensor.clone(), self._function(*args, **kwargs))
+            if first and not args:  # so that one function serves whatever `forward` calls it
+                args, kwargs = (
+                    (named[first[0]],),
+                    {k: v for k, v in kwargs.items() if k != first[0]},
+                )
+            try:
+                output = self._function(*args, **kwargs)
+            except Exception as error:
+                if not is_dynamo_compiling():
+                    add_note(
+                        error, f"Raised in skip's outputs=, which gets all arguments of {who}."
+                    )
+                raise
+            return map_leaves(lambda tensor: tensor.clone(), output)
         if not isinstance(recorded, Recorded):
-            first = [name for name in (*call.parameters.in_order, *named) if name in named]
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
-            if call.options is _A_TUPLE and not isinstance(named[first[0]], tuple):
+            if call.options is _A_TUPLE and not isinstance(named[first[0]], (tuple, list, dict)):
                 refuse(
-                    f"skip: {who} may return a tuple, which its first argument cannot stand for. "
-                    "Say what it returns, as in outputs=lambda x, *args, **kwargs: (x, None), or "
-                    "pass a capture as outputs=."
+                    f"skip: {who} may return a tuple, list or dict, which its first argument "
+                    "cannot stand for. Say what it returns, as in outputs=lambda x, *args, "
+                    "**kwargs: (x, None), or pass a capture as outputs=."
                 )
             return map_leaves(lambda tensor: tensor.clone(), named[first[0]])
         value = recorded.for_call(call.number)

@@ -415,6 +415,11 @@ class ByFlag(nn.Module):
         return (2 * x, None) if with_weights else 2 * x
 
 
+class AsList(nn.Module):
+    def forward(self, x):
+        return [2 * x, None]
+
+
 class ByMethod(nn.Module):
     def forward(self, x):
         return checkpoint(self.inner, x, use_reentrant=False)
@@ -447,13 +452,30 @@ class Unpacking(ByChild):
         return x  # noqa: RET504
 
 
-@pytest.mark.parametrize("kind", [Pair, ByVariable, ByFlag, ByMethod, ByBase, ByChild])
+@pytest.mark.parametrize("kind", [Pair, ByVariable, ByFlag, AsList, ByMethod, ByBase, ByChild])
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
     module, x = kind(), torch.randn(3, 2)
     with pytest.raises(hk.HookError, match="outputs=lambda"), hk.skip(module, ""):
         module(x)
     with hk.skip(module, "", lambda x, *args, **kwargs: (x, None)):
         assert torch.equal(module(x)[0], x)
+
+
+def test_a_wrapper_returns_the_tuple_of_what_it_wraps():
+    module = torch.compile(Pair(), backend="eager")
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(module, ""):
+        module(torch.ones(2))
+
+
+def test_a_skips_function_gets_the_first_argument_by_position():
+    model, ids = tiny_llama(), torch.tensor([[1, 2], [3, 4]])
+    without = copy.deepcopy(model)
+    nn.init.zeros_(without.model.layers[0].self_attn.o_proj.weight)
+    with hk.skip(model, "model.layers.0.self_attn", lambda x, **kwargs: (0 * x, None)):
+        assert_close(model(ids, use_cache=False).logits, without(ids).logits)
+    with pytest.raises(TypeError) as raised, hk.skip(model, "model.layers.0", lambda x: x):
+        model(ids, use_cache=False)
+    assert "all arguments of 'model.layers.0'" in raised.value.__notes__[0]
 
 
 def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse():

@@ -10,14 +10,17 @@ from types import CodeType
 
 from torch import nn
 
+from hookkit._torch.tables import WRAPPED_MODULES, children_of
+
 
 def may_return_a_tuple(module: nn.Module) -> bool:
-    """It follows variables, and a result that is passed on from another method or a child."""
+    """Or a list or dict. It follows variables, and a result passed on from a method or a child."""
     seen = {(id(module), "forward")}
     waiting = [(module, "forward")]
     for owner, name in waiting:
         if isinstance(child := getattr(owner, name, None), nn.Module):
             owner, name = child, "forward"
+        waiting += [(owner, key) for key in WRAPPED_MODULES if key in children_of(owner)]
         if isinstance(owner, nn.Sequential) and name == "forward" and len(owner):
             waiting.append((owner[-1], name))
         for cls in type(owner).__mro__:
@@ -25,7 +28,7 @@ def may_return_a_tuple(module: nn.Module) -> bool:
                 continue
             code = getattr(inspect.unwrap(function), "__code__", function.__code__)
             values = _returned(code)
-            if any(isinstance(value, ast.Tuple) for value in values):
+            if any(isinstance(value, ast.Tuple | ast.List | ast.Dict) for value in values):
                 return True
             calls = [value for value in values if isinstance(value, ast.Call)]
             # An argument counts too, for `checkpoint(self._forward, x)`.
