@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -41,8 +40,8 @@ def map_leaves(fn: Callable[[Tensor], Any], tree: T) -> T:
     """
     if not callable(fn):
         raise HookError(f"map_leaves takes the function first, but got a {type(fn).__name__}.")
-    result: T = _map(fn, tree, "", (), None)
-    return result
+    result = _map(fn, tree, "", (), None)
+    return tree if result is None else result[0]
 
 
 def leaves_under(path: str, tree: object) -> Leaves:
@@ -54,8 +53,8 @@ def leaves_under(path: str, tree: object) -> Leaves:
 
 def replace_leaves(tree: T, replacements: dict[int, Tensor]) -> T:
     """Swap tensors by id. Whatever was one object at several places still is."""
-    result: T = _map(lambda tensor: replacements.get(id(tensor), tensor), tree, "", (), {})
-    return result
+    result = _map(lambda tensor: replacements.get(id(tensor), tensor), tree, "", (), {})
+    return tree if result is None else result[0]
 
 
 def join(path: str, key: object) -> str:
@@ -126,25 +125,28 @@ def _map(
     path: str,
     ancestors: Ancestors,
     rebuilt: dict[int, tuple[object, Any]] | None,
-) -> Any:
+) -> tuple[Any] | None:
+    """`(new,)`, or `None` for no change: Dynamo cannot tell whether one tuple `is` another."""
     if isinstance(value, Tensor):
-        return fn(value)
+        new = fn(value)
+        return None if new is value else (new,)
     if rebuilt is not None and id(value) in rebuilt:
-        return rebuilt[id(value)][1]
+        return (rebuilt[id(value)][1],)
     contents = contents_of(value)
     if contents is None:
-        return value
+        return None
     ancestors = descend(value, path, ancestors)
-    children = [
-        _map(fn, child, join(path, key), ancestors, rebuilt)
-        for key, child in zip(*contents, strict=True)
-    ]
-    if all(map(is_, children, contents[1])):
-        return value
+    children, has_changed = [], False
+    for key, child in zip(*contents, strict=True):
+        mapped = _map(fn, child, join(path, key), ancestors, rebuilt)
+        has_changed = has_changed or mapped is not None
+        children.append(child if mapped is None else mapped[0])
+    if not has_changed:
+        return None
     result = builder_for(value, contents)(children)
     if rebuilt is not None:
         rebuilt[id(value)] = value, result  # keeping `value` keeps its id from being reused
-    return result
+    return (result,)
 
 
 class Branch(NamedTuple):

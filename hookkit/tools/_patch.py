@@ -306,7 +306,7 @@ class Patch(Tool[None]):
         with outside_dispatch_modes():
             new = self.edited(call, old, self._index)
         if call.memo is not None and call.options is None:
-            check_that_it_repeats(call, self.at, old, new)
+            check_that_it_repeats(self.name, call, self.at, old, new)
         return new
 
     def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:

@@ -15,10 +15,12 @@ from hookkit._calls.tool import Call, Target, Tool
 from hookkit._errors import UsageError, add_note
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
+from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._editing.edit import refuse
 from hookkit.tools._editing.recorded import Recorded
+from hookkit.tools._editing.repeating import check_that_it_repeats
 from hookkit.tools._editing.returns import may_return_a_tuple
 from hookkit.tools._editing.state import hidden_state
 from hookkit.tools._records import Capture
@@ -118,19 +120,9 @@ class _Skip(Tool[None]):
         first = [name for name in (*call.parameters.in_order, *named) if name in named]
         if self._function is not None:
             if first and not args:  # so that one function serves whatever `forward` calls it
-                args, kwargs = (
-                    (named[first[0]],),
-                    {k: v for k, v in kwargs.items() if k != first[0]},
-                )
-            try:
-                output = self._function(*args, **kwargs)
-            except Exception as error:
-                if not is_dynamo_compiling():
-                    add_note(
-                        error, f"Raised in skip's outputs=, which gets all arguments of {who}."
-                    )
-                raise
-            return map_leaves(lambda tensor: tensor.clone(), output)
+                kwargs = dict(kwargs)
+                args = (kwargs.pop(first[0]),)
+            return self._by_function(call, self._function, (args, kwargs))
         if not isinstance(recorded, Recorded):
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
@@ -140,7 +132,33 @@ class _Skip(Tool[None]):
                     "cannot stand for. Say what it returns, as in outputs=lambda x, *args, "
                     "**kwargs: (x, None), or pass a capture as outputs=."
                 )
-            return map_leaves(lambda tensor: tensor.clone(), named[first[0]])
+            return _copy(named[first[0]])
         value = recorded.for_call(call.number)
         devices = [tensor.device for _, tensor in leaves(named)]
         return map_leaves(lambda t: t.to(devices[0] if devices else t.device, copy=True), value)
+
+    def _by_function(
+        self, call: Call[None], function: Callable[..., object], given: tuple[Args, Kwargs]
+    ) -> Any:
+        if is_dynamo_compiling():
+            return _on_copies(function, given)
+        try:
+            with outside_dispatch_modes():  # as for `patch`, under selective checkpointing
+                output = _on_copies(function, given)
+        except Exception as error:
+            who = module_label(call.name)
+            add_note(error, f"Raised in skip's outputs=, which gets all arguments of {who!r}.")
+            raise
+        if call.memo is not None:
+            check_that_it_repeats(self.name, call, paths.parse("output"), given, output)
+        return output
+
+
+def _on_copies(function: Callable[..., object], given: tuple[Args, Kwargs]) -> Any:
+    """The function may write into its arguments, and the model into what it returns."""
+    args, kwargs = _copy(given)
+    return _copy(function(*args, **kwargs))
+
+
+def _copy(value: Any) -> Any:
+    return map_leaves(lambda tensor: tensor.clone(), value)

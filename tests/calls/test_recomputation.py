@@ -205,6 +205,26 @@ def test_an_edit_whose_tensor_has_changed_is_refused(model, run, is_function):
         y.sum().backward()
 
 
+def test_a_skips_function_whose_tensor_has_changed_is_refused(model, run):
+    if run is WAYS["plain in reentrant"] and versions.RUNNING < (2, 13):
+        pytest.skip("an error leaves an older checkpoint open")
+    shift = torch.ones(3, dtype=torch.float64)
+    with hk.skip(model, "1", lambda h: h + shift):
+        y = run(model, batch())
+    shift += 1
+    with pytest.raises(hk.HookError, match=r"skip: .* gave another value when a checkpoint"):
+        y.sum().backward()
+
+
+def test_a_skips_function_is_repeated_after_the_block(model, run):
+    x = batch()
+    [expected] = torch.autograd.grad(model[2:](3 * model[0](x)).sum(), model[0].weight)
+    with hk.skip(model, "1", lambda h: h.mul_(3)):
+        y = run(model, x)
+    y.sum().backward()
+    assert_close(model[0].weight.grad, expected)
+
+
 @pytest.mark.parametrize("kind", ["pre", "forward", "around"])
 def test_unknown_code_that_would_recompute_without_a_hook_is_refused(model, kind):
     with EDITS[kind](model[0]):

@@ -478,6 +478,13 @@ def test_a_skips_function_gets_the_first_argument_by_position():
     assert "all arguments of 'model.layers.0'" in raised.value.__notes__[0]
 
 
+def test_a_skips_function_writes_into_copies(make, runner):
+    module, x = make(lambda x: 1 / 0), torch.ones(2)
+    with hk.skip(module, "", lambda x: x.mul_(2)):
+        assert listed(runner(module)(x)) == [2, 2]
+    assert listed(x) == [1, 1]
+
+
 def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse():
     module, x = Unpacking(), torch.randn(3, 2)
     with hk.skip(module, ""):

@@ -14,7 +14,7 @@ from hookkit._torch.operations import outside_modes
 from hookkit._tree.walk import leaves
 
 
-def check_that_it_repeats(call: Call[None], at: Path, old: Any, new: Any) -> None:
+def check_that_it_repeats(tool: str, call: Call[None], at: Path, old: Any, new: Any) -> None:
     """Refuse a recomputation in which the edit makes something else of the same value.
 
     Its variables are as they were, but not an attribute that it reads, or a tensor's contents.
@@ -31,9 +31,10 @@ def check_that_it_repeats(call: Call[None], at: Path, old: Any, new: Any) -> Non
         coarsest = max([torch.finfo(t.dtype).eps for t in tensors[1]], default=0)
         if alike and not any(_agree(f[1], sums[1], max(coarsest / 64, 1e-6)) for f in alike):
             raise HookError(
-                f"patch: the edit of {at.text!r} of {module_label(call.name)!r} gave another value "
-                "when a checkpoint recomputed it, so the gradients would be wrong. Something that "
-                "it reads has changed since the forward pass. Run backward before that changes."
+                f"{tool}: the edit of {at.text!r} of {module_label(call.name)!r} gave another "
+                "value when a checkpoint recomputed it, so the gradients would be wrong. Something "
+                "that it reads has changed since the forward pass. Run backward before that "
+                "changes."
             )
 
 
