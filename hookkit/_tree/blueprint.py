@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hookkit._tree import state
+from hookkit._tree.state import ATOMS
 
 Builder = Callable[[Sequence[Any]], Any]
 """Makes a container from its children. It holds neither the old container nor its children."""
 
 _STORES = (list, tuple, deque, Mapping)
-_ATOMS = (type(None), int, float, complex, str, bytes)
 _STORE_DEPTH = 3  # a ChainMap keeps its values in dicts, in a list, in an attribute
 
 
@@ -69,7 +69,7 @@ class _Survey:
 
     def found_all(self) -> bool:
         return all(
-            position in self.found or isinstance(child, _ATOMS)
+            position in self.found or isinstance(child, ATOMS)
             for position, child in enumerate(self.children)
         )
 
@@ -77,12 +77,12 @@ class _Survey:
         items = [(key, self._part(key, item, depth)) for key, item in state.items_of(value)]
         attributes = state.attributes_of(value)
         # Stores go first: the 7 in `parts` is a child, and the same 7 in `scale` is not.
-        ordered = sorted(attributes, key=lambda pair: isinstance(pair[1], _ATOMS))
+        ordered = sorted(attributes, key=lambda pair: isinstance(pair[1], ATOMS))
         parts = {name: self._part(name, attribute, depth) for name, attribute in ordered}
         return _Blueprint(state.factory_for(value), items, [(n, parts[n]) for n, _ in attributes])
 
     def _part(self, key: Any, value: Any, depth: int) -> Any:
-        if id(value) not in self.places and isinstance(value, _ATOMS):
+        if id(value) not in self.places and isinstance(value, ATOMS):
             return value
         position = self._position(key, value)
         if position is not None:
@@ -103,7 +103,7 @@ class _Survey:
             return None
         while len(places) > 1 and places[0] in self.found:
             places.popleft()
-        if isinstance(value, _ATOMS) and (places[0] in self.found or self._is_keyed()):
+        if isinstance(value, ATOMS) and (places[0] in self.found or self._is_keyed()):
             return None
         return places[0]
 
@@ -114,7 +114,7 @@ class _Survey:
         if depth == 0 or not isinstance(value, _STORES):
             return False
         return any(
-            (id(item) in self.places and not isinstance(item, _ATOMS))
+            (id(item) in self.places and not isinstance(item, ATOMS))
             or (not isinstance(item, Tensor) and self._stores_a_child(item, depth - 1))
             for _, item in (*state.items_of(value), *state.attributes_of(value))
         )

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hookkit._errors import HookError
 from hookkit._torch.pytree import PYTREE_CLASSES, pytree_keys
-from hookkit._tree import graphs, state
+from hookkit._tree import graphs, records, state
 from hookkit._tree.blueprint import Builder, builder_from_state
 from hookkit._tree.state import is_instance_of
 
@@ -109,6 +109,8 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
         return cls
     if graphs.is_graph(value):
         return graphs.builder_for(value, keys)
+    if is_dynamo_compiling() and records.is_record(value, keys):
+        return partial(records.copy_with, value, keys)
     if not _goes_by_pytree(value):
         builder = builder_from_state(value, keys, children, drop_graphs=drop_graphs)
         if builder is not None:

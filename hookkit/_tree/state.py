@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 Pairs = list[tuple[Any, Any]]
 
+ATOMS = (type(None), int, float, complex, str, bytes)
+
 _HEAP_TYPE = 1 << 9
 _BUILTINS: tuple[Any, ...] = (OrderedDict, dict, list, deque, tuple)
 
@@ -44,7 +46,7 @@ def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in cls.__mro__
-        if base is defaultdict or base.__dict__.get("__slots__")
+        if base is defaultdict or getattr(base, "__slots__", None)
         for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     }
