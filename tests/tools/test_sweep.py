@@ -407,4 +407,4 @@ def test_experts_whose_capacity_only_some_cells_reach(seed):
 def test_experts_that_drop_nothing_share_a_call():
     model = nn.Sequential(Experts(1), Experts(1))
     check(model, "0", 0, torch.randn(1, 6, 8), torch.sum)
-    assert 7 in model[1].sizes
+    assert max(model[1].sizes) == 7  # its cells and one with no edit, though 16 are allowed

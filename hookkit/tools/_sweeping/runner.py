@@ -47,6 +47,8 @@ class Sweeper:
         self._model, self._arguments, self._metric, self._cells = model, arguments, metric, cells
         cells.own_pass = ModelPass(0, None, (model, *arguments))
         self._batch = next((len(t) for _, t in leaves(arguments) if t.dim() > 0), 0)
+        self._largest_batch = 1
+        """The most cells that a call of this sweep can hold."""
 
     def _call(self, *tools: Tool[Any], times: int = 1, control: int | None = None) -> Any:
         arguments = with_own_state(self._arguments, self._model)
@@ -129,7 +131,8 @@ class Sweeper:
 
     def run(self, batch_size: int, progress: Any) -> dict[str, Tensor]:
         can_batch = batch_size > 2 and self._batch > 0  # a batch has its unedited cell too
-        self._batch_size = batch_size
+        most = max(math.prod(site.sizes) for site in self._cells.sites.values())
+        self._largest_batch = min(batch_size, most + 1)
         plans = [(batch_size, True), (batch_size, False)] * can_batch + [(1, True)]
         for size, reuses in plans:
             try:
@@ -200,7 +203,7 @@ class Sweeper:
 
     @cached_property
     def _has_a_shared_capacity(self) -> bool:
-        times = self._batch_size
+        times = self._largest_batch
         with Routes(forces=True):
             plain, output = batches.repeated(self._call(), 1, 0), self._call(times=times)
         return not agree(batches.share_of(output, times - 1, times, self._shapes), plain)
