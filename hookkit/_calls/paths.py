@@ -95,7 +95,7 @@ def _turns(root: Any, path: str, module_name: str, point: str) -> list[Turn]:
     turns = _search(root, path.partition(".")[2])
     if turns is None:
         if is_dynamo_compiling():
-            break_graph("hookkit reports a wrong path as plain Python")
+            break_graph(f"hookkit finds nothing at {path!r}. Run the model uncompiled for details.")
         raise PathError(
             f"This call of {module_label(module_name)!r} has nothing at {join(point, path)!r}. "
             f"{paths_in(root, join(point, path.partition('.')[0]))}"

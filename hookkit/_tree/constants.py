@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
+from enum import Enum
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from hookkit._torch.dynamo import break_graph
 from hookkit._tree.containers import contents_of
 from hookkit._tree.placeholder import NotCaptured
+from hookkit._tree.state import is_numpy
 
 Structure = tuple[Any, ...]
 """A kind, and the constants which that kind needs."""
@@ -30,7 +32,7 @@ def take_apart(value: Any, tensors: list[Tensor], numbers: list[int]) -> Structu
                 return "tensor", at
         tensors.append(value)
         return "tensor", len(tensors) - 1
-    if value is None or isinstance(value, (bool, str, torch.dtype, torch.device)):
+    if value is None or isinstance(value, (bool, str, bytes, Enum, torch.dtype, torch.device)):
         return "constant", value
     if isinstance(value, int):  # with dynamic shapes, it is a symbol
         numbers.append(value)
@@ -40,13 +42,19 @@ def take_apart(value: Any, tensors: list[Tensor], numbers: list[int]) -> Structu
         return "float", len(tensors) - 1
     contents = (range(len(value)), value) if isinstance(value, torch.Size) else contents_of(value)
     if contents is None:
+        if isinstance(value, (set, frozenset, slice)) or is_numpy(value):  # data, unlike a cache
+            _leave_graph(value)
         return "omitted", type(value).__name__
     if not (isinstance(value, (tuple, list, dict)) or dataclasses.is_dataclass(value)):
-        break_graph("hookkit reads this kind of container as plain Python")
+        _leave_graph(value)
     keys = tuple(contents[0])
     parts = tuple([take_apart(child, tensors, numbers) for child in contents[1]])
     others = [(name, take_apart(each, tensors, numbers)) for name, each in _others(value, keys)]
     return "container", type(value), keys, parts, tuple(others)
+
+
+def _leave_graph(value: object) -> None:
+    break_graph(f"hookkit reads a value with a {type(value).__name__} in it as plain Python")
 
 
 def _others(container: Any, keys: tuple[Any, ...]) -> list[tuple[str, Any]]:

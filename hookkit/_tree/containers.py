@@ -6,6 +6,7 @@ import dataclasses
 from array import array
 from collections import OrderedDict, UserString, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -16,10 +17,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, Dataset
 
 from hookkit._errors import HookError
+from hookkit._torch.dynamo import break_graph
 from hookkit._torch.pytree import PYTREE_CLASSES, pytree_keys
 from hookkit._tree import graphs, records, state
 from hookkit._tree.blueprint import Builder, builder_from_state
-from hookkit._tree.state import is_instance_of
+from hookkit._tree.state import is_instance_of, is_numpy
 
 T = TypeVar("T")
 
@@ -29,6 +31,7 @@ Contents = tuple[Sequence[Any], Sequence[Any]]
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _OPAQUE = (
     *(str, bytes, bytearray, memoryview, range, array, UserString, torch.Size),
+    *(Enum, slice, set, frozenset),
     *(type, nn.Module, DataLoader, Dataset, Iterator),
 )
 
@@ -74,7 +77,7 @@ def contents_of(value: Any) -> Contents | None:
         return None
     if cls in _registered:
         return _flatten_registered(value)[0]
-    if isinstance(value, _OPAQUE) or is_cache(value):
+    if isinstance(value, _OPAQUE) or is_numpy(value) or is_cache(value):
         if not is_dynamo_compiling() and len(NEVER_CONTAINERS) < 256:
             NEVER_CONTAINERS.add(cls)
         return None
@@ -112,6 +115,11 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
     if is_dynamo_compiling() and records.is_record(value, keys):
         return partial(records.copy_with, value, keys)
     if not _goes_by_pytree(value):
+        if is_dynamo_compiling():
+            break_graph(
+                f"hookkit cannot rebuild this {cls.__name__} in a graph. "
+                "Describe it with hookkit.register_container."
+            )
         builder = builder_from_state(value, keys, children, drop_graphs=drop_graphs)
         if builder is not None:
             return builder

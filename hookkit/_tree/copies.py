@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import sys
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from hookkit._tree.containers import SCALARS, Contents, builder_for, is_cache
 from hookkit._tree.placeholder import NotCaptured
-from hookkit._tree.state import attributes_of, hidden_tensors, reachable_from
+from hookkit._tree.state import attributes_of, hidden_tensors, is_numpy, reachable_from
 from hookkit._tree.walk import fold
 
 
@@ -67,9 +66,3 @@ def _copy_of_attribute(attribute: Any, name: str, owner: object) -> Any:
 
 def holds_tensors(value: object) -> bool:
     return is_cache(value) or any(True for _ in hidden_tensors(value))
-
-
-def is_numpy(value: object) -> bool:
-    """Whether this is one of NumPy's arrays or numbers. hookkit does not need NumPy."""
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))

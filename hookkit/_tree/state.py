@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -25,6 +26,12 @@ def is_instance_of(value: object, package: str, name: str) -> bool:
         if cls.__name__ == name and cls.__module__.startswith(package):
             return True
     return False
+
+
+def is_numpy(value: object) -> bool:
+    """Whether this is one of NumPy's arrays or numbers. hookkit does not need NumPy."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
 
 
 def _builtin_base(cls: type) -> Any:

@@ -14,8 +14,9 @@ from hookkit._calls.tool import Outcome
 from hookkit._errors import UsageError
 from hookkit._text import module_label
 from hookkit._torch.transforms import is_wrapper, usable_here
-from hookkit._tree.copies import is_numpy, snapshot
+from hookkit._tree.copies import snapshot
 from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
+from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
 from hookkit.tools._records import Record, Records, Selection
 from hookkit.tools._statistics.numbers import stream_of

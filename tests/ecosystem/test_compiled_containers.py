@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import enum
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -113,6 +115,47 @@ def test_a_value_from_outside_the_graph_is_copied(kind):
 def test_a_child_that_is_stored_twice_is_replaced_twice():
     output = compiled(lambda x: negated(Aliased(x + 1, None)), fullgraph=False)(torch.ones(2))
     assert output.a.tolist() == output.both[0].tolist() == [-2, -2]
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+BESIDE = [Mode.FAST, b"raw", {1, 2}, frozenset({1}), slice(1, 2), np.ones(2)]
+
+
+@pytest.mark.parametrize("other", BESIDE, ids=lambda other: type(other).__name__)
+def test_what_stands_beside_the_tensors(other):
+    model = nn.Sequential(Making(lambda a, b: (a, other)))
+    with hk.patch(model, "0", negated):
+        assert compiled(lambda x: model(x)[0])(torch.ones(2)).tolist() == [-2, -2]
+    with hk.capture(model, "0") as seen:
+        compiled(lambda x: model(x)[0], fullgraph=isinstance(other, Mode | bytes))(torch.ones(2))
+    tensor, kept = seen["0"]
+    assert tensor.tolist() == [2, 2]
+    assert type(kept) is type(other)
+    assert np.all(kept == other)
+
+
+def test_a_container_that_needs_registering():
+    class Table(dict):
+        pass
+
+    with pytest.raises(Exception, match=r"this Table in a graph.*register_container"):
+        compiled(negated)(Table(a=torch.ones(1)))
+    hk.register_container(
+        Table,
+        lambda t: (dict(t), list(t)),
+        lambda items, keys: Table(zip(keys, items, strict=True)),
+    )
+    assert compiled(negated)(Table(a=torch.ones(1))) == Table(a=-1)
+
+
+def test_a_wrong_path_is_named():
+    model = nn.Sequential(Making(Named))
+    with pytest.raises(Exception, match=r"nothing at 'output\.c'"):
+        with hk.patch(model, "0", torch.neg, at="output.c"):
+            compiled(lambda x: model(x))(torch.ones(2))
 
 
 def test_a_packed_sequence_keeps_its_class():

@@ -206,7 +206,7 @@ def test_another_tensor_compiles_nothing_new():
         (lambda h: h.sum(), {}, "for a tensor, but it is a tuple"),
         (lambda h: h * 2, {}, "for a tensor, but it is a tuple"),
         (lambda h: h * 0, {}, "for a tensor, but it is a tuple"),
-        (0, {}, "gave a int where there was a tuple"),
+        (0, {}, "gave a number where there was a tuple"),
         (0, {"calls": [True, False]}, "has booleans"),
         (0, {"calls": torch.tensor([True])}, "has booleans"),
         (0, {"calls": slice(-1, None)}, "from 0 up"),

@@ -1,5 +1,6 @@
 """Plausible uses of the tools that could mislead: each is right, or the user is told."""
 
+import dataclasses
 import functools
 import io
 import linecache
@@ -25,6 +26,15 @@ def test_an_edit_that_writes_into_a_shared_argument(make, mode):
     with mode(), hk.patch(model, "0", torch.Tensor.zero_, at="input.mask"):
         mask = torch.ones(1)
         assert [block(torch.ones(1), mask).item() for block in model] == [0, 1]
+
+
+@pytest.mark.parametrize("edit", [0, torch.zeros(2), lambda out: out.hidden])
+def test_a_tensor_in_place_of_a_dataclass(make, edit):
+    Result = dataclasses.make_dataclass("Result", ["hidden"])
+    module = make(lambda x: Result(x))
+    with pytest.raises(hk.HookError, match=r"where there was a Result.*at='output\.hidden'"):
+        with hk.patch(module, "", edit):
+            module(torch.ones(2))
 
 
 def test_a_tensor_in_place_of_a_tuple(make):

@@ -21,7 +21,7 @@ from hookkit._torch.tables import is_being_exported
 from hookkit._torch.tensors import has_tensor_hooks, version_of
 from hookkit._torch.transforms import is_wrapper
 from hookkit._tree.containers import builder_for, contents_of
-from hookkit._tree.copies import is_numpy
+from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import join, leaves, map_leaves
 
 Function = Callable[[Any, str], Any]
@@ -246,13 +246,10 @@ class Edit:
     def fitted(self, old: Any, new: Any) -> Any:
         """`new`, if the model can go on with it in place of `old`."""
         before, after = leaves(old), leaves(new)
-        if (
-            isinstance(old, tuple | list | dict)
-            and isinstance(new, Tensor | int | float)
-            and before
-        ):
+        if before and not isinstance(old, Tensor) and _is_tensor_or_number(new):
+            kind = "tensor" if isinstance(new, Tensor) else "number"
             self.refuse(
-                f"gave a {type(new).__name__} where there was a {type(old).__name__}. To edit one "
+                f"gave a {kind} where there was a {type(old).__name__}. To edit one "
                 f"item, name it: at={join(self.at.text, before[0][0])!r}."
             )
         if not (self.at.point and before):

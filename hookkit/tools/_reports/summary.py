@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hookkit._text import Rows
-from hookkit._tree.copies import is_numpy
+from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import all_paths, is_under
 from hookkit.tools._reports import figures
 from hookkit.tools._statistics.moments import Moments, read_all, rows_of

@@ -20,8 +20,7 @@ from hookkit._torch.tensors import (
     without_torch_function,
 )
 from hookkit._torch.transforms import outside_transforms, taken_out
-from hookkit._tree.copies import is_numpy
-from hookkit._tree.state import is_instance_of
+from hookkit._tree.state import is_instance_of, is_numpy
 
 
 @contextmanager

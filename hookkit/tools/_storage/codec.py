@@ -19,8 +19,9 @@ from torch import Tensor
 
 from hookkit._torch.tensors import is_fake
 from hookkit._tree.containers import Contents, field_names
-from hookkit._tree.copies import is_numpy, placeholder_for
+from hookkit._tree.copies import placeholder_for
 from hookkit._tree.placeholder import NotCaptured
+from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import fold, join
 from hookkit.tools._statistics.numbers import local
 
