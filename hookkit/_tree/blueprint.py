@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hookkit._torch.dynamo import always_eager
 from hookkit._tree import state
 from hookkit._tree.state import ATOMS
 
@@ -30,6 +31,7 @@ class _Blueprint(NamedTuple):
     items: state.Pairs
     attributes: state.Pairs
 
+    @always_eager
     def build(self, children: Sequence[Any]) -> Any:
         return self.make(_fill(self.items, children), _fill(self.attributes, children))
 
@@ -43,6 +45,7 @@ def _fill(parts: state.Pairs, children: Sequence[Any]) -> state.Pairs:
     return [(key, filled(part)) for key, part in parts]
 
 
+@always_eager
 def builder_from_state(
     container: object, keys: Sequence[Any], children: Sequence[Any], *, drop_graphs: bool
 ) -> Builder | None:

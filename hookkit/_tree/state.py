@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hookkit._torch.dynamo import always_eager
+
 Pairs = list[tuple[Any, Any]]
 
 ATOMS = (type(None), int, float, complex, str, bytes)
@@ -59,6 +61,7 @@ def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     }
 
 
+@always_eager  # Dynamo crashes on some classes, where it should break the graph
 def _instance_dict(value: object) -> dict[str, Any]:
     try:
         found: dict[str, Any] = object.__getattribute__(value, "__dict__")
