@@ -262,3 +262,21 @@ def test_cycles_and_depth(walk):
     walk(deep)
     with pytest.raises(hk.HookError, match="nested over 200 deep"):
         walk([deep])
+
+
+def test_a_subclass_of_set_may_be_a_container():
+    class Registered(set):
+        pass
+
+    class Ordered(set):
+        def __init__(self, items):
+            super().__init__(items)
+            self.order = list(items)
+
+        def __iter__(self):
+            return iter(self.order)
+
+    _pytree.register_pytree_node(Registered, lambda s: ([*s], None), lambda c, _: Registered(c))
+    x = torch.ones(1)
+    assert hk.leaves(Registered([x])) == hk.leaves(Ordered([x])) == [("0", x)]
+    assert hk.leaves({x}) == []

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from hookkit._torch.dynamo import break_graph
-from hookkit._tree.containers import contents_of
+from hookkit._tree.containers import contents_of, is_plain_data
 from hookkit._tree.placeholder import NotCaptured
-from hookkit._tree.state import is_numpy
 
 Structure = tuple[Any, ...]
 """A kind, and the constants which that kind needs."""
@@ -42,7 +41,7 @@ def take_apart(value: Any, tensors: list[Tensor], numbers: list[int]) -> Structu
         return "float", len(tensors) - 1
     contents = (range(len(value)), value) if isinstance(value, torch.Size) else contents_of(value)
     if contents is None:
-        if isinstance(value, (set, frozenset, slice)) or is_numpy(value):  # data, unlike a cache
+        if is_plain_data(value):  # which a capture keeps, unlike a cache
             _leave_graph(value)
         return "omitted", type(value).__name__
     if not (isinstance(value, (tuple, list, dict)) or dataclasses.is_dataclass(value)):

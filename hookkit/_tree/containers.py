@@ -28,11 +28,10 @@ T = TypeVar("T")
 Contents = tuple[Sequence[Any], Sequence[Any]]
 """A container's keys, and its children in the same order."""
 
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+SCALARS = frozenset({bool, *state.ATOMS})
 _OPAQUE = (
     *(str, bytes, bytearray, memoryview, range, array, UserString, torch.Size),
-    *(Enum, slice, set, frozenset),
-    *(type, nn.Module, DataLoader, Dataset, Iterator),
+    *(Enum, type, nn.Module, DataLoader, Dataset, Iterator),
 )
 
 NEVER_CONTAINERS: set[type] = set(SCALARS)
@@ -77,7 +76,9 @@ def contents_of(value: Any) -> Contents | None:
         return None
     if cls in _registered:
         return _flatten_registered(value)[0]
-    if isinstance(value, _OPAQUE) or is_numpy(value) or is_cache(value):
+    if is_plain_data(value):
+        return None
+    if isinstance(value, _OPAQUE) or is_cache(value):
         if not is_dynamo_compiling() and len(NEVER_CONTAINERS) < 256:
             NEVER_CONTAINERS.add(cls)
         return None
@@ -137,6 +138,12 @@ def is_plain_dict(value: object) -> bool:
     return cls.items in (dict.items, OrderedDict.items) and not (
         state.slots_of(cls) or is_cache(value)
     )
+
+
+def is_plain_data(value: object) -> bool:
+    """A set, slice or array that is no container. Dynamo cannot trace the long way of telling."""
+    cls = type(value)
+    return (cls in (set, frozenset, slice) or is_numpy(value)) and cls not in PYTREE_CLASSES
 
 
 def is_cache(value: object) -> bool:
