@@ -1,5 +1,6 @@
 """What an older torch cannot do is refused. A newer one is made to pass for it."""
 
+from collections import namedtuple
 from contextlib import suppress
 
 import pytest
@@ -84,3 +85,14 @@ def test_flex_attention_is_not_refused(make):
     assert_close(acts[""], probs)
     with hk.patch(module, "", lambda p: p.flip(-1), at="attention.probs"):
         assert_close(module(x), probs.flip(-1) @ x)
+
+
+class Table(dict):
+    pass
+
+
+@pytest.mark.parametrize("cls", [Table, namedtuple("Named", "a")])
+def test_map_leaves_inside_compiled_code_is_no_hook(cls):
+    output = torch.compile(lambda v: hk.map_leaves(torch.neg, v), backend="eager")(cls(a=leaf()))
+    assert type(output) is cls
+    assert_close(hk.leaves(output)[0][1], -leaf())

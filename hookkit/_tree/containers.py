@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, Dataset
 
 from hookkit._errors import HookError
+from hookkit._torch import versions
 from hookkit._torch.dynamo import break_graph
 from hookkit._torch.pytree import PYTREE_CLASSES, pytree_keys
 from hookkit._tree import graphs, records, state
@@ -113,10 +114,12 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
         return cls
     if graphs.is_graph(value):
         return graphs.builder_for(value, keys)
-    if is_dynamo_compiling() and records.is_record(value, keys):
+    # An older Dynamo, which can get here through a plain `map_leaves`, just breaks its graph.
+    is_traced = is_dynamo_compiling() and versions.COMPILE.is_available
+    if is_traced and records.is_record(value, keys):
         return partial(records.copy_with, value, keys)
     if not _goes_by_pytree(value):
-        if is_dynamo_compiling():
+        if is_traced:
             break_graph(
                 f"hookkit cannot rebuild this {cls.__name__} in a graph. "
                 "Describe it with hookkit.register_container."
