@@ -16,7 +16,7 @@ from hookkit._torch.dynamo import always_eager
 
 Pairs = list[tuple[Any, Any]]
 
-ATOMS = (type(None), int, float, complex, str, bytes)
+ATOMS: tuple[type, ...] = (type(None), int, float, complex, str, bytes)
 
 _HEAP_TYPE = 1 << 9
 _BUILTINS: tuple[Any, ...] = (OrderedDict, dict, list, deque, tuple)
