@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._calls import paths
@@ -126,11 +126,11 @@ class _Skip(Tool[None]):
         if not isinstance(recorded, Recorded):
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
-            if call.options is _A_TUPLE and not isinstance(named[first[0]], (tuple, list, dict)):
+            if call.options is _A_TUPLE and isinstance(named[first[0]], Tensor):
                 refuse(
-                    f"skip: {who} may return a tuple, list or dict, which its first argument "
-                    "cannot stand for. Say what it returns, as in outputs=lambda x, *args, "
-                    "**kwargs: (x, None), or pass a capture as outputs=."
+                    f"skip: {who} may return a tuple or another container, which its first "
+                    "argument cannot stand for. Say what it returns, as in outputs=lambda x, "
+                    "*args, **kwargs: (x, None), or pass a capture as outputs=."
                 )
             return _copy(named[first[0]])
         value = recorded.for_call(call.number)

@@ -1,6 +1,8 @@
 """What an edit is given, and what may stand for one."""
 
+import collections
 import copy
+import dataclasses
 from functools import partial
 from types import SimpleNamespace
 
@@ -452,7 +454,86 @@ class Unpacking(ByChild):
         return x  # noqa: RET504
 
 
-@pytest.mark.parametrize("kind", [Pair, ByVariable, ByFlag, AsList, ByMethod, ByBase, ByChild])
+Named = collections.namedtuple("Named", "hidden weights")
+
+
+def pair_of(x):
+    return 2 * x, None
+
+
+class AsNamedTuple(nn.Module):
+    def forward(self, x):
+        return Named(2 * x, None)
+
+
+class ByFunction(nn.Module):
+    def forward(self, x):
+        return pair_of(x)
+
+
+class ByConversion(nn.Module):
+    def forward(self, x):
+        return tuple(x * n for n in range(2))
+
+
+class ByComprehension(nn.Module):
+    def forward(self, x):
+        return [x * n for n in range(2)]
+
+
+class ByChunks(nn.Module):
+    def forward(self, x):
+        return x.repeat(1, 2).chunk(2, -1)
+
+
+class ByMember(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Tanh(), Pair()])
+
+    def forward(self, x):
+        return self.layers[-1](x)
+
+
+class ByLoop(ByMember):
+    def forward(self, x):
+        for _, layer in enumerate(self.layers):
+            x = layer(x)
+        return x
+
+
+class WithNoSource(nn.Module):
+    forward = eval("lambda self, x: (2 * x, None)")
+
+
+class ByOtherMember(ByMember):
+    def forward(self, x):
+        return self.layers[0](x)
+
+
+class Joining(nn.Module):
+    def forward(self, x):
+        x = [x * n for n in range(2)]
+        x = torch.stack(x).sum(0)
+        return x
+
+
+class WithSplitLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.split = nn.Tanh()
+
+    def forward(self, x):
+        return self.split(x)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(Pair, ByVariable, ByFlag, AsList, ByMethod, ByBase, ByChild, AsNamedTuple, ByFunction),
+        *(ByConversion, ByComprehension, ByChunks, ByMember, ByLoop, WithNoSource),
+    ],
+)
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
     module, x = kind(), torch.randn(3, 2)
     with pytest.raises(hk.HookError, match="outputs=lambda"), hk.skip(module, ""):
@@ -485,8 +566,42 @@ def test_a_skips_function_writes_into_copies(make, runner):
     assert listed(x) == [1, 1]
 
 
-def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse():
-    module, x = Unpacking(), torch.randn(3, 2)
+def test_a_tensor_does_not_stand_for_a_model_output():
+    model = tiny_gpt2()
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(model, "transformer"):
+        model(torch.tensor([[1, 2], [3, 4]]), use_cache=False)
+
+
+def test_a_dataclass_stands_for_the_one_that_a_block_returns():
+    @dataclasses.dataclass
+    class State:
+        hidden: torch.Tensor
+
+    class Block(nn.Module):
+        def forward(self, state):
+            return State(2 * state.hidden)
+
+    module = Block()
+    with hk.skip(module, ""):
+        assert listed(module(State(torch.ones(2))).hidden) == [1, 1]
+
+
+def test_reading_what_a_module_returns_runs_no_parametrization():
+    class Projection(nn.Linear):
+        def forward(self, x):
+            return torch.matmul(self.weight, x)
+
+    module = nn.utils.parametrizations.spectral_norm(Projection(8, 8))
+    runs = []
+    module.parametrizations.weight.register_forward_hook(lambda *_: runs.append(1))
+    with hk.skip(module, ""):
+        module(torch.ones(8))
+    assert not runs
+
+
+@pytest.mark.parametrize("kind", [Unpacking, ByOtherMember, Joining, WithSplitLayer])
+def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse(kind):
+    module, x = kind(), torch.randn(3, 2)
     with hk.skip(module, ""):
         assert torch.equal(module(x), x)
 
