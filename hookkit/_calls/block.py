@@ -153,6 +153,7 @@ def _modules_that_hold(model: nn.Module, names: list[str]) -> list[tuple[str, nn
         name, module = found[-1]
         child: Any = children_of(module)[key]
         found.append((f"{name}.{key}" if name else key, child))
-    while (inner := children_of(found[-1][1]).get(ORIGINAL_MODULE)) is not None:
-        found.append((f"{found[-1][0]}.{ORIGINAL_MODULE}".lstrip("."), inner))
+    while ORIGINAL_MODULE in children_of(found[-1][1]):
+        child = children_of(found[-1][1])[ORIGINAL_MODULE]
+        found.append((f"{found[-1][0]}.{ORIGINAL_MODULE}".lstrip("."), child))
     return [(n, m) for n, m in found if has_forward(m) and not isinstance(m, ScriptModule)]
