@@ -130,7 +130,8 @@ class _Skip(Tool[None]):
                 refuse(
                     f"skip: {who} may return a tuple or another container, which its first "
                     "argument cannot stand for. Say what it returns, as in outputs=lambda x, "
-                    "*args, **kwargs: (x, None), or pass a capture as outputs=."
+                    "*args, **kwargs: (x, None), or just x if it is a tensor here, or pass a "
+                    "capture as outputs=."
                 )
             return _copy(named[first[0]])
         value = recorded.for_call(call.number)

@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import pytest
@@ -506,6 +506,98 @@ class WithNoSource(nn.Module):
     forward = eval("lambda self, x: (2 * x, None)")
 
 
+def passing_on(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def adding_a_loss(function):
+    @wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs), None
+
+    return wrapper
+
+
+class TwoResults(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x, 3 * x
+
+
+class WithPair(nn.Module):
+    mode = "pair"
+
+    def pair(self, x):
+        return 2 * x, None
+
+
+class ByCheckpointedLambda(WithPair):
+    def forward(self, x):
+        return checkpoint(lambda y: self.pair(2 * y), x, use_reentrant=False)
+
+
+class ByCheckpointedPartial(WithPair):
+    def forward(self, x):
+        return checkpoint(partial(self.pair), x, use_reentrant=False)
+
+
+class ByInnerFunction(WithPair):
+    def forward(self, x):
+        def run(y):
+            return self.pair(y)
+
+        return checkpoint(run, x, use_reentrant=False)
+
+
+class UnderDecorator(WithPair):
+    @passing_on
+    def forward(self, x):
+        return self.pair(x)
+
+
+class ByDecorator(nn.Module):
+    @adding_a_loss
+    def forward(self, x):
+        return 2 * x
+
+
+class ByChoice(WithPair):
+    def forward(self, x):
+        run = self.pair if self.training else torch.tanh
+        return run(x)
+
+
+class ByName(WithPair):
+    def forward(self, x):
+        return getattr(self, self.mode)(x)
+
+
+class ByAttribute(WithPair):
+    def forward(self, x):
+        self.last = self.pair(x)[:1]
+        return self.last
+
+
+class ByAutogradFunction(nn.Module):
+    def forward(self, x):
+        return TwoResults.apply(x)
+
+
+class ByMaximum(nn.Module):
+    def forward(self, x):
+        return x.max(dim=0)
+
+
+class TakingFromCheckpoint(WithPair):
+    @torch.no_grad()
+    def forward(self, x):
+        x = checkpoint(self.pair, x, use_reentrant=False)[0]
+        return torch.max(x, -x)
+
+
 class ByOtherMember(ByMember):
     def forward(self, x):
         return self.layers[0](x)
@@ -532,6 +624,8 @@ class WithSplitLayer(nn.Module):
     [
         *(Pair, ByVariable, ByFlag, AsList, ByMethod, ByBase, ByChild, AsNamedTuple, ByFunction),
         *(ByConversion, ByComprehension, ByChunks, ByMember, ByLoop, WithNoSource),
+        *(ByCheckpointedLambda, ByCheckpointedPartial, ByInnerFunction, UnderDecorator),
+        *(ByDecorator, ByChoice, ByName, ByAttribute, ByAutogradFunction, ByMaximum),
     ],
 )
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
@@ -572,6 +666,26 @@ def test_a_tensor_does_not_stand_for_a_model_output():
         model(torch.tensor([[1, 2], [3, 4]]), use_cache=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("where", ["1", "1.0"])
+@pytest.mark.parametrize("tool", [hk.capture, hk.skip, partial(hk.patch, edit=torch.zeros_like)])
+def test_a_scripted_module_is_refused(tool, where):
+    model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Sequential(nn.Linear(2, 2))))
+    with pytest.raises(hk.HookError, match="TorchScript"), tool(model, where):
+        model(torch.ones(2))
+    assert not hk.list_hooks(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_child_says_what_it_returns():
+    x = torch.randn(3, 2)
+    plain, recurrent = (nn.Sequential(torch.jit.script(m)) for m in (nn.Tanh(), ByChunks()))
+    with hk.skip(plain, ""):
+        assert torch.equal(plain(x), x)
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(recurrent, ""):
+        recurrent(x)
+
+
 def test_a_dataclass_stands_for_the_one_that_a_block_returns():
     @dataclasses.dataclass
     class State:
@@ -599,7 +713,9 @@ def test_reading_what_a_module_returns_runs_no_parametrization():
     assert not runs
 
 
-@pytest.mark.parametrize("kind", [Unpacking, ByOtherMember, Joining, WithSplitLayer])
+@pytest.mark.parametrize(
+    "kind", [Unpacking, ByOtherMember, Joining, WithSplitLayer, TakingFromCheckpoint]
+)
 def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse(kind):
     module, x = kind(), torch.randn(3, 2)
     with hk.skip(module, ""):

@@ -16,6 +16,8 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.autograd import Function
+from torch.jit import ScriptModule
 
 from hookkit._torch.tables import WRAPPED_MODULES, children_of, has_forward
 
@@ -40,9 +42,13 @@ def _is_container(cls: type) -> bool:
     return issubclass(cls, tuple | list | Mapping) or dataclasses.is_dataclass(cls)
 
 
-def _sources_of_result(callee: object) -> Iterator[object]:
+def _sources_of_result(callee: Any) -> Iterator[object]:
     """The modules, functions and classes whose result `callee` may pass on."""
-    if isinstance(callee, nn.Module):
+    if isinstance(callee, ScriptModule):
+        schema = getattr(getattr(callee, "forward", None), "schema", None)
+        if schema and str(schema.returns[0].type) != "Tensor":
+            yield tuple
+    elif isinstance(callee, nn.Module):
         children = children_of(callee)
         yield from (children[key] for key in WRAPPED_MODULES if key in children)
         if not has_forward(callee):  # a `ModuleList`, of which any member may be meant
@@ -51,68 +57,123 @@ def _sources_of_result(callee: object) -> Iterator[object]:
             yield from [*children.values()][-1:]
         else:
             yield MethodType(type(callee).forward, callee)
+    elif isinstance(callee, MethodType) and isinstance(callee.__self__, type(Function)):
+        yield callee.__self__.forward  # of `MyFunction.apply`
     elif isinstance(callee, FunctionType | MethodType):
-        function = inspect.unwrap(callee)
-        if not hasattr(function, "__code__"):
-            return
-        values, assigned = _returned(function.__code__)
-        names = ChainMap[str, Any]({}, function.__globals__, vars(builtins))
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        owner = getattr(callee, "__self__", None)
+        if hasattr(callee, "__wrapped__"):
+            yield _bound(callee.__wrapped__, owner)
+        if hasattr(callee, "__code__"):
+            yield from _Body(callee, owner).sources()
+
+
+def _bound(function: Any, owner: object) -> object:
+    return function if owner is None or not callable(function) else MethodType(function, owner)
+
+
+class _Body:
+    """A function's source, with what its names stand for."""
+
+    def __init__(self, function: Any, owner: object) -> None:
+        code = function.__code__
+        self._owner = owner
+        self._returned, self._assigned = _read(code)
+        self._names = names = ChainMap[str, Any]({}, function.__globals__, vars(builtins))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
-                names[name] = cell.cell_contents
-        names.update(dict.fromkeys(function.__code__.co_varnames))
-        if isinstance(callee, MethodType) and function.__code__.co_argcount:
-            names[function.__code__.co_varnames[0]] = callee.__self__
+                held = cell.cell_contents
+                # A decorator's wrapper holds the method that it calls.
+                names[name] = _bound(held, owner) if isinstance(held, FunctionType) else held
+        names.update(dict.fromkeys(code.co_varnames))
+        if owner is not None and code.co_argcount:
+            names[code.co_varnames[0]] = owner
             with suppress(KeyError, TypeError):
-                names["super()"] = super(names["__class__"], callee.__self__)
+                names["super()"] = super(names["__class__"], owner)
+
+    def sources(self) -> Iterator[object]:
+        values = [*self._returned]
         for value in values:
             if isinstance(value, _CONTAINERS):
                 yield tuple
-            elif isinstance(value, ast.Call):
-                yield from _callees(value, names, assigned)
+            for each in self._passed_on(value):
+                if not isinstance(each, ast.expr):
+                    yield each
+                elif each not in values:
+                    values.append(each)
 
+    def _passed_on(self, value: ast.expr) -> Iterator[object]:
+        """The expressions and callees that `value` may come from."""
+        match value:
+            case ast.IfExp(body=body, orelse=otherwise):
+                yield from (body, otherwise)
+            case ast.BinOp(left=left, right=right):  # `(x,) + rest`
+                yield from (each for each in (left, right) if not isinstance(each, ast.Call))
+            case ast.Subscript(value=ast.Call() as whole, slice=ast.Slice()):
+                yield whole
+            case ast.Name() | ast.Attribute():
+                # Of `x = self.attn(x)` and then `x = x[0]`, the call's result is not returned.
+                given, is_step = (
+                    self._assigned.get(ast.unparse(value), []),
+                    (ast.Call, ast.ListComp),
+                )
+                yield from (e for e in given if e is given[-1] or not isinstance(e, is_step))
+            case ast.Call(func=ast.Attribute(value=whose, attr=name)) if (
+                name in _SPLITTING and not isinstance(self._look_up(whose), nn.Module)
+            ):
+                yield tuple
+            case ast.Call(func=ast.Attribute(attr="max" | "min"), keywords=[_, *_]):
+                yield tuple  # with `dim=`
+            case ast.Call():
+                yield from self._callees(value)
 
-def _callees(
-    call: ast.Call, names: Mapping[str, Any], assigned: dict[str, list[ast.expr]]
-) -> Iterator[object]:
-    if (
-        isinstance(call.func, ast.Attribute)
-        and call.func.attr in _SPLITTING
-        and not isinstance(_look_up(call.func.value, names), nn.Module)
-    ):
-        yield tuple
-    # An argument counts too, for `checkpoint(self._forward, x)`.
-    for each in call.func, *call.args[:1]:
-        for given in assigned.get(ast.unparse(each), [each]):
-            found = _look_up(given, names)
-            if isinstance(found, nn.Module | FunctionType | MethodType | type):
+    def _callees(self, call: ast.Call) -> Iterator[object]:
+        """What is called, and what that is given to call, as in `checkpoint(self._forward, x)`."""
+        is_layer = isinstance(self._look_up(call.func), nn.Module)
+        waiting = [call.func, *([] if is_layer else call.args[:1])]
+        for each in waiting:
+            more = self._assigned.get(ast.unparse(each), [])
+            if isinstance(found := self._look_up(each), nn.Module | MethodType | type):
                 yield found
+            elif isinstance(found, FunctionType):
+                given = (n for n in ast.walk(call) if isinstance(n, ast.Name))
+                gets_owner = any(self._look_up(name) is self._owner for name in given)
+                yield _bound(found, self._owner if gets_owner else None)
+            elif isinstance(each, ast.Lambda):
+                yield each.body
+            elif isinstance(each, ast.IfExp):
+                more = [each.body, each.orelse]
+            elif isinstance(each, ast.Call):  # `partial(self._forward, mask=mask)`
+                more = each.args[:1]
+            waiting += [one for one in more if one not in waiting]
+
+    def _look_up(self, expression: ast.expr) -> Any:
+        """What a name such as `self.layers[0]` stands for, or `None`. It runs no property."""
+        match expression:
+            case ast.Attribute(value=whose, attr=name):
+                return _attribute(self._look_up(whose), name)
+            case ast.Subscript(value=whose, slice=key):
+                whole: Any = self._look_up(whose)
+                with suppress(LookupError, TypeError, ValueError):
+                    return whole[ast.literal_eval(key)] if isinstance(whole, _HOLDERS) else None
+                return whole
+            case ast.Call(func=ast.Name(id="getattr"), args=[whose, key]):
+                return _attribute(self._look_up(whose), self._look_up(key))
+            case ast.Call(func=ast.Name(id="enumerate"), args=[members, *_]):
+                return self._look_up(members)
+            case ast.Call(func=ast.Name(id="super")):
+                return self._names.get("super()")
+        return self._names.get(ast.unparse(expression))
 
 
-def _look_up(expression: ast.expr, names: Mapping[str, Any]) -> Any:
-    """What a name such as `self.layers[0]` stands for, or `None`. It runs no property."""
-    if isinstance(expression, ast.Attribute):
-        owner = _look_up(expression.value, names)
-        is_computed = isinstance(getattr(type(owner), expression.attr, None), property)
-        return None if is_computed else getattr(owner, expression.attr, None)
-    if isinstance(expression, ast.Subscript):
-        whole: Any = _look_up(expression.value, names)
-        with suppress(LookupError, TypeError, ValueError):
-            return (
-                whole[ast.literal_eval(expression.slice)] if isinstance(whole, _HOLDERS) else None
-            )
-        return whole
-    if isinstance(expression, ast.Call) and ast.unparse(expression.func) == "enumerate":
-        return _look_up(expression.args[0], names)
-    is_super = isinstance(expression, ast.Call) and ast.unparse(expression.func) == "super"
-    return names.get("super()" if is_super else ast.unparse(expression))
+def _attribute(owner: object, name: object) -> object:
+    if not isinstance(name, str) or isinstance(getattr(type(owner), name, None), property):
+        return None
+    return getattr(owner, name, None)
 
 
 @lru_cache(256)
-def _returned(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
-    """The expressions that its result may come from, and those that each variable may."""
+def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
+    """The expressions that it returns, and those that each variable is given."""
     try:
         source = inspect.getsource(code)
         tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
@@ -120,33 +181,27 @@ def _returned(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]
         pairs = pairwise(each.opname for each in dis.get_instructions(code))
         return [ast.Tuple([]) for a, b in pairs if a in _BUILDING and b == "RETURN_VALUE"], {}
     definition = next((n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)), tree)
-    steps = [*_own_steps(definition)]
     assigned: dict[str, list[ast.expr]] = {}
-    members: dict[str, list[ast.expr]] = {}
-    for step in steps:
+    for step in _own_steps(definition):
         if isinstance(step, ast.Assign | ast.AugAssign | ast.AnnAssign) and step.value:
             for target in step.targets if isinstance(step, ast.Assign) else [step.target]:
                 assigned.setdefault(ast.unparse(target), []).append(step.value)
         elif isinstance(step, ast.For):
             last = step.target.elts[-1] if isinstance(step.target, ast.Tuple) else step.target
-            members[ast.unparse(last)] = [step.iter]
-    variables = assigned | members
-    values = [step.value for step in steps if isinstance(step, ast.Return) and step.value]
-    for value in values:
-        if isinstance(value, ast.IfExp):
-            values += value.body, value.orelse
-        elif isinstance(value, ast.BinOp):  # `(x,) + rest`
-            values += [each for each in (value.left, value.right) if not isinstance(each, ast.Call)]
-        elif isinstance(value, ast.Name) and (given := assigned.pop(value.id, None)):
-            # Of `x = self.attn(x)` and then `x = x[0]`, the call's result is not what is returned.
-            is_step = ast.Call, ast.ListComp
-            values += [each for each in given if each is given[-1] or not isinstance(each, is_step)]
-    return values, variables
+            assigned[ast.unparse(last)] = [step.iter]
+        elif isinstance(step, ast.FunctionDef):
+            assigned[step.name] = [ast.Lambda(step.args, each) for each in _returned(step)]
+    return _returned(definition), assigned
+
+
+def _returned(function: ast.AST) -> list[ast.expr]:
+    return [s.value for s in _own_steps(function) if isinstance(s, ast.Return) and s.value]
 
 
 def _own_steps(node: ast.AST) -> Iterator[ast.AST]:
     """In the order of the source, without those of inner functions."""
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.FunctionDef | ast.expr):
+        if not isinstance(child, ast.expr):
             yield child
-            yield from _own_steps(child)
+            if not isinstance(child, ast.FunctionDef):
+                yield from _own_steps(child)
