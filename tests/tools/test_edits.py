@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.ecosystem.test_compiled_tools import Counting
-from tests.helpers import Out, leaf, listed, tiny_gpt2, tiny_llama
+from tests.helpers import Out, leaf, listed, tiny_gpt2, tiny_llama, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 ALL = slice(None)
@@ -670,7 +670,7 @@ def test_a_tensor_does_not_stand_for_a_model_output():
 @pytest.mark.parametrize("where", ["1", "1.0"])
 @pytest.mark.parametrize("tool", [hk.capture, hk.skip, partial(hk.patch, edit=torch.zeros_like)])
 def test_a_scripted_module_is_refused(tool, where):
-    model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Sequential(nn.Linear(2, 2))))
+    model = nn.Sequential(nn.Tanh(), torchscript().script(nn.Sequential(nn.Linear(2, 2))))
     with pytest.raises(hk.HookError, match="TorchScript"), tool(model, where):
         model(torch.ones(2))
     assert not hk.list_hooks(model)
@@ -679,7 +679,7 @@ def test_a_scripted_module_is_refused(tool, where):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_child_says_what_it_returns():
     x = torch.randn(3, 2)
-    plain, recurrent = (nn.Sequential(torch.jit.script(m)) for m in (nn.Tanh(), ByChunks()))
+    plain, recurrent = (nn.Sequential(torchscript().script(m)) for m in (nn.Tanh(), ByChunks()))
     with hk.skip(plain, ""):
         assert torch.equal(plain(x), x)
     with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(recurrent, ""):
