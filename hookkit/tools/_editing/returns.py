@@ -57,8 +57,6 @@ def _sources_of_result(callee: Any) -> Iterator[object]:
             yield from [*children.values()][-1:]
         else:
             yield MethodType(type(callee).forward, callee)
-    elif isinstance(callee, MethodType) and isinstance(callee.__self__, type(Function)):
-        yield callee.__self__.forward  # of `MyFunction.apply`
     elif isinstance(callee, FunctionType | MethodType):
         owner = getattr(callee, "__self__", None)
         if hasattr(callee, "__wrapped__"):
@@ -168,6 +166,8 @@ class _Body:
 def _attribute(owner: object, name: object) -> object:
     if not isinstance(name, str) or isinstance(getattr(type(owner), name, None), property):
         return None
+    if name == "apply" and isinstance(owner, type) and issubclass(owner, Function):
+        return owner.forward
     return getattr(owner, name, None)
 
 
