@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._calls import paths
@@ -16,6 +16,7 @@ from hookkit._errors import UsageError, add_note
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.operations import outside_dispatch_modes
+from hookkit._tree.containers import contents_of
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._editing.edit import refuse
@@ -126,7 +127,7 @@ class _Skip(Tool[None]):
         if not isinstance(recorded, Recorded):
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
-            if call.options is _A_TUPLE and isinstance(named[first[0]], Tensor):
+            if call.options is _A_TUPLE and contents_of(named[first[0]]) is None:
                 refuse(
                     f"skip: {who} may return a tuple or another container, which its first "
                     "argument cannot stand for. Say what it returns, as in outputs=lambda x, "

@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 from functools import partial, wraps
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -591,6 +591,25 @@ class ByMaximum(nn.Module):
         return x.max(dim=0)
 
 
+class Box:
+    def __init__(self, hidden):
+        self.hidden = hidden
+
+
+hk.register_container(Box, lambda box: ([box.hidden], None), lambda children, _: Box(*children))
+
+
+class AsRegistered(nn.Module):
+    def forward(self, x):
+        return Box(2 * x)
+
+
+class Patched(nn.Tanh):
+    def __init__(self):
+        super().__init__()
+        self.forward = MethodType(lambda self, x: (2 * x, None), self)
+
+
 class TakingFromCheckpoint(WithPair):
     @torch.no_grad()
     def forward(self, x):
@@ -626,6 +645,7 @@ class WithSplitLayer(nn.Module):
         *(ByConversion, ByComprehension, ByChunks, ByMember, ByLoop, WithNoSource),
         *(ByCheckpointedLambda, ByCheckpointedPartial, ByInnerFunction, UnderDecorator),
         *(ByDecorator, ByChoice, ByName, ByAttribute, ByAutogradFunction, ByMaximum),
+        *(AsRegistered, Patched),
     ],
 )
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
@@ -679,11 +699,35 @@ def test_a_scripted_module_is_refused(tool, where):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_child_says_what_it_returns():
     x = torch.randn(3, 2)
-    plain, recurrent = (nn.Sequential(torchscript().script(m)) for m in (nn.Tanh(), ByChunks()))
+    plain, chunking = (nn.Sequential(torchscript().script(m)) for m in (nn.Tanh(), ByChunks()))
     with hk.skip(plain, ""):
         assert torch.equal(plain(x), x)
-    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(recurrent, ""):
-        recurrent(x)
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(chunking, ""):
+        chunking(x)
+
+
+def test_none_does_not_stand_for_a_model_output():
+    model = tiny_gpt2()
+    embedded = model.transformer.wte(torch.tensor([[1, 2]]))
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(model, "transformer"):
+        model(inputs_embeds=embedded, use_cache=False)
+
+
+def test_an_around_hook_is_no_reason_to_refuse():
+    module, x = nn.Tanh(), torch.randn(3, 2)
+    hk.register_around_hook(module, lambda module, forward, *args, **rest: forward(*args, **rest))
+    with hk.skip(module, ""):
+        assert torch.equal(module(x), x)
+
+
+def test_a_skipped_t5_block_hands_on_the_position_bias():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=3)
+    model, ids = transformers.T5EncoderModel(config).eval(), torch.tensor([[1, 2, 3], [4, 5, 6]])
+    shorter = copy.deepcopy(model)
+    del shorter.encoder.block[1]
+    with hk.skip(model, "encoder.block.1", lambda x, mask, bias, *args, **kwargs: (x, bias, None)):
+        assert_close(model(ids).last_hidden_state, shorter(ids).last_hidden_state)
 
 
 def test_a_dataclass_stands_for_the_one_that_a_block_returns():

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ast
 import builtins
-import dataclasses
 import dis
 import inspect
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
@@ -20,6 +19,7 @@ from torch.autograd import Function
 from torch.jit import ScriptModule
 
 from hookkit._torch.tables import WRAPPED_MODULES, children_of, has_forward
+from hookkit._tree.containers import is_container_class
 
 _CONTAINERS = ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp
 _BUILDING = "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
@@ -32,14 +32,10 @@ def may_return_a_tuple(module: nn.Module) -> bool:
     """Or another container. It follows variables, and a result passed on from what is called."""
     waiting: list[object] = [module]
     for callee in waiting:
-        if isinstance(callee, type) and _is_container(callee):
+        if isinstance(callee, type) and is_container_class(callee):
             return True
         waiting += [each for each in _sources_of_result(callee) if each not in waiting]
     return False
-
-
-def _is_container(cls: type) -> bool:
-    return issubclass(cls, tuple | list | Mapping) or dataclasses.is_dataclass(cls)
 
 
 def _sources_of_result(callee: Any) -> Iterator[object]:
@@ -51,6 +47,8 @@ def _sources_of_result(callee: Any) -> Iterator[object]:
     elif isinstance(callee, nn.Module):
         children = children_of(callee)
         yield from (children[key] for key in WRAPPED_MODULES if key in children)
+        if inspect.ismethod(patched := vars(callee).get("forward")):
+            yield patched  # set on the instance, often around the class's own
         if not has_forward(callee):  # a `ModuleList`, of which any member may be meant
             yield from children.values()
         elif type(callee).forward is nn.Sequential.forward:
@@ -110,11 +108,9 @@ class _Body:
                 yield whole
             case ast.Name() | ast.Attribute():
                 # Of `x = self.attn(x)` and then `x = x[0]`, the call's result is not returned.
-                given, is_step = (
-                    self._assigned.get(ast.unparse(value), []),
-                    (ast.Call, ast.ListComp),
-                )
-                yield from (e for e in given if e is given[-1] or not isinstance(e, is_step))
+                given = self._assigned.get(ast.unparse(value), [])
+                yield from (e for e in given[:-1] if not isinstance(e, ast.Call | ast.ListComp))
+                yield from given[-1:]
             case ast.Call(func=ast.Attribute(value=whose, attr=name)) if (
                 name in _SPLITTING and not isinstance(self._look_up(whose), nn.Module)
             ):
@@ -180,7 +176,8 @@ def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
     except (OSError, TypeError, SyntaxError):  # as for a function that was typed at a prompt
         pairs = pairwise(each.opname for each in dis.get_instructions(code))
         return [ast.Tuple([]) for a, b in pairs if a in _BUILDING and b == "RETURN_VALUE"], {}
-    definition = next((n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)), tree)
+    functions = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.Lambda))
+    definition = next(functions, tree)
     assigned: dict[str, list[ast.expr]] = {}
     for step in _own_steps(definition):
         if isinstance(step, ast.Assign | ast.AugAssign | ast.AnnAssign) and step.value:
@@ -195,6 +192,8 @@ def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
 
 
 def _returned(function: ast.AST) -> list[ast.expr]:
+    if isinstance(function, ast.Lambda):
+        return [function.body]
     return [s.value for s in _own_steps(function) if isinstance(s, ast.Return) and s.value]
 
 
