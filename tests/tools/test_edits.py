@@ -544,6 +544,15 @@ class ByCheckpointedPartial(WithPair):
         return checkpoint(partial(self.pair), x, use_reentrant=False)
 
 
+class ByStoredPartial(WithPair):
+    def __init__(self):
+        super().__init__()
+        self.run = partial(self.pair)
+
+    def forward(self, x):
+        return self.run(x)
+
+
 class ByInnerFunction(WithPair):
     def forward(self, x):
         def run(y):
@@ -617,6 +626,20 @@ class TakingFromCheckpoint(WithPair):
         return torch.max(x, -x)
 
 
+class TakingFromChild(nn.Module):
+    class Child(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x, training=self.training), None
+
+    def __init__(self):
+        super().__init__()
+        self.child = self.Child()
+
+    def forward(self, x):
+        x, _ = self.child(x)
+        return x
+
+
 class ByOtherMember(ByMember):
     def forward(self, x):
         return self.layers[0](x)
@@ -645,7 +668,7 @@ class WithSplitLayer(nn.Module):
         *(ByConversion, ByComprehension, ByChunks, ByMember, ByLoop, WithNoSource),
         *(ByCheckpointedLambda, ByCheckpointedPartial, ByInnerFunction, UnderDecorator),
         *(ByDecorator, ByChoice, ByName, ByAttribute, ByAutogradFunction, ByMaximum),
-        *(AsRegistered, Patched),
+        *(AsRegistered, Patched, ByStoredPartial),
     ],
 )
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
@@ -654,6 +677,79 @@ def test_each_way_to_return_a_tuple_needs_a_function(kind):
         module(x)
     with hk.skip(module, "", lambda x, *args, **kwargs: (x, None)):
         assert torch.equal(module(x)[0], x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, rnn):
+        super().__init__()
+        self.rnn = rnn(2, 2)
+
+
+class LastState(Recurrent):
+    def forward(self, x):
+        _, state = self.rnn(x)
+        return state
+
+
+class UnpackingTheFirst(Recurrent):
+    def forward(self, x):
+        x, _ = self.rnn(x)
+        return x
+
+
+class UnpackingTwice(Recurrent):
+    def forward(self, x):
+        _, (hidden, *_) = self.rnn(x)
+        return hidden
+
+
+class Indexing(Recurrent):
+    def forward(self, x):
+        result = self.rnn(x)
+        return result[-1]
+
+
+class Swapping(Recurrent):
+    def swapped(self, x):
+        x, state = self.rnn(x)
+        return state, x
+
+    def forward(self, x):
+        return self.swapped(x)[0]
+
+
+class AfterAStar(Recurrent):
+    def forward(self, x):
+        *_, state = x, x, self.rnn(x)[1]
+        return state
+
+
+class Starred(Recurrent):
+    def forward(self, x):
+        _, *rest = self.rnn(x)
+        return rest
+
+
+class Gating(Recurrent):
+    def forward(self, x):
+        gate, x = self.rnn(x)[0].chunk(2, -1)
+        x = x[0]
+        return x * gate.sigmoid()
+
+
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize(
+    "kind",
+    [LastState, UnpackingTheFirst, UnpackingTwice, Indexing, Swapping, AfterAStar, Starred, Gating],
+)
+def test_a_part_of_another_result_is_refused_only_if_it_is_a_tuple(kind, rnn):
+    module, x = kind(rnn), torch.randn(3, 2, 2)
+    if isinstance(module(x), torch.Tensor):
+        with hk.skip(module, ""):
+            assert torch.equal(module(x), x)
+    else:
+        with pytest.raises(hk.HookError, match="outputs=lambda"), hk.skip(module, ""):
+            module(x)
 
 
 def test_a_wrapper_returns_the_tuple_of_what_it_wraps():
@@ -758,7 +854,8 @@ def test_reading_what_a_module_returns_runs_no_parametrization():
 
 
 @pytest.mark.parametrize(
-    "kind", [Unpacking, ByOtherMember, Joining, WithSplitLayer, TakingFromCheckpoint]
+    "kind",
+    [Unpacking, ByOtherMember, Joining, WithSplitLayer, TakingFromCheckpoint, TakingFromChild],
 )
 def test_a_tuple_that_is_not_returned_is_no_reason_to_refuse(kind):
     module, x = kind(), torch.randn(3, 2)

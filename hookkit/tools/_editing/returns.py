@@ -9,7 +9,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -27,19 +27,26 @@ _HOLDERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _SPLITTING = "chunk", "sort", "split", "tensor_split", "topk", "unbind"
 """torch's everyday operations that give a tuple. They have no source to read."""
 
+Part = tuple[int, ...]
+"""The indices that lead into a value. In `_, state = lstm(x)`, `state` is part `(1,)`."""
+_DEEPEST = 3  # `x = x[0]` would otherwise lead on for ever
+
 
 def may_return_a_tuple(module: nn.Module) -> bool:
     """Or another container. It follows variables, and a result passed on from what is called."""
-    waiting: list[object] = [module]
-    for callee in waiting:
-        if isinstance(callee, type) and is_container_class(callee):
+    waiting: list[tuple[Any, Part]] = [(module, ())]
+    for callee, part in waiting:
+        if isinstance(callee, type) and is_container_class(callee) and not part:
             return True
-        waiting += [each for each in _sources_of_result(callee) if each not in waiting]
+        sources = [(each, part) for each in _stands_for(callee)]
+        if isinstance(callee, FunctionType | MethodType) and hasattr(callee, "__code__"):
+            sources += _Body(callee).sources(part)
+        waiting += [each for each in sources if each not in waiting]
     return False
 
 
-def _sources_of_result(callee: Any) -> Iterator[object]:
-    """The modules, functions and classes whose result `callee` may pass on."""
+def _stands_for(callee: Any) -> Iterator[object]:
+    """The modules, functions and classes whose whole result `callee` may pass on."""
     if isinstance(callee, ScriptModule):
         schema = getattr(getattr(callee, "forward", None), "schema", None)
         if schema and str(schema.returns[0].type) != "Tensor":
@@ -55,12 +62,8 @@ def _sources_of_result(callee: Any) -> Iterator[object]:
             yield from [*children.values()][-1:]
         else:
             yield MethodType(type(callee).forward, callee)
-    elif isinstance(callee, FunctionType | MethodType):
-        owner = getattr(callee, "__self__", None)
-        if hasattr(callee, "__wrapped__"):
-            yield _bound(callee.__wrapped__, owner)
-        if hasattr(callee, "__code__"):
-            yield from _Body(callee, owner).sources()
+    elif isinstance(callee, FunctionType | MethodType) and hasattr(callee, "__wrapped__"):
+        yield _bound(callee.__wrapped__, getattr(callee, "__self__", None))
 
 
 def _bound(function: Any, owner: object) -> object:
@@ -70,9 +73,9 @@ def _bound(function: Any, owner: object) -> object:
 class _Body:
     """A function's source, with what its names stand for."""
 
-    def __init__(self, function: Any, owner: object) -> None:
+    def __init__(self, function: Any) -> None:
         code = function.__code__
-        self._owner = owner
+        self._owner = owner = getattr(function, "__self__", None)
         self._returned, self._assigned = _read(code)
         self._names = names = ChainMap[str, Any]({}, function.__globals__, vars(builtins))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -81,21 +84,37 @@ class _Body:
                 # A decorator's wrapper holds the method that it calls.
                 names[name] = _bound(held, owner) if isinstance(held, FunctionType) else held
         names.update(dict.fromkeys(code.co_varnames))
+        if isinstance(owner, nn.RNNBase):  # which gives one only if it was given one
+            names["PackedSequence"] = None
         if owner is not None and code.co_argcount:
             names[code.co_varnames[0]] = owner
             with suppress(KeyError, TypeError):
                 names["super()"] = super(names["__class__"], owner)
 
-    def sources(self) -> Iterator[object]:
-        values = [*self._returned]
-        for value in values:
-            if isinstance(value, _CONTAINERS):
-                yield tuple
-            for each in self._passed_on(value):
+    def sources(self, of: Part) -> Iterator[tuple[object, Part]]:
+        """The callees that this part of the result may come from, each with its own part."""
+        values = [(value, of) for value in self._returned]
+        for value, part in values:
+            for each, its_part in self._origins(value, part):
                 if not isinstance(each, ast.expr):
-                    yield each
-                elif each not in values:
-                    values.append(each)
+                    yield each, its_part
+                elif (each, its_part) not in values and len(its_part) <= _DEEPEST:
+                    values.append((each, its_part))
+
+    def _origins(self, value: ast.expr, part: Part) -> Iterator[tuple[object, Part]]:
+        match value:
+            case ast.Subscript(value=whole, slice=ast.Constant(value=int(index))):
+                yield whole, (index, *part)
+            case ast.Subscript(
+                value=whole, slice=ast.UnaryOp(ast.USub(), ast.Constant(value=int(index)))
+            ):
+                yield whole, (-index, *part)
+            case ast.Tuple(elts=members) | ast.List(elts=members) if part:
+                yield from ((each, part[1:]) for each in members[part[0] :][:1])
+            case _ if isinstance(value, _CONTAINERS):
+                yield tuple, part
+            case _:
+                yield from ((each, part) for each in self._passed_on(value))
 
     def _passed_on(self, value: ast.expr) -> Iterator[object]:
         """The expressions and callees that `value` may come from."""
@@ -126,11 +145,13 @@ class _Body:
         waiting = [call.func, *([] if is_layer else call.args[:1])]
         for each in waiting:
             more = self._assigned.get(ast.unparse(each), [])
-            if isinstance(found := self._look_up(each), nn.Module | MethodType | type):
+            found = self._look_up(each)
+            found = found.func if isinstance(found, partial) else found
+            if isinstance(found, nn.Module | MethodType | type):
                 yield found
             elif isinstance(found, FunctionType):
-                given = (n for n in ast.walk(call) if isinstance(n, ast.Name))
-                gets_owner = any(self._look_up(name) is self._owner for name in given)
+                given = (a for n in ast.walk(call) if isinstance(n, ast.Call) for a in n.args)
+                gets_owner = any(self._look_up(argument) is self._owner for argument in given)
                 yield _bound(found, self._owner if gets_owner else None)
             elif isinstance(each, ast.Lambda):
                 yield each.body
@@ -183,12 +204,27 @@ def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
         if isinstance(step, ast.Assign | ast.AugAssign | ast.AnnAssign) and step.value:
             for target in step.targets if isinstance(step, ast.Assign) else [step.target]:
                 assigned.setdefault(ast.unparse(target), []).append(step.value)
+                for name, taken in _unpacked(target, step.value):
+                    assigned.setdefault(name, []).insert(0, taken)  # it overrules no other
         elif isinstance(step, ast.For):
             last = step.target.elts[-1] if isinstance(step.target, ast.Tuple) else step.target
             assigned[ast.unparse(last)] = [step.iter]
         elif isinstance(step, ast.FunctionDef):
             assigned[step.name] = [ast.Lambda(step.args, each) for each in _returned(step)]
     return _returned(definition), assigned
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    """`a, b = value` as `a = value[0]` and `b = value[1]`."""
+    members = target.elts if isinstance(target, ast.Tuple | ast.List) else []
+    for index, member in enumerate(members):
+        if any(isinstance(each, ast.Starred) for each in members[:index]):
+            index -= len(members)
+        taken = ast.Subscript(value, ast.Constant(index))
+        if isinstance(member, ast.Starred):
+            yield ast.unparse(member.value), ast.List([])
+        else:
+            yield from [(ast.unparse(member), taken), *_unpacked(member, taken)]
 
 
 def _returned(function: ast.AST) -> list[ast.expr]:
