@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.rnn import PackedSequence
 
 from hookkit._calls import paths
 from hookkit._calls.block import Block
@@ -127,7 +128,7 @@ class _Skip(Tool[None]):
         if not isinstance(recorded, Recorded):
             if not first:
                 refuse(f"skip: {who} is given no argument to return. Pass outputs=.")
-            if call.options is _A_TUPLE and contents_of(named[first[0]]) is None:
+            if call.options is _A_TUPLE and _is_single(named[first[0]]):
                 refuse(
                     f"skip: {who} may return a tuple or another container, which its first "
                     "argument cannot stand for. Say what it returns, as in outputs=lambda x, "
@@ -154,6 +155,10 @@ class _Skip(Tool[None]):
         if call.memo is not None:
             check_that_it_repeats(self.name, call, paths.parse("output"), given, output)
         return output
+
+
+def _is_single(value: object) -> bool:
+    return isinstance(value, PackedSequence) or contents_of(value) is None
 
 
 def _on_copies(function: Callable[..., object], given: tuple[Args, Kwargs]) -> Any:

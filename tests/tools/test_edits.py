@@ -600,6 +600,33 @@ class ByMaximum(nn.Module):
         return x.max(dim=0)
 
 
+class ByPositionalMaximum(nn.Module):
+    dim = -1
+
+    def forward(self, x):
+        return torch.max(x, self.dim)
+
+
+class ByPoolingFunction(nn.Module):
+    def forward(self, x):
+        return nn.functional.max_pool1d(x, 2, return_indices=True)
+
+
+class BeforeStacking(nn.Module):
+    def forward(self, x, as_list=True):
+        features = [x, 2 * x]
+        if as_list:
+            return features
+        features = torch.stack(features)
+        return features  # noqa: RET504
+
+
+class BySlice(nn.Module):
+    def forward(self, x):
+        features = [x, 2 * x]
+        return features[::-1]
+
+
 class Box:
     def __init__(self, hidden):
         self.hidden = hidden
@@ -668,7 +695,8 @@ class WithSplitLayer(nn.Module):
         *(ByConversion, ByComprehension, ByChunks, ByMember, ByLoop, WithNoSource),
         *(ByCheckpointedLambda, ByCheckpointedPartial, ByInnerFunction, UnderDecorator),
         *(ByDecorator, ByChoice, ByName, ByAttribute, ByAutogradFunction, ByMaximum),
-        *(AsRegistered, Patched, ByStoredPartial),
+        *(AsRegistered, Patched, ByStoredPartial, ByPositionalMaximum, ByPoolingFunction, BySlice),
+        *(BeforeStacking, partial(nn.MaxPool1d, 2, return_indices=True)),
     ],
 )
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
@@ -730,6 +758,40 @@ class Starred(Recurrent):
         return rest
 
 
+class Appending(Recurrent):
+    def forward(self, x):
+        states = []
+        for _ in range(2):
+            x, state = self.rnn(x)
+            states.append(state)
+        return states[-1]
+
+
+class Overwriting(Recurrent):
+    def forward(self, x):
+        states = [None, None]
+        for layer in range(2):
+            states[layer] = self.rnn(x)[1]
+        return states[-1]
+
+
+class Stacking(Recurrent):
+    def forward(self, x):
+        steps = []
+        for step in x:
+            steps.append(self.rnn(step)[0])
+        steps = torch.stack(steps)
+        return steps  # noqa: RET504
+
+
+class Packing(Recurrent):
+    def forward(self, x):
+        x = nn.utils.rnn.pack_padded_sequence(x, [3, 2])
+        x, _ = self.rnn(x)
+        x, _ = nn.utils.rnn.pad_packed_sequence(x)
+        return x
+
+
 class Gating(Recurrent):
     def forward(self, x):
         gate, x = self.rnn(x)[0].chunk(2, -1)
@@ -740,7 +802,10 @@ class Gating(Recurrent):
 @pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize(
     "kind",
-    [LastState, UnpackingTheFirst, UnpackingTwice, Indexing, Swapping, AfterAStar, Starred, Gating],
+    [
+        *(LastState, UnpackingTheFirst, UnpackingTwice, Indexing, Swapping, AfterAStar, Starred),
+        *(Appending, Overwriting, Stacking, Packing, Gating),
+    ],
 )
 def test_a_part_of_another_result_is_refused_only_if_it_is_a_tuple(kind, rnn):
     module, x = kind(rnn), torch.randn(3, 2, 2)
@@ -750,6 +815,16 @@ def test_a_part_of_another_result_is_refused_only_if_it_is_a_tuple(kind, rnn):
     else:
         with pytest.raises(hk.HookError, match="outputs=lambda"), hk.skip(module, ""):
             module(x)
+
+
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
+def test_a_packed_sequence_stands_for_one_value(rnn):
+    block = UnpackingTheFirst(rnn)
+    packed = nn.utils.rnn.pack_padded_sequence(torch.randn(3, 2, 2), [3, 2])
+    with pytest.raises(hk.HookError, match="may return a tuple"), hk.skip(block, "rnn"):
+        block(packed)
+    with hk.skip(block, ""):
+        assert_close(block(packed), packed)
 
 
 def test_a_wrapper_returns_the_tuple_of_what_it_wraps():

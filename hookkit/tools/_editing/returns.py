@@ -24,8 +24,10 @@ from hookkit._tree.containers import is_container_class
 _CONTAINERS = ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp
 _BUILDING = "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
 _HOLDERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
-_SPLITTING = "chunk", "sort", "split", "tensor_split", "topk", "unbind"
+_SPLITTING = "chunk", "sort", "split", "std_mean", "tensor_split", "topk", "unbind", "var_mean"
 """torch's everyday operations that give a tuple. They have no source to read."""
+_JOINING = "cat", "concat", "pad_packed_sequence", "stack"
+"""After `steps = torch.stack(steps)`, it no longer matters that `steps` was a list."""
 
 Part = tuple[int, ...]
 """The indices that lead into a value. In `_, state = lstm(x)`, `state` is part `(1,)`."""
@@ -54,6 +56,8 @@ def _stands_for(callee: Any) -> Iterator[object]:
     elif isinstance(callee, nn.Module):
         children = children_of(callee)
         yield from (children[key] for key in WRAPPED_MODULES if key in children)
+        if vars(callee).get("return_indices"):  # torch's pooling layers
+            yield tuple
         if inspect.ismethod(patched := vars(callee).get("forward")):
             yield patched  # set on the instance, often around the class's own
         if not has_forward(callee):  # a `ModuleList`, of which any member may be meant
@@ -102,13 +106,11 @@ class _Body:
                     values.append((each, its_part))
 
     def _origins(self, value: ast.expr, part: Part) -> Iterator[tuple[object, Part]]:
+        for member in self._assigned.get(f"{ast.unparse(value)}[]", []) if part else ():
+            yield member, part[1:]
         match value:
-            case ast.Subscript(value=whole, slice=ast.Constant(value=int(index))):
+            case ast.Subscript(value=whole, slice=key) if (index := self._integer(key)) is not None:
                 yield whole, (index, *part)
-            case ast.Subscript(
-                value=whole, slice=ast.UnaryOp(ast.USub(), ast.Constant(value=int(index)))
-            ):
-                yield whole, (-index, *part)
             case ast.Tuple(elts=members) | ast.List(elts=members) if part:
                 yield from ((each, part[1:]) for each in members[part[0] :][:1])
             case _ if isinstance(value, _CONTAINERS):
@@ -123,7 +125,7 @@ class _Body:
                 yield from (body, otherwise)
             case ast.BinOp(left=left, right=right):  # `(x,) + rest`
                 yield from (each for each in (left, right) if not isinstance(each, ast.Call))
-            case ast.Subscript(value=ast.Call() as whole, slice=ast.Slice()):
+            case ast.Subscript(value=whole, slice=ast.Slice()):
                 yield whole
             case ast.Name() | ast.Attribute():
                 # Of `x = self.attn(x)` and then `x = x[0]`, the call's result is not returned.
@@ -134,8 +136,12 @@ class _Body:
                 name in _SPLITTING and not isinstance(self._look_up(whose), nn.Module)
             ):
                 yield tuple
-            case ast.Call(func=ast.Attribute(attr="max" | "min"), keywords=[_, *_]):
-                yield tuple  # with `dim=`
+            case ast.Call(func=ast.Attribute(attr="max" | "min"), args=args, keywords=named) if (
+                named or any(self._integer(each) is not None for each in args)
+            ):
+                yield tuple  # along a dimension
+            case ast.Call(keywords=named) if "return_indices=True" in map(ast.unparse, named):
+                yield tuple
             case ast.Call():
                 yield from self._callees(value)
 
@@ -160,6 +166,12 @@ class _Body:
             elif isinstance(each, ast.Call):  # `partial(self._forward, mask=mask)`
                 more = each.args[:1]
             waiting += [one for one in more if one not in waiting]
+
+    def _integer(self, expression: ast.expr) -> int | None:
+        found = self._look_up(expression)
+        with suppress(TypeError, ValueError):
+            found = ast.literal_eval(expression)
+        return found if isinstance(found, int) else None
 
     def _look_up(self, expression: ast.expr) -> Any:
         """What a name such as `self.layers[0]` stands for, or `None`. It runs no property."""
@@ -190,7 +202,10 @@ def _attribute(owner: object, name: object) -> object:
 
 @lru_cache(256)
 def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
-    """The expressions that it returns, and those that each variable is given."""
+    """The expressions that it returns, and those that each variable is given.
+
+    What is put into a list `states` stands under `states[]`.
+    """
     try:
         source = inspect.getsource(code)
         tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
@@ -200,18 +215,38 @@ def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
     functions = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.Lambda))
     definition = next(functions, tree)
     assigned: dict[str, list[ast.expr]] = {}
+    unconditional = [*ast.iter_child_nodes(definition)]
     for step in _own_steps(definition):
-        if isinstance(step, ast.Assign | ast.AugAssign | ast.AnnAssign) and step.value:
+        if isinstance(step, ast.Return):
+            unconditional.clear()
+        elif isinstance(step, ast.Assign | ast.AugAssign | ast.AnnAssign) and step.value:
             for target in step.targets if isinstance(step, ast.Assign) else [step.target]:
-                assigned.setdefault(ast.unparse(target), []).append(step.value)
-                for name, taken in _unpacked(target, step.value):
-                    assigned.setdefault(name, []).insert(0, taken)  # it overrules no other
+                _assign(assigned, target, step.value, is_sure=step in unconditional)
+        elif isinstance(step, ast.Expr):
+            match step.value:
+                case ast.Call(func=ast.Attribute(value=whose, attr="append"), args=[member]):
+                    assigned.setdefault(f"{ast.unparse(whose)}[]", []).append(member)
         elif isinstance(step, ast.For):
             last = step.target.elts[-1] if isinstance(step.target, ast.Tuple) else step.target
             assigned[ast.unparse(last)] = [step.iter]
         elif isinstance(step, ast.FunctionDef):
             assigned[step.name] = [ast.Lambda(step.args, each) for each in _returned(step)]
     return _returned(definition), assigned
+
+
+def _assign(
+    assigned: dict[str, list[ast.expr]], target: ast.expr, value: ast.expr, *, is_sure: bool
+) -> None:
+    """`is_sure` says that the statement stands under no `if` or loop, and after no `return`."""
+    called = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else ""
+    parts = [*_unpacked(target, value)]
+    for name in (ast.unparse(target), *dict(parts)) if is_sure and called in _JOINING else ():
+        assigned.pop(name, None)
+    assigned.setdefault(ast.unparse(target), []).append(value)
+    for name, part in parts:
+        assigned.setdefault(name, []).insert(0, part)  # not last, where it would overrule a call
+    if isinstance(target, ast.Subscript):
+        assigned.setdefault(f"{ast.unparse(target.value)}[]", []).append(value)
 
 
 def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
