@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ast
 import builtins
-import dis
 import inspect
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
-from itertools import pairwise
-from types import CodeType, FunctionType, MethodType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -20,14 +18,12 @@ from torch.jit import ScriptModule
 
 from hookkit._torch.tables import WRAPPED_MODULES, children_of, has_forward
 from hookkit._tree.containers import is_container_class
+from hookkit.tools._editing.source import read_source
 
 _CONTAINERS = ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp
-_BUILDING = "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
 _HOLDERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _SPLITTING = "chunk", "sort", "split", "std_mean", "tensor_split", "topk", "unbind", "var_mean"
 """torch's everyday operations that give a tuple. They have no source to read."""
-_JOINING = "cat", "concat", "pad_packed_sequence", "stack"
-"""After `steps = torch.stack(steps)`, it no longer matters that `steps` was a list."""
 
 Part = tuple[int, ...]
 """The indices that lead into a value. In `_, state = lstm(x)`, `state` is part `(1,)`."""
@@ -80,7 +76,7 @@ class _Body:
     def __init__(self, function: Any) -> None:
         code = function.__code__
         self._owner = owner = getattr(function, "__self__", None)
-        self._returned, self._assigned = _read(code)
+        self._source = read_source(code)
         self._names = names = ChainMap[str, Any]({}, function.__globals__, vars(builtins))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
@@ -97,7 +93,7 @@ class _Body:
 
     def sources(self, of: Part) -> Iterator[tuple[object, Part]]:
         """The callees that this part of the result may come from, each with its own part."""
-        values = [(value, of) for value in self._returned]
+        values = [(value, of) for value in self._source.returned]
         for value, part in values:
             for each, its_part in self._origins(value, part):
                 if not isinstance(each, ast.expr):
@@ -106,7 +102,7 @@ class _Body:
                     values.append((each, its_part))
 
     def _origins(self, value: ast.expr, part: Part) -> Iterator[tuple[object, Part]]:
-        for member in self._assigned.get(f"{ast.unparse(value)}[]", []) if part else ():
+        for member in self._source.members.get(ast.unparse(value), []) if part else ():
             yield member, part[1:]
         match value:
             case ast.Subscript(value=whole, slice=key) if (index := self._integer(key)) is not None:
@@ -129,7 +125,7 @@ class _Body:
                 yield whole
             case ast.Name() | ast.Attribute():
                 # Of `x = self.attn(x)` and then `x = x[0]`, the call's result is not returned.
-                given = self._assigned.get(ast.unparse(value), [])
+                given = self._source.assigned.get(ast.unparse(value), [])
                 yield from (e for e in given[:-1] if not isinstance(e, ast.Call | ast.ListComp))
                 yield from given[-1:]
             case ast.Call(func=ast.Attribute(value=whose, attr=name)) if (
@@ -150,7 +146,7 @@ class _Body:
         is_layer = isinstance(self._look_up(call.func), nn.Module)
         waiting = [call.func, *([] if is_layer else call.args[:1])]
         for each in waiting:
-            more = self._assigned.get(ast.unparse(each), [])
+            more = self._source.assigned.get(ast.unparse(each), [])
             found = self._look_up(each)
             found = found.func if isinstance(found, partial) else found
             if isinstance(found, nn.Module | MethodType | type):
@@ -198,80 +194,3 @@ def _attribute(owner: object, name: object) -> object:
     if name == "apply" and isinstance(owner, type) and issubclass(owner, Function):
         return owner.forward
     return getattr(owner, name, None)
-
-
-@lru_cache(256)
-def _read(code: CodeType) -> tuple[list[ast.expr], dict[str, list[ast.expr]]]:
-    """The expressions that it returns, and those that each variable is given.
-
-    What is put into a list `states` stands under `states[]`.
-    """
-    try:
-        source = inspect.getsource(code)
-        tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
-    except (OSError, TypeError, SyntaxError):  # as for a function that was typed at a prompt
-        pairs = pairwise(each.opname for each in dis.get_instructions(code))
-        return [ast.Tuple([]) for a, b in pairs if a in _BUILDING and b == "RETURN_VALUE"], {}
-    functions = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.Lambda))
-    definition = next(functions, tree)
-    assigned: dict[str, list[ast.expr]] = {}
-    unconditional = [*ast.iter_child_nodes(definition)]
-    for step in _own_steps(definition):
-        if isinstance(step, ast.Return):
-            unconditional.clear()
-        elif isinstance(step, ast.Assign | ast.AugAssign | ast.AnnAssign) and step.value:
-            for target in step.targets if isinstance(step, ast.Assign) else [step.target]:
-                _assign(assigned, target, step.value, is_sure=step in unconditional)
-        elif isinstance(step, ast.Expr):
-            match step.value:
-                case ast.Call(func=ast.Attribute(value=whose, attr="append"), args=[member]):
-                    assigned.setdefault(f"{ast.unparse(whose)}[]", []).append(member)
-        elif isinstance(step, ast.For):
-            last = step.target.elts[-1] if isinstance(step.target, ast.Tuple) else step.target
-            assigned[ast.unparse(last)] = [step.iter]
-        elif isinstance(step, ast.FunctionDef):
-            assigned[step.name] = [ast.Lambda(step.args, each) for each in _returned(step)]
-    return _returned(definition), assigned
-
-
-def _assign(
-    assigned: dict[str, list[ast.expr]], target: ast.expr, value: ast.expr, *, is_sure: bool
-) -> None:
-    """`is_sure` says that the statement stands under no `if` or loop, and after no `return`."""
-    called = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else ""
-    parts = [*_unpacked(target, value)]
-    for name in (ast.unparse(target), *dict(parts)) if is_sure and called in _JOINING else ():
-        assigned.pop(name, None)
-    assigned.setdefault(ast.unparse(target), []).append(value)
-    for name, part in parts:
-        assigned.setdefault(name, []).insert(0, part)  # not last, where it would overrule a call
-    if isinstance(target, ast.Subscript):
-        assigned.setdefault(f"{ast.unparse(target.value)}[]", []).append(value)
-
-
-def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
-    """`a, b = value` as `a = value[0]` and `b = value[1]`."""
-    members = target.elts if isinstance(target, ast.Tuple | ast.List) else []
-    for index, member in enumerate(members):
-        if any(isinstance(each, ast.Starred) for each in members[:index]):
-            index -= len(members)
-        taken = ast.Subscript(value, ast.Constant(index))
-        if isinstance(member, ast.Starred):
-            yield ast.unparse(member.value), ast.List([])
-        else:
-            yield from [(ast.unparse(member), taken), *_unpacked(member, taken)]
-
-
-def _returned(function: ast.AST) -> list[ast.expr]:
-    if isinstance(function, ast.Lambda):
-        return [function.body]
-    return [s.value for s in _own_steps(function) if isinstance(s, ast.Return) and s.value]
-
-
-def _own_steps(node: ast.AST) -> Iterator[ast.AST]:
-    """In the order of the source, without those of inner functions."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
-            yield child
-            if not isinstance(child, ast.FunctionDef):
-                yield from _own_steps(child)
