@@ -607,6 +607,16 @@ class ByPositionalMaximum(nn.Module):
         return torch.max(x, self.dim)
 
 
+class ByDeviation(nn.Module):
+    def forward(self, x):
+        return torch.std_mean(x, dim=0)
+
+
+class ByVariance(nn.Module):
+    def forward(self, x):
+        return torch.var_mean(x, dim=0)
+
+
 class ByPoolingFunction(nn.Module):
     def forward(self, x):
         return nn.functional.max_pool1d(x, 2, return_indices=True)
@@ -696,7 +706,7 @@ class WithSplitLayer(nn.Module):
         *(ByCheckpointedLambda, ByCheckpointedPartial, ByInnerFunction, UnderDecorator),
         *(ByDecorator, ByChoice, ByName, ByAttribute, ByAutogradFunction, ByMaximum),
         *(AsRegistered, Patched, ByStoredPartial, ByPositionalMaximum, ByPoolingFunction, BySlice),
-        *(BeforeStacking, partial(nn.MaxPool1d, 2, return_indices=True)),
+        *(ByDeviation, ByVariance, BeforeStacking, partial(nn.MaxPool1d, 2, return_indices=True)),
     ],
 )
 def test_each_way_to_return_a_tuple_needs_a_function(kind):
