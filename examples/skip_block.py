@@ -22,7 +22,7 @@ def main() -> None:
 
     @torch.no_grad()
     def answer() -> str:
-        logits = model(ids, use_cache=False).logits[0, -1]
+        logits = model(ids).logits[0, -1]
         return f"logit of ' Paris' {logits[PARIS]:.4f}, best {tokenizer.decode(logits.argmax())!r}"
 
     print(f"whole model:     {answer()}")

@@ -18,7 +18,15 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._callers import Callers
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
 from hookkit._handle import Handle
-from hookkit._recomputation import Guest, insist_on_entry, is_repeating, may_repeat, runs_now
+from hookkit._recomputation import (
+    Guest,
+    copy_of,
+    insist_on_entry,
+    is_repeating,
+    may_repeat,
+    runs_now,
+)
+from hookkit._repeat_check import needs_check, repeat_check, tensors_among
 from hookkit._tables import Tables
 from hookkit._torch.dynamo import always_eager, inline_only
 from hookkit._torch.tables import (
@@ -39,6 +47,39 @@ class _Adapter(Guest):
     def users_function(self) -> object:
         return self.hook
 
+    def use_copy(self) -> None:
+        self.hook = copy_of(self.hook)
+
+    @inline_only
+    def _run(self, module: nn.Module, *arguments: Any) -> Any:
+        try:
+            return self.hook(module, *arguments)
+        except Exception as error:
+            note_hook(error, self.hook, module)
+            raise
+
+    @inline_only
+    def _run_checked(self, module: nn.Module, table: str, *arguments: Any) -> Any:
+        """`_run` for a call that is traced, or that a checkpoint may repeat."""
+        if not runs_now(self):
+            return None
+        if not needs_check(self):
+            result = self._run(module, *arguments)
+        elif table == PRE_HOOKS:
+            with repeat_check(self, module, arguments) as check:
+                new = result = self._run(module, *arguments)
+                if result is not None and len(arguments) == 1:  # the short form gives `args` alone
+                    new = (result if isinstance(result, tuple) else (result,),)
+                check.gave(arguments if new is None else new)
+        else:  # a forward hook cannot replace the call's arguments, but it can write into them
+            output, inputs = arguments[-1], tensors_among(arguments[:-1])
+            with repeat_check(self, module, (output, inputs)) as check:
+                result = self._run(module, *arguments)
+                check.gave((output if result is None else result, inputs))
+        if result is not None:
+            insist_on_entry(self, getattr(module, table))
+        return result
+
 
 class ShortAdapter(_Adapter):
     """A pre-hook or forward hook of the short form, which torch could call by itself.
@@ -52,17 +93,16 @@ class ShortAdapter(_Adapter):
 
     @inline_only
     def __call__(self, module: nn.Module, args: Args, output: Any = ...) -> Any:
-        if (is_dynamo_compiling() or may_repeat()) and not runs_now(self):
-            return None
-        try:
+        if is_dynamo_compiling() or may_repeat():
+            if output is ...:
+                return self._run_checked(module, PRE_HOOKS, args)
+            return self._run_checked(module, FORWARD_HOOKS, args, output)
+        try:  # this is `_run`, without the cost of a call
             hook = self.hook
-            result = hook(module, args) if output is ... else hook(module, args, output)
+            return hook(module, args) if output is ... else hook(module, args, output)
         except Exception as error:
             note_hook(error, self.hook, module)
             raise
-        if result is not None:
-            insist_on_entry(self, getattr(module, PRE_HOOKS if output is ... else FORWARD_HOOKS))
-        return result
 
     def __getattr__(self, name: str) -> Any:
         if name == "hook" or name.startswith(("_torchdynamo", "_dynamo")):
@@ -123,18 +163,15 @@ class ForwardAdapter(_LongAdapter):
 
     @inline_only
     def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
-        if not self.is_ours and (is_dynamo_compiling() or may_repeat()) and not runs_now(self):
-            return None
         if output is ...:  # called in the short form, so `kwargs` is the output
             kwargs, output = kwargs_of_current_call(), kwargs
-        try:
-            result = self.hook(module, args, kwargs, output)
+        if not self.is_ours and (is_dynamo_compiling() or may_repeat()):
+            return self._run_checked(module, FORWARD_HOOKS, args, kwargs, output)
+        try:  # this is `_run`, without the cost of a call
+            return self.hook(module, args, kwargs, output)
         except Exception as error:
             note_hook(error, self.hook, module)
             raise
-        if result is not None and not self.is_ours:
-            insist_on_entry(self, getattr(module, FORWARD_HOOKS))
-        return result
 
 
 class PreAdapter(_LongAdapter):
@@ -153,16 +190,12 @@ class PreAdapter(_LongAdapter):
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
         if kwargs is None:
             return self._call_in_short_form(module, args)
-        if not (self.is_ours or runs_now(self)):
-            return None
-        try:
-            result = self.hook(module, args, kwargs)
-        except Exception as error:
-            note_hook(error, self.hook, module)
-            raise
+        if not self.is_ours and (is_dynamo_compiling() or may_repeat()):
+            result = self._run_checked(module, PRE_HOOKS, args, kwargs)
+        else:
+            result = self._run(module, args, kwargs)
         if result is None or self.is_ours:
             return result
-        insist_on_entry(self, getattr(module, PRE_HOOKS))
         return self.interpret(module, args, kwargs, result)
 
     def _call_in_short_form(self, module: nn.Module, args: Args) -> Args:

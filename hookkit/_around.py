@@ -29,8 +29,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
-from hookkit._recomputation import Guest, insist_on_entry, may_repeat, runs_now
-from hookkit._signature import forward_signature
+from hookkit._recomputation import Guest, copy_of, insist_on_entry, may_repeat, runs_now
+from hookkit._repeat_check import needs_check, repeat_check
+from hookkit._signature import forward_parameters, forward_signature
 from hookkit._tables import AROUND_ID, HookGroup, Tables, lock
 from hookkit._torch import dynamo, versions
 from hookkit._torch.tables import PRE_HOOKS, is_call_frame, reread_forward
@@ -50,6 +51,42 @@ class AroundEntry(Guest):
     @property
     def users_function(self) -> object:
         return self.function
+
+    def use_copy(self) -> None:
+        self.function = copy_of(self.function)
+
+
+class _CheckedEntry(AroundEntry):
+    """A user's around hook, for one call that a checkpoint may repeat.
+
+    It can change two values: the arguments on their way to `forward`, and the output after it.
+    """
+
+    def __init__(self, entry: AroundEntry) -> None:
+        self.entry, self.function = entry, entry.function
+
+    @dynamo.inline_only
+    def run(self, module: nn.Module, forward: AnyHook, args: Args, kwargs: Kwargs) -> Any:
+        def checked_forward(*args: Any, **kwargs: Any) -> Any:
+            check.gave(_all_by_name(module, args, kwargs))
+            check.given(output := forward(*args, **kwargs))
+            return output
+
+        with repeat_check(self.entry, module, _all_by_name(module, args, kwargs)) as check:
+            check.gave(result := self.function(module, checked_forward, *args, **kwargs))
+        return result
+
+
+dynamo.inline_only_within(_CheckedEntry.run)
+
+
+@dynamo.eager_unless_inlined
+def _all_by_name(module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+    """A hook that only watches may still pass an argument on by keyword, or spell out a default."""
+    if is_dynamo_compiling():  # where tensors are known by identity alone
+        return args, kwargs
+    parameters = forward_parameters(module)
+    return {**parameters.defaults, **parameters.by_name(args, kwargs)}
 
 
 _is_innermost = attrgetter("is_innermost")
@@ -89,8 +126,10 @@ class AroundHooks(HookGroup[AroundEntry]):
                 function = ask(module)
             elif function is not None:
                 insist_on_entry(hook, self.by_id)
-            if function is not None:
-                chosen.append(hook if function is hook.function else AroundEntry(function))
+            if function is hook.function:
+                chosen.append(_CheckedEntry(hook) if needs_check(hook) else hook)
+            elif function is not None:
+                chosen.append(AroundEntry(function))
         return chosen
 
     def discard(self, key: int) -> None:
@@ -312,7 +351,10 @@ class InstanceForward:
 
         try:
             function = hook.function
-            if kwargs:
+            if type(hook) is _CheckedEntry:
+                checked, hook = hook, hook.entry
+                output = checked.run(module, forward, args, kwargs)
+            elif kwargs:
                 output = function(module, forward, *args, **kwargs)
             elif len(args) == 1:  # which Python can call without building a new tuple
                 output = function(module, forward, args[0])

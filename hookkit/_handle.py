@@ -19,7 +19,13 @@ from hookkit._around import notice_late_hook
 from hookkit._callers import Local
 from hookkit._errors import UsageError, describe, name_of, run_checks_after_removal
 from hookkit._pausing import Pause, PutBack, ids_after, move_before, remember_place
-from hookkit._recomputation import Guest, has_notes, note_arrival, note_departure
+from hookkit._recomputation import (
+    Guest,
+    has_changed_a_value,
+    has_notes,
+    note_arrival,
+    note_departure,
+)
 from hookkit._tables import WATCH_ID, HookGroup, Table, Tables, lock, new_id, retire_id
 from hookkit._torch.dynamo import after_hooks_changed, is_in_use
 
@@ -116,6 +122,9 @@ ModuleRef = Callable[[], nn.Module | None] | None
 def remove_hook(tables: Tables, key: int, module: ModuleRef = None) -> None:
     """Remove a hook for good, also if it is paused."""
     _pausing.note_removed(tables.pre, key)
+    entry = entry_of(tables, key) if has_notes() else None
+    if isinstance(entry, Guest) and has_changed_a_value(entry):
+        entry.use_copy()
     _leave_ways_back(tables, key, module)
     tables.remove(key)
 

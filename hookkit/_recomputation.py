@@ -16,8 +16,9 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn, Protocol
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -25,8 +26,7 @@ import torch
 from torch import is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._bindings import Bindings
-from hookkit._errors import HookError, name_of
+from hookkit._errors import HookError, describe, name_of
 from hookkit._tables import HookGroup, lock
 from hookkit._torch import dynamo, frames
 from hookkit._torch.checkpoints import (
@@ -52,6 +52,13 @@ class Guest:
         """What the user gave to be run."""
         raise NotImplementedError
 
+    def describe(self, module: object) -> str:
+        """What a message calls it."""
+        return f"The hook {name_of(self.users_function)} on {describe(module)}"
+
+    def use_copy(self) -> None:
+        """It has ended. From here on, run a copy of the user's function."""
+
     def has_caller(self) -> bool:
         """Whether it serves the code that is running now."""
         function = self.users_function
@@ -69,6 +76,13 @@ class Guest:
         if isinstance(function, PerCallHook):
             return not function.is_users
         return isinstance(getattr(function, "__self__", None), HookGroup)
+
+
+class _InGraphs(Guest):
+    """Stands for all the hooks and edits in compiled graphs, which cannot say who they are."""
+
+
+IN_GRAPHS = _InGraphs()
 
 
 def runs_now(guest: Guest) -> bool:
@@ -97,7 +111,8 @@ class Checkpoint:
         self.own: WeakSet[Guest] = WeakSet()
         """Those that the region's own code made. It makes them again, so we do not."""
         self.ways_back: dict[Guest, WayBack] = {}
-        self.bindings = Bindings()
+        self.changes: WeakKeyDictionary[Guest, list[Any]] = WeakKeyDictionary()
+        """What each run of a user's function changed, for `_repeat_check`."""
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -114,7 +129,6 @@ class Checkpoint:
                     stack.enter_context(arrival.paused(guest))
                 else:
                     repeat.in_the_way.add(guest)
-            stack.enter_context(self.bindings.restored())
             try:
                 _thread.repeat = repeat
                 yield
@@ -157,6 +171,7 @@ class _Repeat:
     def __init__(self, region: Checkpoint) -> None:
         self.region = region
         self.calls: Counter[Guest] = Counter()
+        self.checks: Counter[Guest] = Counter()
         self.in_the_way: set[Guest] = set()
         """Latecomers that could not be asked to leave."""
 
@@ -216,7 +231,6 @@ def takes_part(guest: Guest) -> bool:
     for region in _regions_around(guest) if answer or dynamo.is_in_use() else ():
         if region.notes.get(guest) is None:
             region.notes[guest] = [] if answer else None
-            region.bindings.note(guest.users_function if answer else None)
             with lock:
                 _regions_of.setdefault(guest, WeakSet()).add(region)
     return answer
@@ -251,13 +265,11 @@ def _regions_around(guest: Guest | None) -> list[Checkpoint]:
     return [region for region in found if guest is None or guest not in region.own]
 
 
-def note_call(guest: Guest, note: object) -> bool:
-    """Leave `note` for each recomputation of this call. Says whether there may be one."""
-    regions = _regions_around(guest)
-    for region in regions:
+def note_call(guest: Guest, note: object) -> None:
+    """Leave `note` for each recomputation of this call."""
+    for region in _regions_around(guest):
         region.notes[guest] = notes = region.notes.get(guest) or []
         notes.append(note)
-    return bool(regions)
 
 
 def next_note(guest: Guest) -> Any:
@@ -268,6 +280,69 @@ def next_note(guest: Guest) -> Any:
         return None
     repeat.calls[guest] += 1
     return notes[repeat.calls[guest] - 1]
+
+
+def is_checked(guest: Guest) -> bool:
+    """Whether the call under way is a recomputation, or may get one."""
+    if not may_repeat() or _is_never_noted():
+        return False
+    return _thread.repeat is not None or bool(_regions_around(guest))
+
+
+def exchange_changes(guest: Guest, changes: Any) -> Any:
+    """Note what a function has changed. In a recomputation, gives what it changed at first."""
+    if _is_never_noted():
+        return None
+    for region in _regions_around(guest):
+        region.changes.setdefault(guest, []).append(changes)
+    if (repeat := _thread.repeat) is None:
+        return None
+    first, number = repeat.region.changes.get(guest, ()), repeat.checks[guest]
+    repeat.checks[guest] += 1
+    return first[number] if number < len(first) else None
+
+
+def has_changed_a_value(guest: Guest) -> bool:
+    """Whether it did so in a region that may yet be recomputed."""
+    regions = [*_regions_of.get(guest, ())]
+    return any(any(r.changes.get(guest) or r.changes.get(IN_GRAPHS, ())) for r in regions)
+
+
+def copy_of(function: Any) -> Any:
+    """A function that goes on reading what this one's outer variables hold now.
+
+        for k in 1, 3:
+            with patch(block, "", lambda h: h + k):
+                losses.append(checkpoint(block, x).sum())
+        sum(losses).backward()
+
+    Both lambdas read the one variable `k`, which is 3 by the time of backward. Each copy has a `k`
+    of its own. It has only the globals that it names, as the others would keep old graphs alive.
+    """
+    if isinstance(function, PerCallHook) and function.is_users:  # it is from inside `local()`
+        local: Any = function
+        local.hook = copy_of(local.hook)
+    if type(function) is partial:
+        return partial(copy_of(function.func), *function.args, **function.keywords)
+    if type(function) is MethodType:
+        return MethodType(copy_of(function.__func__), function.__self__)
+    if type(function) is not FunctionType:
+        return function
+    code, scope = function.__code__, function.__globals__
+    names = {"__builtins__", "__name__", "__package__", *_names_in(code)} & scope.keys()
+    cells = tuple(CellType() for _ in code.co_freevars)
+    for cell, original in zip(cells, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value
+            cell.cell_contents = original.cell_contents
+    own_scope = {name: scope[name] for name in names}
+    copy = FunctionType(code, own_scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
+    return copy
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def note_arrival(guests: Sequence[Guest], paused: Pausing, *, is_new: bool = True) -> None:

@@ -128,3 +128,10 @@ def torchscript():
 
 def needs_torch_2_13(reason):
     return pytest.mark.skipif(versions.RUNNING < (2, 13), reason=reason)
+
+
+def tiny_t5():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=3)
+    return transformers.T5EncoderModel(config).eval()

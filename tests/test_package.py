@@ -21,8 +21,16 @@ SOURCES = sorted((ROOT / "hookkit").rglob("*.py"))
 LAYERS = [
     *("__init__", "tools", "_calls", "_inside", "_parallel", "_module", "_listing", "_register"),
     "_pipeline",
-    *("_backward", "_adapters", "_handle", "_around", "_pausing", "_recomputation"),
-    *("_bindings", "_callers", "_exiting", "_tables"),
+    *(
+        "_backward",
+        "_adapters",
+        "_handle",
+        "_around",
+        "_pausing",
+        "_repeat_check",
+        "_recomputation",
+    ),
+    *("_callers", "_exiting", "_tables"),
     *("_signature", "_tree", "_text", "_torch", "_types", "_errors"),
 ]
 GRADIENT_LAYERS = [

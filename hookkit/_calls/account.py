@@ -23,6 +23,7 @@ from hookkit._calls.tool import Call, ModelPass, Outcome, Target, Tool
 from hookkit._recomputation import Guest, insist_on, may_repeat, next_note, note_call, takes_part
 from hookkit._signature import forward_parameters
 from hookkit._tables import lock
+from hookkit._text import module_label
 from hookkit._torch import dynamo, frames
 from hookkit._torch.checkpoints import in_torch_recomputation
 from hookkit._torch.engine import backward_pass_id
@@ -172,7 +173,10 @@ class Tap(Guest):
 
     @property
     def users_function(self) -> object:
-        return self.account.tool.users_function
+        return self.account.tool.function
+
+    def describe(self, module: object) -> str:
+        return f"{self.__name__}: the edit of {module_label(self.target.name)!r}"
 
     @property
     def wants_arguments(self) -> bool:
@@ -244,7 +248,7 @@ class Tap(Guest):
         """Find out whether the call repeats another, and note it for those that will repeat it."""
         if (note := next_note(self)) is not None:
             call.is_recomputation = True
-            call.number, call.model_pass, call.memo = note
+            call.number, call.model_pass = note
         elif backward_pass_id() in (-1, self.account.backward_pass):
             self._count(call)
         elif self.latest is None or in_torch_recomputation():
@@ -252,9 +256,7 @@ class Tap(Guest):
         else:
             call.is_recomputation, call.is_matched, call.number = True, False, self.latest
             return True
-        memo = {} if call.memo is None else call.memo
-        if note_call(self, (call.number, call.model_pass, memo)):
-            call.memo = memo
+        note_call(self, (call.number, call.model_pass))
         if self.account.tool.edits and self.is_target:
             insist_on(f"the {self.__name__}", lambda: not self.is_removed)
         return True

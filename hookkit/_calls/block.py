@@ -15,7 +15,7 @@ from hookkit._calls.stations import attach, paused_tap, remove
 from hookkit._calls.tool import Target, Tool
 from hookkit._errors import UsageError, run_checks_after_removal, warn
 from hookkit._exiting import SureExit
-from hookkit._recomputation import note_arrival
+from hookkit._recomputation import has_changed_a_value, has_notes, note_arrival
 from hookkit._tables import lock
 from hookkit._torch import dynamo
 from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
@@ -83,6 +83,8 @@ class Block(SureExit):
         try:
             if self._account is not None:
                 self._account.close(error)
+                if self._tool.edits and has_notes() and any(map(has_changed_a_value, self.taps)):
+                    self._account.tool = self._tool.for_recomputations()
         finally:
             self.is_entered, self.taps = False, []
             self._tool.end(error)

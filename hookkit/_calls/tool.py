@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 from torch import nn
 
 from hookkit._callers import Callers, Scope
+from hookkit._recomputation import copy_of
 from hookkit._signature import ForwardParameters
 from hookkit._types import AnyHook, Args, Kwargs
 
@@ -57,12 +59,12 @@ class Call(Generic[S]):
     """One call of one module, or its recomputation. `S` is what the tool keeps for it."""
 
     __slots__ = (
-        *("frame", "in_graph", "is_matched", "is_recomputation", "is_taken", "memo"),
+        *("frame", "in_graph", "is_matched", "is_recomputation", "is_taken"),
         *("model_pass", "module", "name", "number", "options", "outer", "parameters", "state"),
         "tap",
     )
     state: S
-    tap: object
+    tap: Any
     parameters: ForwardParameters
     """What `forward` calls its arguments. It is set if the target wants `inputs`."""
     frame: FrameType | None
@@ -80,8 +82,6 @@ class Call(Generic[S]):
         self.is_recomputation = self.is_taken = False
         self.is_matched = True
         """False if unknown code recomputes it. `number` is then that of the latest call."""
-        self.memo: dict[str, Any] | None = None
-        """In a checkpoint: a dict that the call shares with its recomputations."""
 
 
 class Tool(Generic[S]):
@@ -96,6 +96,8 @@ class Tool(Generic[S]):
     model: nn.Module | None = None
     """Set it to learn of the model's passes."""
     wants_model_inputs = False
+    function: Any = None
+    """What the user gave to make the new values, if that is a function."""
     scope: Scope
     callers: Callers
     """The block and whom it serves, from when it is entered."""
@@ -165,10 +167,13 @@ class Tool(Generic[S]):
         """Equal for tools that Dynamo would trace alike."""
         return self.name, self.is_traceable
 
-    @property
-    def users_function(self) -> object:
-        """What the user gave that decides the model's values."""
-        return None
+    # --- Checkpoints --------------------------------------------------------------------------
+
+    def for_recomputations(self) -> Tool[S]:
+        """The tool that repeats this one's edits once its block has ended."""
+        ended = copy.copy(self)  # the block may be entered again, and must then run the original
+        ended.function = copy_of(self.function)
+        return ended
 
 
 @cache

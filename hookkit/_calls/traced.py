@@ -57,6 +57,7 @@ class Channel:
         self.has_model_inputs = tap.is_model and tool.wants_model_inputs
         self.call: Call[Any] = Call("", target.module, target.options)
         """What a traced edit is handed. It has no name or number, which would tie the graph."""
+        self.call.tap = None
         self.call.parameters = forward_parameters(target.module)
         self.offloaded: deque[_Run] = deque(maxlen=_MOST_OFFLOADED)
 

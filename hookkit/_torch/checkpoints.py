@@ -24,6 +24,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from hookkit._errors import HookError
 from hookkit._torch import frames, function, require
+from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import COMPILED_GRAPH, after_backward_pass, backward_pass_id
 from hookkit._torch.tensors import forward_ad_enabled, version_of
 
@@ -218,6 +219,37 @@ def refusing_overwritten_tensors(message: str) -> Iterator[None]:
         saved.clear()
         if is_overwritten:
             raise HookError(message)
+
+
+@contextmanager
+def early_stop_deferred() -> Iterator[None]:
+    """Let a non-reentrant recomputation finish this block before it stops.
+
+    torch raises out of a recomputation as its last tensor is saved. If that happened inside a hook,
+    as in `output * mask`, what the hook gives could not be checked.
+    """
+    hooks: Any = _saved_tensor_hooks(False) or (None, None)
+    pack_next, unpack = hooks
+    if not getattr(unpack, "__qualname__", "").startswith("_recomputation_hook"):
+        yield
+        return
+    stop = require("torch.utils.checkpoint._StopRecomputationError", "activation checkpointing")
+    has_stopped = False
+
+    @always_eager
+    def pack(tensor: torch.Tensor) -> Any:
+        nonlocal has_stopped
+        if not has_stopped:
+            try:
+                return pack_next(tensor)
+            except stop:
+                has_stopped = True
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
+    if has_stopped:
+        raise stop
 
 
 def allow_second_unpack() -> None:

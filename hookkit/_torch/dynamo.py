@@ -222,6 +222,25 @@ def _read_at_each_run(tracer: Any) -> None:
     frame.symbolic_locals["value"] = VariableTracker.build(frame, value, source)
 
 
+def traced_version_of(tensor: Tensor) -> int:
+    """From traced code, which itself sees only a symbol: the count of writes in the trace."""
+    from torch._dynamo.comptime import comptime
+
+    value = 0
+    comptime(_read_version)
+    return value
+
+
+def _read_version(tracer: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    fake = tracer.get_local("tensor").as_fake()
+    frame = tracer._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame.symbolic_locals["value"] = ConstantVariable.create(
+        0 if fake.is_inference() else fake._version
+    )
+
+
 def call_in_graph(function: Callable[[Tensor], object], tensor: Tensor) -> None:
     """From traced code: leave a call of `function` in the graph, without tracing it."""
     from torch._dynamo.comptime import comptime

@@ -100,12 +100,6 @@ def contents_of(value: Any) -> Contents | None:
     return _stored_items(value) if hasattr(cls, "__iter__") else None
 
 
-def is_container_class(cls: type) -> bool:
-    """What can be told of `contents_of` with no instance at hand."""
-    is_declared = cls in _registered or cls in PYTREE_CLASSES or dataclasses.is_dataclass(cls)
-    return is_declared or issubclass(cls, (tuple, list, Mapping))
-
-
 def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) -> Builder:
     """A function that makes a container like `value` from new children."""
     cls = type(value)

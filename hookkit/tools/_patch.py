@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from hookkit._calls import paths
 from hookkit._calls.block import Block
@@ -21,11 +20,9 @@ from hookkit._errors import HookError, UsageError
 from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
-from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._types import Args, Dataclass, Kwargs, M, R, TypedModule, UntypedModule
-from hookkit.tools._editing.edit import Edit, checked_index
+from hookkit.tools._editing.edit import Edit, checked_index, run_edit
 from hookkit.tools._editing.recorded import Recorded
-from hookkit.tools._editing.repeating import check_that_it_repeats
 from hookkit.tools._paths import Place, call_with_place
 from hookkit.tools._records import Capture
 from hookkit.tools._select import WHY_UNSEEN, Choice, Several, Where
@@ -224,16 +221,12 @@ class Patch(Tool[None]):
             for name, module in choice.modules.items():
                 self._recorded[name] = Recorded(self.name, edit, name, module, at)
         self.edit: Any = None if self._recorded else edit
-        self.wants_model_inputs = self._takes_place = callable(edit) and requires_two_arguments(
-            edit
-        )
+        self.function = edit if callable(edit) else None
+        self._takes_place = callable(edit) and requires_two_arguments(edit)
+        self.wants_model_inputs = self._takes_place
         # Traced code does not know the number of its call.
         is_numbered = calls is not None or any(not r.is_constant for r in self._recorded.values())
         self.is_traceable = not (is_numbered or self._takes_place or at.point)
-
-    @property
-    def users_function(self) -> object:
-        return self.edit
 
     def likeness(self) -> object:
         return super().likeness(), self.at, getattr(self.edit, "__code__", type(self.edit))
@@ -300,14 +293,9 @@ class Patch(Tool[None]):
         return [inside().Request(self.at.point, self.at.side, "edit", visit)]
 
     def _new_value(self, call: Call[None], old: Any) -> Any:
-        if is_dynamo_compiling():
-            return self.edited(call, old, self._index)
-        # Selective checkpointing would save our copies, and then find them written into.
-        with outside_dispatch_modes():
-            new = self.edited(call, old, self._index)
-        if call.memo is not None and call.options is None:
-            check_that_it_repeats(self.name, call, self.at, old, new)
-        return new
+        if self._index is not None:
+            Edit(self.name, call.name, self.at, self._index).require_one_meaning(old)
+        return run_edit(call, old, self.edited, old, self._index)
 
     def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
         edit, recorded = Edit(self.name, call.name, self.at, index), call.options
@@ -319,6 +307,6 @@ class Patch(Tool[None]):
 
     def _run_function(self, call: Call[None], value: Any, path: str) -> Any:
         if not self._takes_place:
-            return self.edit(value)
+            return self.function(value)
         place = Place(call.name, call.number, path, "forward")
-        return call_with_place(self.edit, value, place, call.model_pass)
+        return call_with_place(self.function, value, place, call.model_pass)

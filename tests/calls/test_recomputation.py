@@ -1,5 +1,6 @@
 """A checkpoint recomputes with the hooks and tools that the call ran with, and no others."""
 
+import copy
 import sys
 import weakref
 from contextlib import ExitStack, contextmanager
@@ -368,13 +369,244 @@ def test_the_work_of_backward_grows_with_the_checkpoints():
 
 def test_a_flag_keeps_a_hook_from_recording_twice(model, run):
     def record(module, args, output):
-        if records:
+        if phase == "forward":
             seen.append(output.detach())
 
-    seen, records, doubles = [], True, True
+    seen, phase = [], "forward"
     hk.register_forward_hook(model[0], record)
-    hk.register_forward_hook(model[0], lambda module, args, y: 2 * y if doubles else y)
-    expected, loss = gradients(model, model(batch())), run(model, batch())
-    records = doubles = False
-    assert_close(gradients(model, loss), expected)
-    assert len(seen) == 2
+    loss = run(model, batch())
+    phase = "backward"
+    gradients(model, loss)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+@pytest.mark.parametrize("kind", ["pre", "forward", "around", "patch"])
+def test_a_hook_that_watches_counts_as_torchs_does(model, kind, has_ended):
+    def count_one():
+        nonlocal count
+        count += 1
+
+    def around(module, forward, x):
+        count_one()
+        return forward(input=x)
+
+    add = {
+        "pre": lambda: hk.register_forward_pre_hook(model[0], lambda m, a: count_one()),
+        "forward": lambda: hk.register_forward_hook(model[0], lambda m, a, y: count_one() or y),
+        "around": lambda: hk.register_around_hook(model[0], around),
+        "patch": lambda: hk.patch(model, "0", lambda y: count_one() or y),
+    }
+    count, x = 0, batch()
+    with ExitStack() as stack:
+        stack.enter_context(add[kind]())
+        for _ in range(4):
+            x = plain(model, x)
+        if has_ended:
+            stack.close()
+        x.sum().backward()
+    assert count == 8
+
+
+def test_a_vector_that_a_hook_builds_on_first_use_is_built_once(model, run):
+    def build():
+        nonlocal vector
+        vector = torch.ones(3, dtype=torch.float64, requires_grad=True)
+
+    def steer(module, args, y):
+        if vector is None:
+            build()
+        return y + vector
+
+    vector = None
+    with hk.register_forward_hook(model[0], steer):
+        y = run(model, batch())
+    first, plain_one = vector, torch.ones(3, dtype=torch.float64, requires_grad=True)
+    y.sum().backward()
+    model[1:](model[0](batch()) + plain_one).sum().backward()
+    assert vector is first
+    assert_close(vector.grad, plain_one.grad)
+
+
+def test_a_watching_hook_leaves_a_global_that_forward_reads(model, run):
+    def result():
+        global SHIFT
+        SHIFT = 1
+        y = run(lambda x: model(x + SHIFT), batch())
+        SHIFT = 2
+        return gradients(model, y)
+
+    expected, seen = result(), []
+    with hk.register_forward_hook(model[0], lambda m, args, y: seen.append(SHIFT)):
+        assert_close(result(), expected)
+
+
+def zeroed(y, columns):
+    return y.index_fill(1, torch.tensor(columns), 0)
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+@pytest.mark.parametrize("kind", ["pre", "forward", "write", "around", "skip", "one patch"])
+def test_a_list_as_the_loop_variable(model, run, kind, is_local):
+    def write(module, args, y):
+        y[:, heads] = 0
+
+    def by_hand(heads):
+        h = zeroed(model[0](batch()), heads)
+        return model[2:](h if kind == "skip" else h.tanh())
+
+    if kind == "write" and run in (WAYS["saving products"], WAYS["saving the rest"]):
+        pytest.skip("a selective checkpoint refuses a write into what it has saved")
+    patch = hk.patch(model, "0", lambda y: zeroed(y, heads)) if kind == "one patch" else None
+    add = {
+        "pre": lambda m: hk.register_forward_pre_hook(m[1], lambda m, a: zeroed(a[0], heads)),
+        "forward": lambda m: hk.register_forward_hook(m[0], lambda m, a, y: zeroed(y, heads)),
+        "write": lambda m: hk.register_forward_hook(m[0], write),
+        "around": lambda m: hk.register_around_hook(m[1], lambda m, f, x: f(zeroed(x, heads))),
+        "skip": lambda m: hk.skip(m, "1", lambda y: zeroed(y, heads)),
+        "one patch": lambda m: patch,
+    }[kind]
+    losses = []
+    for heads in [0], [1]:  # noqa: B007
+        with in_local(add, model) if is_local else add(model):
+            losses.append(run(model, batch()))
+    assert_close(gradients(model, sum(losses)), gradients(model, by_hand([0]) + by_hand([1])))
+
+
+def refused(run):
+    if run is WAYS["plain in reentrant"] and versions.RUNNING < (2, 13):
+        pytest.skip("an error leaves an older checkpoint open")
+    return pytest.raises(hk.HookError, match="gave another value when a checkpoint")
+
+
+@pytest.mark.parametrize("modes", [("ablated", "clean"), ("clean", "ablated")])
+@pytest.mark.parametrize("kind", ["pre", "keyword", "forward", "write", "around"])
+@pytest.mark.parametrize("way", ["plain", "reentrant"])
+def test_a_hook_that_stays_on_and_edits_by_a_mode_is_refused(make, way, kind, modes):
+    def edit(x):
+        return x * mask if mode == "ablated" else x
+
+    def write(module, args, y):
+        if mode == "ablated":
+            y.mul_(2)
+
+    def keyword(module, args, kwargs):
+        kwargs["scale"] = 1 + (mode == "ablated")
+
+    module, mask = make(lambda x, scale=1: scale * x), torch.tensor([0.0, 1.0])
+    register, hook = {
+        "pre": (make.pre, lambda m, args: edit(args[0])),
+        "keyword": (make.pre, keyword),
+        "forward": (make.forward, lambda m, args, y: edit(y)),
+        "write": (make.forward, write),
+        "around": (make.around, lambda m, forward, x: forward(edit(x))),
+    }[kind]
+    register(module, hook)
+    losses = []
+    for mode in modes:  # noqa: B007
+        losses.append(WAYS[way](lambda x: module(x).sin(), leaf()))
+    with refused(WAYS[way]):
+        sum(losses).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("where", ["0", "3"])
+def test_an_edit_that_shuffles_rows_in_another_order_is_refused(model, run, where, dtype):
+    if run is WAYS["saving the rest"] and where == "0":
+        pytest.skip("the selective checkpoint keeps what follows")
+    order, x = [0, 1, 2], torch.randn(3, 3, dtype=dtype, requires_grad=True)
+    with hk.patch(model.to(dtype), where, lambda h: h[torch.tensor(order)]):
+        y = run(model, x)
+    order.reverse()
+    with refused(run):
+        y.sum().backward()
+
+
+def test_an_open_capture_that_gains_a_call_is_refused(model, run):
+    source = copy.deepcopy(model)
+    with hk.capture(source, "0") as acts:
+        source(2 * batch())
+        with hk.patch(model, "0", acts, index=0):
+            y = run(model, batch()) + run(model, batch())
+        source(3 * batch())
+        with refused(run):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_rounding_is_let_through_and_one_changed_token_is_not(dtype):
+    def edit(h):
+        h = torch.nextafter(h.detach(), h + 1) + (h - h.detach()) if is_rounded else h + 0
+        h[0, 7] += shift
+        return h.masked_fill(torch.arange(256) == 3, -torch.inf)
+
+    model, x = nn.Sequential(nn.Tanh(), nn.Sigmoid()), torch.randn(4, 64, 256, dtype=dtype)
+    is_rounded, shift = False, 0
+    with hk.patch(model, "0", edit):
+        first, second = (reentrant(model, x.requires_grad_()) for _ in range(2))
+        is_rounded = True
+        first.sum().backward()
+        shift = 0.2
+        with refused(reentrant):
+            second.sum().backward()
+
+
+def test_a_view_that_only_the_recomputation_makes_is_no_change(make):
+    module, x = make(torch.sin), leaf()
+    make.forward(module, lambda m, args, y: y.view_as(y) if y.requires_grad else None)
+    reentrant(module, x).sum().backward()
+    assert_close(x.grad, x.detach().cos())
+
+
+def test_an_observer_is_refused_unless_torch_registers_it(model):
+    def observe(module, args, y):
+        peaks.append(2 * peaks[-1])
+        return y / peaks[-1]
+
+    peaks = [1]
+    with hk.register_forward_hook(model[0], observe), refused(plain):
+        plain(model, batch()).sum().backward()
+    with nn.Module.register_forward_hook(model[0], observe):
+        plain(model, batch()).sum().backward()
+    assert len(peaks) == 5
+
+
+def test_nothing_is_computed_for_hooks_that_watch(make):
+    def operations():
+        with torch.profiler.profile() as profile:
+            plain(module, leaf()).sum().backward()
+        return [event.name for event in profile.events() if event.name.startswith("aten::")]
+
+    module = make(lambda x, scale=1: x.sin())
+    operations()
+    expected = operations()
+    make.pre(module, lambda m, args: args)
+    make.around(module, lambda m, forward, x, scale=1: forward(x=x, scale=scale))
+    make.forward(module, lambda m, args, y: y)
+    assert {*operations()} == {*expected}
+
+
+@needs_torch_2_13("hooks do not compile, and an error leaves the checkpoint open")
+@pytest.mark.parametrize("kind", ["pre", "forward", "write", "around", "patch"])
+def test_a_compiled_block_repeats_a_loop_variable_and_is_checked(model, kind):
+    def write(module, args, y):
+        y += shift
+
+    add = {
+        "pre": lambda: hk.register_forward_pre_hook(model[1], lambda m, a: a[0] + shift),
+        "forward": lambda: hk.register_forward_hook(model[0], lambda m, a, y: y + shift),
+        "write": lambda: hk.register_forward_hook(model[0], write),
+        "around": lambda: hk.register_around_hook(model[0], lambda m, f, x: f(x) + shift),
+        "patch": lambda: hk.patch(model, "0", lambda y: y + shift),
+    }[kind]
+    fast = torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)
+    losses, by_hand = [], []
+    for shift in torch.randn(2, 3, dtype=torch.float64):
+        by_hand.append(model[1:](model[0](batch()) + shift))
+        with add():
+            losses.append(plain(fast, batch()))
+    assert_close(gradients(model, sum(losses)), gradients(model, sum(by_hand)))
+    with add(), refused(plain):
+        y = plain(fast, batch())
+        shift = shift + 1
+        y.sum().backward()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import is_
 from typing import Any, NoReturn
 
@@ -13,10 +14,12 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._backward import Layout
 from hookkit._calls import paths
 from hookkit._calls.paths import Path
+from hookkit._calls.tool import Call
 from hookkit._errors import HookError, UsageError, add_note, name_of
+from hookkit._repeat_check import needs_check, repeat_check
 from hookkit._text import module_label
 from hookkit._torch.dynamo import break_graph
-from hookkit._torch.operations import outside_modes
+from hookkit._torch.operations import outside_dispatch_modes, outside_modes
 from hookkit._torch.tables import is_being_exported
 from hookkit._torch.tensors import has_tensor_hooks, version_of
 from hookkit._torch.transforms import is_wrapper
@@ -33,6 +36,17 @@ def refuse(message: str) -> NoReturn:
     if is_dynamo_compiling():
         break_graph(message)
     raise HookError(message)
+
+
+def run_edit(call: Call[None], old: Any, edit: Callable[..., Any], *arguments: Any) -> Any:
+    """`edit(call, *arguments)`, which gives what replaces `old`, with what checkpoints need."""
+    # Selective checkpointing would save our copies, and then find them written into.
+    with nullcontext() if is_dynamo_compiling() else outside_dispatch_modes():
+        if not needs_check(call.tap):
+            return edit(call, *arguments)
+        with repeat_check(call.tap, call.module, old) as check:
+            check.gave(new := edit(call, *arguments))
+        return new
 
 
 def checked_index(index: Any) -> tuple[Any, ...] | None:
@@ -80,6 +94,37 @@ class Edit:
                     "needs a shape, which a nested tensor lacks. If a TransformerEncoder made it "
                     "from a padded batch, call torch.backends.mha.set_fastpath_enabled(False)."
                 )
+
+    def require_one_meaning(self, old: Any) -> None:
+        """Refuse an index that would edit more, or less, than it seems to."""
+        assert self.index is not None
+        self.require_shapes(old)
+        found = leaves(old)
+        if any([tensor.shape != found[0][1].shape for _, tensor in found]):  # noqa: C419
+            self.refuse(
+                f"has an index, but the tensors there have different shapes, {_shapes(old)}, and "
+                f"it would pick something else in each. Name one: "
+                f"at={join(self.at.text, found[0][0])!r}."
+            )
+        if found and self._has_emptying_slice(found[0][1]):
+            self.refuse(
+                f"has a slice that picks nothing from the shape {tuple(found[0][1].shape)}. With a "
+                "cache, each later call of generate holds only its new token. Choose calls with "
+                "calls=, or go by position_ids in an edit that takes a Place."
+            )
+
+    def _has_emptying_slice(self, tensor: Tensor) -> bool:
+        """A mask may pick nothing, and so may a slice such as `:0`, which never picks anything."""
+        assert self.index is not None
+        slices = [part for part in self.index if isinstance(part, slice) and part != slice(None)]
+        masks = [p for p in self.index if isinstance(p, Tensor) and p.dtype is torch.bool]
+        if not slices or (masks and is_dynamo_compiling()):  # which cannot count what a mask picks
+            return False
+        if self._indexed(tensor, "the").numel() > 0:
+            return False
+        unsliced = tuple([slice(None) if isinstance(part, slice) else part for part in self.index])
+        can_pick = [len(range(1)[part]) + len(range(1 << 40)[part]) > 0 for part in slices]
+        return all(can_pick) and tensor[unsliced].numel() > 0
 
     # --- The three kinds of edit --------------------------------------------------------------
 
