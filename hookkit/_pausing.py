@@ -40,6 +40,10 @@ class _Order:
 _orders: dict[ListId, _Order] = {}
 
 
+def is_any_paused() -> bool:
+    return bool(_orders)
+
+
 def note_prepended(list_id: ListId, key: int) -> None:
     """In a list whose other hooks are all paused, a new one has no neighbour to show its place."""
     if (order := _orders.get(list_id)) is not None:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import nn
 
@@ -19,6 +18,23 @@ from hookkit._signature import forward_parameters
 now: Callable[[], int] = itertools.count().__next__
 """A moment of the forward pass. Backward meets the moments in reverse."""
 
+T = TypeVar("T")
+
+
+class Backlog(Generic[T]):
+    """What calls leave for later, in order. An item goes only once it is old and not needed."""
+
+    def __init__(self, is_needed: Callable[[T], bool]) -> None:
+        self.items: dict[T, None] = {}
+        self._is_needed, self._limit = is_needed, 16
+
+    def append(self, item: T) -> None:
+        self.items[item] = None
+        if len(self.items) > self._limit:  # which doubles, so that the time stays linear
+            for old in itertools.filterfalse(self._is_needed, [*self.items][:-8]):
+                self.items.pop(old, None)
+            self._limit = 2 * len(self.items)
+
 
 class ModuleNotes:
     """What one module's calls leave for later ones, and for the removal of its hooks."""
@@ -27,8 +43,8 @@ class ModuleNotes:
         self.module: Callable[[], object] = type(None)
         self.complaints: set[str] = set()
         """The problems that the module's user has been warned of."""
-        self.second_names: deque[Any] = deque(maxlen=8)
-        """The latest views that we handed out, each as a `SecondName`."""
+        self.second_names: Backlog[Any] = Backlog(lambda name: name.view() is not None)
+        """The views that we handed out, each as a `SecondName`."""
         self.copies_gradients = False
         """Set once something has written into a `grad_output` that waited for the hooks."""
 

@@ -9,11 +9,11 @@ its place would have missed the 3. So the caller gets `h` itself, and grad hooks
 
 from __future__ import annotations
 
-from collections import deque
 from functools import partial
 
 from torch import Tensor
 
+from hookkit._backward.call import Backlog
 from hookkit._backward.collect.chain import Listener, take_listeners
 from hookkit._backward.collect.running import run_grad_hooks
 from hookkit._backward.collect.totals import listen_to_total
@@ -21,6 +21,7 @@ from hookkit._backward.hooks import refuse
 from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.inplace.written_arguments import IF_REPLACED
 from hookkit._backward.nodes import node_of
+from hookkit._pausing import is_any_paused
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import RENEWED_VIEW, keeps_graph, metadata_of
 from hookkit._torch.tensors import layers_of, tensor_hooks_of
@@ -73,13 +74,13 @@ class _LeafHook:
     """One tensor hook that runs our listeners on a leaf, latest first.
 
     A leaf outlives the graphs that use it, and its hooks with it. So this one removes itself in the
-    pass that frees the graph, and forgets the oldest listeners in a loop that runs no backward.
+    pass that frees the graph, and meanwhile drops the listeners whose hooks have been removed.
     """
 
     __torch_unserializable__ = True  # or `torch.save` of the leaf would warn
 
     def __init__(self, leaf: Tensor) -> None:
-        self.listeners: deque[Listener] = deque(maxlen=1024)
+        self.listeners = Backlog(_may_run)
         self._handle = leaf.register_hook(self)  # type: ignore[no-untyped-call]
 
     @always_eager
@@ -88,10 +89,17 @@ class _LeafHook:
             self._handle.remove()
         if grad is None:
             return None
-        for listener in reversed([*self.listeners]):
+        for listener in reversed([*self.listeners.items]):
             if (edited := listener(grad)) is not None:
                 grad = edited
         return grad
+
+
+def _may_run(listener: Listener) -> bool:
+    """A paused hook looks like a removed one, but comes back."""
+    if isinstance(listener, partial) and listener.func is run_grad_hooks and not is_any_paused():
+        return any(hook.function is not None for hook in listener.args[1])
+    return True
 
 
 def _listen_to_leaf(leaf: Tensor, listener: Listener) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.autograd.graph import Node
 
 from hookkit._backward.call import Hooked, HookedCall
@@ -31,5 +30,5 @@ class ForwardState:
     arguments: Sequence[Argument] = ()
     nodes: Sequence[ArgumentNodes] = ()
     written: Sequence[Argument] = ()
-    view_detours: Sequence[tuple[Tensor, Any]] = ()
-    """For each view in the output so far, its base and its `ViewDetour`."""
+    view_detours: dict[int, list[Any]] | None = None
+    """The `ViewDetour` of each view in the output so far, by the id of its base."""

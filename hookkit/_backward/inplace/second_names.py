@@ -11,7 +11,6 @@ a node, and the reshape of a view leaves none. So a write without a node is susp
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -134,7 +133,7 @@ def watch_output(original: Tensor, alias: Tensor, call: HookedCall, path: str) -
 
 def last_checks(notes: ModuleNotes) -> list[Callable[[], None]]:
     """For the removal of a module's hooks. Each may raise."""
-    names, notes.second_names = notes.second_names, deque(maxlen=notes.second_names.maxlen)
+    names, notes.second_names.items = notes.second_names.items, {}
     return [partial(name.check, notes.module) for name in [*names]]
 
 

@@ -82,7 +82,8 @@ def prepare(
     common = state, slot, view, region, chain.witness, writes
     detour = ViewDetour(*common, node, base_node, run_hooks)
     if len(call.outputs.distinct) > 1:
-        state.view_detours = [*state.view_detours, (base, detour)][-_MOST_REMEMBERED:]
+        state.view_detours = state.view_detours or {}
+        state.view_detours.setdefault(id(base), []).append(detour)
 
     # If the memory was written before, the caller or a child may use the value under another name,
     # whose uses miss `node`. Grad hooks want those too, so `total` looks for them at the base.
@@ -121,10 +122,6 @@ def prepare(
     return detour, total.at_view
 
 
-_MOST_REMEMBERED = 64
-"""So that an output of thousands of views, as from `unbind`, takes no quadratic time."""
-
-
 def _is_later_view(node: Node) -> bool:
     return node.name() == ALIAS and LATER in metadata_of(node)
 
@@ -149,8 +146,8 @@ def note_second_name(state: ForwardState, layers: Layers) -> None:
     """The caller gets our view in place of a tensor that the call made, and that has others."""
     for layer, node in layers:
         metadata_of(node)[_SECOND_NAME] = version_of(layer)
-        for base, detour in state.view_detours:
-            detour.base_has_alias |= base is layer
+        for detour in (state.view_detours or {}).get(id(layer), ()):
+            detour.base_has_alias = True
 
 
 def _follow_argument(
