@@ -21,7 +21,7 @@ from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
 
-from hookkit._errors import OWN_FOLDER, HookError, UsageError, run_checks_after_removal, warn
+from hookkit._errors import HookError, UsageError, run_checks_after_removal, warn
 from hookkit._exiting import SureExit
 from hookkit._torch import frames
 from hookkit._torch.dynamo import always_eager
@@ -114,25 +114,29 @@ def _marked_scopes() -> tuple[Scope, ...]:
 
 
 def _suspendable_frame_of_block() -> FrameType | None:
-    """The frame with the `with` statement, if it is a generator's or a coroutine's.
+    """The nearest generator or coroutine that is running, whatever plain functions lie between.
 
     A `@contextmanager` or a fixture is a generator too, but its block is meant for its user's code.
+    So generators that resume one another, as under `@torch.no_grad()`, go by who drives the first.
     """
+    nearest = None
     for frame in frames():
-        code, package = frame.f_code, _package_of(frame)
-        is_wrapper = code.co_name in ("__enter__", "__aenter__", "<genexpr>")
-        if is_wrapper or package == "contextlib" or code.co_filename.startswith(OWN_FOLDER):
-            continue
-        caller = _package_of(frame.f_back) if code.co_flags & _YIELDS else ""
-        if "pytest" in caller:
-            return None
-        if caller != "contextlib":
-            return frame if code.co_flags & (_YIELDS | inspect.CO_COROUTINE) else None
-    return None
+        code = frame.f_code
+        if code.co_flags & _YIELDS:
+            nearest = nearest or (None if code.co_name == "<genexpr>" else frame)
+        elif (package := _package_of(frame)) == "contextlib" or "pytest" in package.split(".")[0]:
+            nearest = None
+        elif nearest is not None:
+            break
+        elif code.co_flags & inspect.CO_COROUTINE and code.co_name != "__aenter__":
+            return frame
+        elif code.co_name == "<module>":  # a notebook's cell may leave a block open for the next
+            break
+    return nearest
 
 
-def _package_of(frame: FrameType | None) -> str:
-    return "" if frame is None else str(frame.f_globals.get("__name__"))
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _is_in_pool() -> bool:
@@ -141,7 +145,12 @@ def _is_in_pool() -> bool:
 
 @lru_cache(maxsize=256)
 def _yields_of(code: CodeType) -> frozenset[int]:
-    """Where an async generator can stand at a `yield`. An `await` yields too, after a `SEND`."""
+    """Where an async generator can stand at a `yield`. An `await` yields too, after a `SEND`.
+
+    A streaming endpoint that runs its model by `await asyncio.to_thread(...)` needs this. That call
+    is the generator's, and the same call by its consumer is not. They differ only in where the
+    generator stands, and a frame tells that in no other way.
+    """
     steps = pairwise(dis.get_instructions(code))
     found = [b.offset for a, b in steps if b.opname == "YIELD_VALUE" and a.opname != "SEND"]
     return frozenset(offset + past for offset in found for past in (0, 2))  # 2 from Python 3.13
@@ -162,7 +171,7 @@ class Callers:
     def __init__(self, scope: Scope | None, *, was_chosen: bool) -> None:
         """With no `scope`, that is everyone. `was_chosen` says that the user wrote `local()`."""
         self.scope, self._was_chosen = scope, was_chosen
-        self.has_served = self.has_passed_over = False
+        self.has_served = self.has_passed_over = self._has_passed_over_blockless = False
 
     def includes_this_one(self) -> bool:
         return self.scope is None or self.scope.has_caller()
@@ -172,26 +181,25 @@ class Callers:
         if self.scope is None or self.scope.has_caller():
             self.has_served = True
             return True
+        self.has_passed_over = True
         # Requests that each have a block of their own are no news to one another.
-        if not self.has_passed_over:
-            self.has_passed_over = self._was_chosen or not _caller_has_a_block()
+        if not (self._was_chosen or self._has_passed_over_blockless or _caller_has_a_block()):
+            self._has_passed_over_blockless = True
         return False
 
-    def report(self, who: str) -> None:
+    def report(self, who: str, calls: str = "calls", *, edits: bool = False) -> None:
         """At the end: tell of callers that the user may have meant to be served."""
+        outside = f"came from outside its block, as from another thread or task. {_REMEDIES}"
         if self.has_passed_over and not self.has_served:
-            message = (
-                f"{who} served no call: the calls came from outside its block, as from another "
-                f"thread or task. {_REMEDIES}"
-            )
+            message = f"{who} served no call: the {calls} {outside}"
             if not self._was_chosen:
                 raise HookError(f"{message} {_OR_LOCAL}")
             warn(message)
-        elif self.has_passed_over and not self._was_chosen:
-            warn(
-                f"{who} passed over calls that came from outside its block, as from another thread "
-                f"or task. {_REMEDIES} {_OR_LOCAL}"
-            )
+        elif self._has_passed_over_blockless:
+            message = f"{who} passed over {calls} that {outside} {_OR_LOCAL}"
+            if edits:
+                raise HookError(message)
+            warn(message)
 
 
 def _caller_has_a_block() -> bool:

@@ -44,7 +44,7 @@ class Account:
         """Where tools meet at a value, edits come first, in the order of entry."""
         self.backward_pass = backward_pass_id()
         self.may_be_compiled = dynamo.is_in_use()
-        self.selected = 0
+        self.selected: list[str] = []
         self.notes: dict[object, Any] = {}
         """For `_inside` to keep from call to call."""
         self.innermost: dict[int, Call[Any]] = {}
@@ -103,7 +103,7 @@ class Account:
         if is_anchor:
             model_pass.opener = call.tap
         else:
-            expected = self.selected if latest is None else latest.calls
+            expected = len(self.selected) if latest is None else latest.calls
             self._rounds[get_ident()] = _Round(model_pass, call, expected)
         return model_pass
 
@@ -120,7 +120,7 @@ class Account:
         if error is not None and ended.calls < ended.expected:
             self.tool.end_pass(ended.model_pass, "interrupted")
         else:
-            has_failed = ended.has_failed or _ended_by_exception(ended.frame)
+            has_failed = ended.has_failed or ended.was_cut_short()
             self.tool.end_pass(ended.model_pass, "interrupted" if has_failed else "returned")
 
 
@@ -132,22 +132,28 @@ class _Round:
 
     def __init__(self, model_pass: ModelPass, call: Call[Any], expected: int) -> None:
         self.model_pass, self.first, self.expected = model_pass, call.tap, expected
-        self.calls, self.frame, self.has_failed = 1, call.frame, False
+        self.calls, self.frame, self.has_failed, self.thread = 1, call.frame, False, get_ident()
 
+    def was_cut_short(self) -> bool:
+        """Whether the outermost function around its last call that has ended, as `encode`, raised.
 
-def _ended_by_exception(frame: FrameType | None) -> bool:
-    """Whether the outermost function around `frame` that has ended, such as `encode`, raised."""
-    running = set(frames())
-    ended = [*itertools.takewhile(lambda each: each not in running, frames(frame))] if frame else []
-    last = ended and dis.opname[ended[-1].f_code.co_code[ended[-1].f_lasti]]
-    return bool(last) and not str(last).startswith(("RETURN", "YIELD", "RESUME"))
+        A harvest needs this if it runs `model.forward_features(x)` and goes on past a batch that
+        ran out of memory in a block that is not selected. No hook hears of that error, and counting
+        calls would not tell it from an early exit. Only the frame's last instruction does.
+        """
+        top = sys._current_frames().get(self.thread) if self.thread != get_ident() else None
+        running = {*frames(top)}
+        ended = [*itertools.takewhile(lambda each: each not in running, frames(self.frame))]
+        running.clear()  # it holds this very frame, which would then wait for the collector
+        last = ended and dis.opname[ended[-1].f_code.co_code[ended[-1].f_lasti]]
+        return bool(last) and not str(last).startswith(("RETURN", "YIELD", "RESUME"))
 
 
 class Tap(Guest):
     """One tool's presence on one module."""
 
     __slots__ = (
-        *("__weakref__", "_numbers", "account", "channel", "detach", "is_anchor", "is_model"),
+        *("__weakref__", "_numbers", "account", "channel", "detach", "gives_inputs", "is_anchor"),
         *("earlier", "is_removed", "is_target", "latest", "pauses", "target"),
     )
 
@@ -155,8 +161,10 @@ class Tap(Guest):
         self.account, self.target = account, target
         self.is_target = is_target
         """False if the tool wants nothing of the module, which is followed only as an anchor."""
-        self.is_anchor = self.is_model = False
+        self.is_anchor = False
         """An anchor is the model, or a part of it that holds all targets. Its call is a pass."""
+        self.gives_inputs = False
+        """Whether its arguments are `Place.inputs`, in a pass that no call around it has begun."""
         self.latest: int | None = None
         """The number of the module's latest call."""
         self.pauses, self.is_removed = 0, False
@@ -180,7 +188,7 @@ class Tap(Guest):
 
     @property
     def wants_arguments(self) -> bool:
-        return self.target.inputs or (self.is_model and self.account.tool.wants_model_inputs)
+        return self.target.inputs or self.gives_inputs
 
     def has_caller(self) -> bool:
         account = self.account
@@ -218,7 +226,7 @@ class Tap(Guest):
         call.is_taken = self.is_target and tool.begin(call)
         if arguments is None:
             return None
-        if self.is_model and tool.wants_model_inputs and call.model_pass:
+        if self.gives_inputs and call.model_pass:
             call.model_pass.arguments = call.model_pass.arguments or (module, *arguments)
         if call.is_taken and target.inputs and not (in_graph and tool.edits):
             call.parameters = forward_parameters(module)

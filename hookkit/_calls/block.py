@@ -17,6 +17,7 @@ from hookkit._errors import UsageError, run_checks_after_removal, warn
 from hookkit._exiting import SureExit
 from hookkit._recomputation import has_changed_a_value, has_notes, note_arrival
 from hookkit._tables import lock
+from hookkit._text import module_label
 from hookkit._torch import dynamo
 from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
 
@@ -96,7 +97,9 @@ class Block(SureExit):
         run_checks_after_removal(error)
         callers = account.callers
         if error is None and not self._is_quiet:
-            callers.report(self._tool.name)
+            names = ", ".join(repr(module_label(name)) for name in account.selected[:3])
+            calls = f"calls of {names}{' and others' * (len(account.selected) > 3)}"
+            callers.report(self._tool.name, calls, edits=self._tool.edits)
         is_explained = account.was_paused or (callers.has_passed_over and not callers.has_served)
         return self._tool.conclude(error, None if error or is_explained else self._ran)
 
@@ -129,10 +132,8 @@ class _NotTheResultError(UsageError, AttributeError):
 
 def _taps_for(account: Account) -> list[Tap]:
     taps = {target.module: Tap(account, target) for target in account.tool.targets()}
-    names = [tap.target.name for tap in taps.values() if tap.target.is_selected]
-    account.selected = len(names)
+    account.selected = names = [tap.target.name for tap in taps.values() if tap.target.is_selected]
     if (model := account.tool.model) is not None:
-        is_model = True
         for name, module in _modules_that_hold(model, names):
             is_wrapper = ORIGINAL_MODULE in children_of(module)  # all its calls reach the next one
             if module not in taps and not (is_wrapper and name not in names):
@@ -140,8 +141,8 @@ def _taps_for(account: Account) -> list[Tap]:
                     account, Target(name, module, is_selected=False), is_target=False
                 )
             if module in taps:
-                taps[module].is_anchor, taps[module].is_model = True, is_model and not is_wrapper
-            is_model = is_model and is_wrapper
+                taps[module].is_anchor = True
+                taps[module].gives_inputs = account.tool.wants_model_inputs and not is_wrapper
     return [*taps.values()]
 
 

@@ -27,8 +27,10 @@ from torch import Tensor
 
 from hookkit._calls.account import Tap
 from hookkit._calls.tool import Call
+from hookkit._errors import HookError
 from hookkit._recomputation import may_repeat
 from hookkit._signature import forward_parameters
+from hookkit._text import module_label
 from hookkit._torch import dynamo
 from hookkit._torch.checkpoints import saved_tensor_hooks
 from hookkit._torch.operations import outside_modes
@@ -36,6 +38,8 @@ from hookkit._tree.constants import put_together, take_apart
 from hookkit._types import AnyHook, Args, Kwargs
 
 _MOST_OFFLOADED = 1024
+"""How many runs we keep for graphs that hold only a copy of their key. We cannot see those die."""
+_RUNS_PER_CHANNEL = 1 << 32
 
 
 class _Thread(threading.local):
@@ -54,12 +58,14 @@ class Channel:
         self.is_traceable = tool.is_traceable or not tap.is_target
         self.edits, self.watches = (tap.is_target and tool.edits is each for each in (True, False))
         self.has_inputs = target.inputs
-        self.has_model_inputs = tap.is_model and tool.wants_model_inputs
+        self.has_model_inputs = tap.gives_inputs
         self.call: Call[Any] = Call("", target.module, target.options)
         """What a traced edit is handed. It has no name or number, which would tie the graph."""
         self.call.tap = None
         self.call.parameters = forward_parameters(target.module)
         self.offloaded: deque[_Run] = deque(maxlen=_MOST_OFFLOADED)
+        self.number, self.run_numbers = next(_channel_numbers), itertools.count()
+        _channels[self.number] = self
 
     @staticmethod
     def of(tap: Tap) -> Channel:
@@ -122,7 +128,8 @@ def _new_message(event: str, details: Any) -> int:
 
 # --- Run by the graph -------------------------------------------------------------------------
 
-_run_numbers = itertools.count()
+_channel_numbers = itertools.count()
+_channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
 _runs: weakref.WeakValueDictionary[int, _Run] = weakref.WeakValueDictionary()
 
 
@@ -130,10 +137,9 @@ class _Run:
     """What one value of a key stands for."""
 
     def __init__(self, channel: Channel) -> None:
-        self.channel = weakref.ref(channel)
         self.hooks: dict[int, AnyHook | None] = {}
         """The grad hooks of the run's calls, by the message that asked for each."""
-        self.number = next(_run_numbers)
+        self.number = channel.number * _RUNS_PER_CHANNEL + next(channel.run_numbers)
         _runs[self.number] = self
 
 
@@ -144,11 +150,18 @@ def _define_operator() -> None:
 
 
 def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int]) -> None:
-    run = _runs.get(key.tolist())  # type: ignore[call-overload]
-    channel = run and run.channel()
-    if run is None or channel is None:  # the block has ended
+    number: Any = key.tolist()
+    if (channel := _channels.get(number // _RUNS_PER_CHANNEL)) is None:  # the block has ended
         return
     (event, details), tap = _messages[message], channel.tap
+    if (run := _runs.get(number)) is None:
+        if event == "gradient" and not tap.is_removed:
+            raise HookError(
+                f"{tap.__name__}: this gradient of {module_label(tap.target.name)!r} is for a "
+                f"compiled call that {_MOST_OFFLOADED} others have followed, under saved-tensor "
+                "hooks such as save_on_cpu. Run backward sooner, or run the model uncompiled."
+            )
+        return
     if event == "inputs":
         arguments = put_together(details, tensors, numbers)
         tap.open(tap.target.module, arguments, dynamo.frame_of_compiled_call(), may_repeat(), True)

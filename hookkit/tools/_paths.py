@@ -28,31 +28,33 @@ class Place(NamedTuple):
 
     @property
     def inputs(self) -> Mapping[str, Any]:
-        """The arguments, by name, of the call of `model` that the value belongs to.
+        """The arguments, by name, of the outermost call that is under way.
 
-        An argument that was left out reads as its default.
+        That is a call of `model`, or of a part of it that holds all selected modules. An argument
+        that was left out reads as its default.
         """
         model_pass = _thread.model_pass
         if model_pass is None or model_pass.arguments is None:
             raise HookError(
-                "Place.inputs has the arguments of a call of the model that the tool was given, "
-                "and there is none under way. Read it inside the edit or keep function, and call "
-                "that model itself, not its .forward. For a part that runs by itself, as an "
-                "encoder does in generate, give the tool that part as its model."
+                "Place.inputs has the arguments of a call of the model, or of a part that holds "
+                "all selected modules, and there is none under way. Read it inside the edit or "
+                "keep function, and call the model itself, not its .forward. For parts that run "
+                "by themselves, as an encoder does in generate, use one tool for each."
             )
         model, args, kwargs = model_pass.arguments
         parameters = forward_parameters(model)
         inputs = _Inputs(parameters.by_name(args, kwargs))
-        inputs.defaults = parameters.defaults
+        inputs.defaults, inputs.owner = parameters.defaults, type(model).__name__
         return inputs
 
 
 class _Inputs(dict[str, Any]):
     defaults: Mapping[str, Any]
+    owner: str
 
     def __missing__(self, name: str) -> Any:
         if name not in self.defaults:
-            raise NoSuchInputError(f"The model was given no {name!r}. It got {[*self]}.")
+            raise NoSuchInputError(f"{self.owner} was given no {name!r}. It got {[*self]}.")
         return self.defaults[name]
 
 

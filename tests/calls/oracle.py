@@ -14,6 +14,8 @@ class Present:
     def __init__(self, feature):
         self.feature, self.is_live = feature, True
         self.counts, self.records, self.seen = Counter(), [], defaultdict(list)
+        self.callers = set()
+        """Those who have called the model meanwhile."""
 
 
 class Oracle:
@@ -29,7 +31,16 @@ class Oracle:
     def pause(self, number, is_paused):
         self.present[number].is_live = not is_paused
 
+    def is_refused(self, number):
+        """All requests are inside `local()`, so only a tool that served nobody is refused."""
+        one = self.present[number]
+        is_unserved = not any(map(one.feature.serves, one.callers))
+        return one.feature.owner == "main" and bool(one.callers) and is_unserved
+
     def leave(self, number):
+        return self.is_refused(number), self.results(number)
+
+    def results(self, number):
         one = self.present.pop(number)
         one.is_live = False
         if one.feature.kind == "capture":
@@ -46,6 +57,8 @@ class Oracle:
         return job()
 
     def forward(self, x, fails):
+        for one in self.present.values():
+            one.callers.add(self.caller)
         self.serving = [
             p for p in self.present.values() if p.is_live and p.feature.serves(self.caller)
         ]

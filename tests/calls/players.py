@@ -76,13 +76,18 @@ class WithHookkit:
 
     def leave(self, number):
         feature, block, result = self.blocks.pop(number)
+        is_refused = False
         try:
             block.__exit__(None, None, None)
         except hk.HookError as error:
-            if "never applied" not in str(error) and "served no call" not in str(error):
+            is_refused = "served no call" in str(error)
+            if not is_refused and "never applied" not in str(error):
                 raise
         if number in self.pauses:
             self.pause(number, False)
+        return is_refused, self.results(feature, result)
+
+    def results(self, feature, result):
         if feature.kind == "capture":
             return [calls_of(result, name, feature.grads) for name in feature.modules]
         rows = result.read() if feature.kind == "monitor" else ()

@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from copy import deepcopy
 
 import pytest
@@ -18,7 +18,7 @@ from torch import nn
 
 import hookkit as hk
 from tests.calls.test_local import elsewhere
-from tests.helpers import leaf, state_of
+from tests.helpers import leaf, state_of, tiny_llama
 
 ZERO = torch.zeros(())
 TOOLS = {
@@ -28,23 +28,58 @@ TOOLS = {
     "find_nans": hk.find_nans,
     "list_paths": hk.list_paths,
 }
-passing_over = pytest.mark.filterwarnings("ignore:.*passed over calls")
 
 
 def plus(model, shift):
     return hk.patch(model, "", lambda y: y + shift)
 
 
-def test_another_thread_is_left_alone(make):
-    model = make(lambda x: x)
-    with pytest.warns(hk.HookWarning, match=r"copy_context.*shared=True.*local") as caught:
-        with plus(model, 100), hk.capture(model) as acts:
-            assert (model(1), elsewhere(lambda: model(7)), elsewhere(lambda: model(7))) == (
-                101,
-                7,
-                7,
-            )
-    assert (acts.calls(""), len(caught)) == ([101], 2)
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_block_that_passed_over_a_caller_with_no_block(make, tool):
+    model, x = make(), torch.ones(1)
+    expect = pytest.raises if tool in ("patch", "skip") else pytest.warns
+    kind = hk.HookError if tool in ("patch", "skip") else hk.HookWarning
+    with expect(kind, match=rf"{tool} passed over calls of '\(root\)'.*copy_context.*shared=True"):
+        with TOOLS[tool](model):
+            results = model(x), elsewhere(lambda: model(x))
+    assert results == ({"patch": -3, "skip": 1}.get(tool, 3), 3)
+    assert hk.list_hooks(model) == []
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_pool_workers_with_blocks_of_their_own(make, tool):
+    model, x = make(), torch.ones(1)
+
+    def work():
+        with hk.capture(model) as acts:
+            model(x)
+        return acts[""]
+
+    with pytest.raises(hk.HookError, match=f"{tool} served no call"), TOOLS[tool](model):
+        assert elsewhere(work) == 3
+    with TOOLS[tool](model):  # as among requests, each of which has its own block
+        model(x)
+        assert elsewhere(work) == 3
+
+
+def test_generate_batch_which_warms_up_and_then_runs_on_a_thread():
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    model, prompt = tiny_llama(), [1, 2, 3]
+    config = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1, pad_token_id=0)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+
+    def generate():
+        [result] = model.generate_batch([prompt], config, sizes).values()
+        return result.generated_tokens
+
+    with model.model.layers[0].register_forward_hook(lambda m, args, y: -y):
+        expected = generate()
+    with hk.patch(model, "model.layers.0", torch.neg, shared=True):
+        assert generate() == expected
+    with pytest.raises(hk.HookError, match=r"'model\.layers\.0'.*shared=True"):
+        with hk.patch(model, "model.layers.0", torch.neg):
+            unsteered = generate()
+    assert unsteered != expected
 
 
 @pytest.mark.parametrize("tool", TOOLS)
@@ -158,7 +193,56 @@ def stacked(model, shift):
         yield
 
 
-blocks = pytest.mark.parametrize("block", [plus, steered, hooked, stacked])
+@contextmanager
+@torch.no_grad()
+@torch.inference_mode()
+def wrapped(model, shift):
+    with plus(model, shift):
+        yield
+
+
+def through_helpers(model, shift):
+    def add_steering(stack):
+        stack.enter_context(plus(model, shift))
+        return stack
+
+    return next(add_steering(ExitStack()) for _ in range(1))
+
+
+blocks = pytest.mark.parametrize(
+    "block", [plus, steered, hooked, stacked, wrapped, through_helpers]
+)
+
+
+@blocks
+def test_a_block_serves_its_user(make, block):
+    model = make()
+    with block(model, 5):
+        assert model(0) == 5
+
+
+@blocks
+def test_a_block_in_an_async_context_manager_serves_its_task(make, block):
+    model = make()
+
+    @asynccontextmanager
+    async def steering(shift):
+        with block(model, shift):
+            yield
+
+    async def request(shift):
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(steering(shift))
+            await asyncio.sleep(0)
+            return model(0), await asyncio.to_thread(model, 0)
+
+    async def serve():
+        return await asyncio.gather(request(1), request(100))
+
+    def results():  # the search ends at each coroutine, and so does not reach this generator
+        yield asyncio.run(serve())
+
+    assert [*results()] == [[(1, 1), (100, 100)]]
 
 
 def stream(model, block, shift):
@@ -173,17 +257,30 @@ def test_a_generator_in_fresh_contexts(make, block):
     assert [elsewhere(lambda: next(results, None)) for _ in range(4)] == [5, 5, 5, None]
 
 
-@passing_over
+@blocks
+@pytest.mark.parametrize("decorate", [lambda function: function, torch.no_grad()])
+def test_generators_in_turn(make, block, decorate):
+    model, tokens = make(), decorate(stream)
+    assert [*zip(tokens(model, block, 1), tokens(model, block, 100), strict=True)] == [(1, 100)] * 3
+
+
+def test_a_generator_that_passed_over_its_consumer(make):
+    model, seen = make(), []
+    with pytest.raises(hk.HookError, match="patch passed over calls"):
+        seen.extend((result, model(0)) for result in stream(model, plus, 5))
+    assert seen == [(5, 0)] * 3
+
+
 @blocks
 def test_generators_in_turn_with_their_consumer(make, block):
     model, seen = make(), []
-    for pair in zip(stream(model, block, 1), stream(model, block, 100), strict=True):
-        context = contextvars.copy_context()
-        seen.append((*pair, model(0), elsewhere(lambda c=context: c.run(model, 0))))
+    with hk.local():
+        for pair in zip(stream(model, block, 1), stream(model, block, 100), strict=True):
+            context = contextvars.copy_context()
+            seen.append((*pair, model(0), elsewhere(lambda c=context: c.run(model, 0))))
     assert (seen, hk.list_hooks(model)) == ([(1, 100, 0, 0)] * 3, [])
 
 
-@passing_over
 @blocks
 def test_async_generators_in_turn_with_their_consumer(make, block):
     model = make()
@@ -200,7 +297,8 @@ def test_async_generators_in_turn_with_their_consumer(make, block):
         await second.aclose()
         return seen
 
-    assert asyncio.run(consume()) == [((1, 1), (100, 100), 0, 0)] * 2
+    with hk.local():
+        assert asyncio.run(consume()) == [((1, 1), (100, 100), 0, 0)] * 2
 
 
 def test_a_generator_that_hands_its_work_to_a_thread(make):
@@ -231,6 +329,7 @@ def test_a_generator_that_is_dropped_ends_its_block(make, no_gc):
 
 
 @pytest.fixture
+@torch.no_grad()
 def steered_model(make):
     with plus(model := make(), 5):
         yield model

@@ -17,7 +17,7 @@ COUNT = int(os.environ.get("HOOKKIT_STORIES", "300"))
 FIRST = COUNT * int(os.environ.get("HOOKKIT_SEED", "0"))
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(never ran|passed over calls|served no call)",
+    "ignore:.*(never ran|served no call)",
     "ignore:None of the inputs have requires_grad",
     "ignore:The .grad attribute of a Tensor",
 )

@@ -1,6 +1,7 @@
 """All modules of a capture hold the same passes of the model."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -55,6 +56,13 @@ def test_a_loop_that_goes_on_after_an_error(make, way, on_disk, error, tmp_path)
             assert acts.calls("body.a")[-1] == number
     for each in acts, hk.load(folder) if on_disk else pickle.loads(pickle.dumps(acts)):
         assert (rows(each), each.passes) == ([(0, 0), (2, 2), (3, 3)], 4)
+
+
+def test_a_method_that_a_waiting_worker_has_run(make):
+    model = Model(make)
+    with ThreadPoolExecutor(1) as pool, hk.capture(model, "body.*", shared=True) as acts:
+        [*pool.map(model.encode, torch.tensor([0, 2]))]
+    assert (rows(acts), acts.passes) == ([(0, 0), (2, 2)], 2)
 
 
 def test_a_compiled_model_that_raises(make):

@@ -310,8 +310,8 @@ def test_inputs_of_a_compiled_model(make):
 
 
 def test_inputs_outside_a_call_of_the_model(make):
-    model, places = nn.Sequential(make()), []
-    with hk.patch(model, "0", lambda y, at: places.append(at) or at.inputs["input"]):
+    model, places = nn.Sequential(make(), make()), []
+    with hk.patch(model, "*", lambda y, at: places.append(at) or at.inputs["input"]):
         assert model(1) == 1
         with pytest.raises(hk.HookError, match="none under way"):
             model[0](1)
