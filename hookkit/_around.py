@@ -389,7 +389,8 @@ def is_detour(forward: object) -> bool:
     """Whether this `forward` is there for one call, and will put ours back.
 
     Lightning runs `training_step` through DDP in that way. The hooks belong around the `forward`
-    that the step then calls, and not around the step too.
+    that the step then calls, and not around the step too. Nothing but the function itself shows
+    that before it runs: it holds our `forward`, and names the attribute that it will set.
     """
     if type(forward) is not FunctionType or "forward" not in forward.__code__.co_names:
         return False
