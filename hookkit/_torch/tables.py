@@ -68,6 +68,10 @@ def needs_torch_dispatch(state: dict[str, Any]) -> object:
         return True
 
 
+def has_global_forward_hooks() -> bool:
+    return bool(_GLOBAL_PRE or _GLOBAL_FORWARD)
+
+
 def is_being_exported() -> bool:
     """Whether fx, `torch.export` or `jit.trace` is recording a program that outlives its hooks."""
     return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or is_exporting()

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hookkit._errors import UsageError
+from hookkit._errors import UsageError, warn
 from hookkit._torch import dynamo
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch import At, path_for
 from hookkit.tools._reports.grid import Sweep
 from hookkit.tools._select import Choice, Where
 from hookkit.tools._sweeping.cells import Cells
+from hookkit.tools._sweeping.checks import distance
+from hookkit.tools._sweeping.guards import StateKept
 from hookkit.tools._sweeping.runner import Sweeper
 
 
@@ -42,7 +43,8 @@ def sweep(
     Args:
         model: Any module that gives one result for one input.
         where: The modules, as for [`select`][hookkit.select]. Each is a row of the result.
-        edit: Anything that `patch` takes: a function, a constant or a `Capture`.
+        edit: Anything that `patch` takes: a function, a constant or a `Capture`. A tensor with as
+            many dimensions as the value gives each cell its own part, as a capture does.
         inputs: A tensor, a tuple of arguments, or a mapping of keyword arguments.
         metric: From the model's output to one number.
         at: The path of the value to edit, as for `patch`.
@@ -58,14 +60,21 @@ def sweep(
     choice, dims = Choice(model, [where]), _dimensions(over)
     cells = Cells(choice, edit, path_for(choice, at), dims)
     runner = Sweeper(model, _arguments(inputs), metric, cells)
-    with _buffers_kept(model), dynamo.without_compiling():
+    with StateKept(model), dynamo.without_compiling():
         if estimate:
-            rows, baseline = runner.estimate()
+            rows = runner.estimate()
         else:
             with torch.no_grad(), _progress_bar(runner.survey) as progress:
-                rows, baseline = runner.run(batch_size, progress), runner.baseline
+                rows = runner.run(batch_size, progress)
     values = torch.stack([rows[name].cpu() for name in choice.modules])
-    return Sweep(values, [*choice.modules], baseline.cpu(), cells.at.text, dims)
+    baseline = runner.baseline.value.cpu()
+    runner.refuse_noise_beside(values)
+    if distance(values, baseline.expand_as(values)) == 0:
+        warn(
+            f"sweep: no cell moved the metric. {cells.at.text!r} may be a value that nothing "
+            "reads, or the edit may leave it as it is."
+        )
+    return Sweep(values, [*choice.modules], baseline, cells.at.text, dims)
 
 
 def _dimensions(over: Any) -> tuple[int, ...]:
@@ -86,25 +95,6 @@ def _arguments(inputs: object) -> tuple[Args, Kwargs]:
         "inputs must be a tensor, a tuple of arguments or a mapping of keyword arguments, but got "
         f"a {type(inputs).__name__}. For one argument of another kind, pass inputs=(argument,)."
     )
-
-
-@contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    """In training mode, each call would move the running statistics of a batch norm."""
-    kept = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    try:
-        yield
-    finally:
-        for module, name, buffer, values in kept:
-            if getattr(module, name, None) is not buffer:
-                setattr(module, name, buffer)
-            if not torch.equal(buffer, values):
-                buffer.data = values if buffer.shape != values.shape else buffer.data.copy_(values)
 
 
 def _progress_bar(count: Callable[[], int]) -> Any:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from hookkit._tree.containers import builder_for
-from hookkit._tree.placeholder import NotCaptured
-from hookkit._tree.walk import fold, leaves, map_leaves
+from hookkit._tree.containers import builder_for, contents_of
+from hookkit._tree.walk import leaves, map_leaves
+from hookkit.tools._sweeping.checks import ShortcutError
 
 
-class ShortcutError(Exception):
-    """A shortcut would change the result."""
+def copy_of(value: Any) -> Any:
+    return map_leaves(torch.clone, value)
 
 
 def repeated(value: Any, times: int, batch: int) -> Any:
@@ -26,19 +26,37 @@ def repeated(value: Any, times: int, batch: int) -> Any:
     return map_leaves(repeat, value)
 
 
-def share_of(value: Any, position: int, times: int, shapes: dict[str, torch.Size]) -> Any:
-    """One cell's part of a value, whose tensors have these `shapes` in a plain call.
+def share_of(value: Any, plain: Any, position: int, times: int, touches: list[object]) -> Any:
+    """One cell's part of a batch's `value`, which a call for one cell gives as `plain`.
 
-    What belongs to all the cells, such as a mean loss or a cache, becomes a placeholder. A metric
-    that reads it then fails, and the cells are run one by one.
+    All else is withheld: a mean loss, a cache, a string, a list with an item for each row. Each use
+    of such a thing is noted in `touches`, since a metric may catch the error that it gets.
     """
+    if isinstance(value, Tensor):
+        if isinstance(plain, Tensor) and is_repeated(value, times, plain.shape):
+            return value.narrow(0, position * len(plain), len(plain))
+    elif value is None and plain is None:
+        return None
+    elif (own := contents_of(value)) and (like := contents_of(plain)) and [*own[0]] == [*like[0]]:
+        pairs = zip(own[1], like[1], strict=True)
+        return builder_for(value, own)([share_of(*p, position, times, touches) for p in pairs])
+    return _Withheld(touches)
 
-    def part(item: Any, path: str) -> Any:
-        if isinstance(item, Tensor) and is_repeated(item, times, shapes.get(path)):
-            return item.narrow(0, position * shapes[path][0], shapes[path][0])
-        return item if item is None or isinstance(item, str) else NotCaptured(type(item).__name__)
 
-    return fold(value, "", part, lambda box, contents, parts: builder_for(box, contents)(parts))
+class _Withheld:
+    def __init__(self, touches: list[object]) -> None:
+        self._touches = touches
+
+    def _refuse(self, *_: object) -> NoReturn:
+        self._touches.append(True)
+        raise _WithheldError
+
+    __getattr__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+    __bool__ = __int__ = __float__ = __index__ = __len__ = __getitem__ = __repr__ = _refuse
+
+
+class _WithheldError(ShortcutError, AttributeError):
+    """Also an `AttributeError`, so that code that merely looks for an attribute carries on."""
 
 
 def is_repeated(tensor: Tensor, times: int, shape: torch.Size | None) -> bool:
@@ -47,30 +65,3 @@ def is_repeated(tensor: Tensor, times: int, shape: torch.Size | None) -> bool:
 
 def shapes_of(value: Any) -> dict[str, torch.Size]:
     return {path: tensor.shape for path, tensor in leaves(value)}
-
-
-def agree(value: Any, expected: Any) -> bool:
-    """Whether each tensor of `value` is as in `expected`, up to another order of summation."""
-    right = dict(leaves(expected))
-    return all(path in right and is_close(tensor, right[path]) for path, tensor in leaves(value))
-
-
-def is_close(tensor: Tensor, expected: Tensor, scale: float = 0.0) -> bool:
-    if tensor.shape != expected.shape or not (
-        expected.is_floating_point() or expected.is_complex()
-    ):
-        return torch.equal(tensor, expected)
-    room = tolerance_of(expected.dtype) * max(scale, scale_of(expected))
-    return bool(torch.isclose(tensor.to(expected), expected, 0, room, equal_nan=True).all())
-
-
-def tolerance_of(dtype: torch.dtype) -> float:
-    eps = torch.finfo(dtype).eps
-    return 4 * eps if eps > 1e-5 else 128 * eps
-
-
-def scale_of(tensor: Tensor) -> float:
-    """The greatest magnitude, but for those that only stand for a mask."""
-    sizes = tensor.detach().abs()
-    is_masked = ~(sizes < min(1e9, torch.finfo(sizes.dtype).max / 2))
-    return float(sizes.masked_fill(is_masked, 0).max()) if sizes.numel() else 0.0

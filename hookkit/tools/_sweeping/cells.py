@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,17 +16,14 @@ from hookkit._calls.paths import Path
 from hookkit._calls.tool import Call, ModelPass, Target
 from hookkit._errors import HookError, UsageError
 from hookkit._text import module_label
+from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit.tools._editing.edit import Edit
 from hookkit.tools._patch import Patch
+from hookkit.tools._records import Capture
 from hookkit.tools._select import Choice
-from hookkit.tools._sweeping.batches import (
-    ShortcutError,
-    agree,
-    is_repeated,
-    repeated,
-    shapes_of,
-)
+from hookkit.tools._sweeping.batches import copy_of, is_repeated, shapes_of
+from hookkit.tools._sweeping.checks import SHORTCUT, ShortcutError, distance
 
 Cell = tuple[int, ...]
 
@@ -73,7 +71,11 @@ class Cells(Patch):
         self.own_pass: ModelPass | None = None
         """For `Place.inputs`, which must not show that a call is for several cells."""
         self._only: str | None = None
-        self._role: Callable[[Call[None], Any], Any] = self._open_gate
+        self._role: Callable[[Call[None], Any], Any] | None = None
+        self._calls_made: Counter[str] = Counter()
+        self._calls_held = {
+            n: len(edit._of(n)) for n in choice.modules if isinstance(edit, Capture)
+        }
 
     def surveying(self, clock: Callable[[], int]) -> Cells:
         self._only, self._role = None, partial(self._survey, clock)
@@ -88,6 +90,13 @@ class Cells(Patch):
         self._only, self._role = name, partial(self._edit_each, cells)
         return self
 
+    def editing_all(self) -> Cells:
+        self._only, self._role = None, self._edit_in_turn
+        return self
+
+    def end(self, error: BaseException | None) -> None:
+        self._role = None  # a bound method, whose cycle would keep each site's value alive
+
     def targets(self) -> Iterator[Target]:
         return (target for target in super().targets() if self._only in (None, target.name))
 
@@ -98,22 +107,86 @@ class Cells(Patch):
                 f"sweep: {', '.join(map(module_label, silent[:8]))} never reached {self.at.text!r} "
                 "for these inputs, so there is nothing to patch. Leave them out of the selection."
             )
+        made, self._calls_made = self._calls_made, Counter()
+        for name, count in made.items():
+            if error is None and (held := self._calls_held.get(name, 0)) > count:
+                raise HookError(
+                    f"sweep: the capture holds {held} calls of {module_label(name)!r}, and the "
+                    f"model makes {count} for these inputs. Capture only the run that they pair with."
+                )
         return False
 
+    def unreached(self, name: str) -> UsageError:
+        return UsageError(
+            f"sweep: the metric's gradient does not reach {self._place(name)}, so there is no "
+            "estimate. It may be under no_grad or a reentrant checkpoint, be detached, or be "
+            "unused. Leave out estimate=True, or leave out that module."
+        )
+
+    def _place(self, name: str) -> str:
+        return f"{self.at.text!r} of {module_label(name)!r}"
+
     def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
-        return self._role(call, old)
+        return old if self._role is None else self._role(call, old)
 
     def _edit_one(self, call: Call[None], old: Any, cell: Cell) -> Any:
+        index = self.sites[call.name].index_of(cell)
+        if (whole := self._whole_tensors(old)) is not None:
+            return Edit(self.name, call.name, self.at, index).by_recorded(old, whole)
         model_pass, call.model_pass = call.model_pass, self.own_pass
         try:
-            return super().edited(call, old, self.sites[call.name].index_of(cell))
+            return super().edited(call, old, index)
         finally:
             call.model_pass = model_pass
+
+    # --- What an edit means -------------------------------------------------------------------
+
+    def _tensor_pairs(self, old: Any) -> list[tuple[Tensor | None, Tensor]]:
+        """For each tensor of the value: a constant edit's tensor for it, and then itself."""
+        if not self._over or callable(self.edit):
+            return []
+        edit = torch.tensor(self.edit) if is_numpy(self.edit) else self.edit
+        given = dict(leaves(edit))
+        return [(given.get("", given.get(path)), tensor) for path, tensor in leaves(old)]
+
+    def _whole_tensors(self, old: Any) -> Any:
+        """A constant in the structure of `old`, if its tensors have as many dimensions."""
+        pairs = self._tensor_pairs(old)
+        if not pairs or any(new is None or new.dim() != own.dim() for new, own in pairs):
+            return None
+        news = iter(pairs)
+        return map_leaves(lambda _: next(news)[0], old)
+
+    def _require_one_meaning(self, call: Call[None], old: Any) -> None:
+        is_capture = call.options is not None
+        whole = call.options.for_call(call.number) if is_capture else self._whole_tensors(old)
+        shapes, place = shapes_of(whole), self._place(call.name)
+        for path, own in shapes_of(old).items():
+            shape = shapes.get(path, own)
+            if len(shape) != len(own) or not _broadcasts(shape, own):
+                raise HookError(
+                    f"sweep: the {'capture' if is_capture else 'edit'} has the shape "
+                    f"{tuple(shape)}, and {place} has {tuple(own)}. Each size must be the same, or "
+                    "1. Use prompts of one length, and take a mean with keepdim=True."
+                )
+        for new, value in self._tensor_pairs(old) if whole is None else ():
+            if new is None or not _broadcasts(new.shape, value.shape):
+                continue
+            # Shapes are aligned at their ends. A cell lacks the swept dimensions, so whatever lies
+            # at or before the last of those would go to another dimension of a cell.
+            last = max(dim % value.dim() for dim in self._over)
+            if any(size != 1 for size in new.shape[: max(last + 1 + new.dim() - value.dim(), 0)]):
+                raise HookError(
+                    f"sweep: the edit has the shape {tuple(new.shape)}, which fits all of {place}, "
+                    f"{tuple(value.shape)}, but would mean something else for one cell. Give it "
+                    f"all {value.dim()} dimensions, as keepdim=True does for a mean."
+                )
 
     # --- Without an edit ----------------------------------------------------------------------
 
     def _site_for(self, call: Call[None], old: Any, moment: int) -> Site:
-        place = f"{self.at.text!r} of {module_label(call.name)!r}"
+        place = self._place(call.name)
+        self._calls_made[call.name] = call.number + 1
         Edit(self.name, call.name, self.at, None).require_shapes(old)
         shapes = [tensor.shape for _, tensor in leaves(old)]
         if self._over and not shapes:
@@ -134,6 +207,7 @@ class Cells(Patch):
                 f"for {place}, and {known} for a value before it, which make no grid. Sweep them "
                 "apart, or name one tensor with at=."
             )
+        self._require_one_meaning(call, old)
         # An index counts from the front or from the back, so mixed dimensions count from the front.
         is_mixed = min(self._over, default=0) < 0 <= max(self._over, default=0)
         dims = tuple(dim % len(shapes[0]) for dim in self._over) if is_mixed else self._over
@@ -142,7 +216,7 @@ class Cells(Patch):
     def _survey(self, clock: Callable[[], int], call: Call[None], old: Any) -> Any:
         site = self._site_for(call, old, clock())
         if not site.shapes:
-            site.first_value = repeated(old, 1, 0)
+            site.first_value = copy_of(old)
             site.changes = torch.zeros(site.sizes, dtype=torch.bool, device="cpu")
         site.shapes.append(shapes_of(old))
         new = self._edit_all_at_once(call, old)
@@ -168,10 +242,12 @@ class Cells(Patch):
     def _open_gate(self, call: Call[None], old: Any) -> Any:
         """`old + gate * (new - old)`. Each cell has a gate of 0, whose gradient is the estimate."""
         site = self._site_for(call, old, 0)
+        if not torch.is_grad_enabled():
+            raise self.unreached(call.name)
         with torch.no_grad():
             new = self._edit_all_at_once(call, old)
             if new is None:
-                new = repeated(old, 1, 0)
+                new = copy_of(old)
                 for cell in site.cells():
                     index = site.index_of(cell) or ...
                     one = self._edit_one(call, old, cell)
@@ -183,7 +259,7 @@ class Cells(Patch):
             after = next(news)[1]
             if not tensor.is_floating_point():
                 raise UsageError(
-                    f"sweep: {self.at.text!r} of {module_label(call.name)!r} is {tensor.dtype}, "
+                    f"sweep: {self._place(call.name)} is {tensor.dtype}, "
                     "which has no gradient to estimate with. Leave out estimate=True."
                 )
             if site.gate is None:
@@ -193,7 +269,7 @@ class Cells(Patch):
             change = torch.where(tensor.isfinite(), after - tensor.detach(), 0)
             if not change.isfinite().all():
                 raise UsageError(
-                    f"sweep: the edit makes {self.at.text!r} of {module_label(call.name)!r} "
+                    f"sweep: the edit makes {self._place(call.name)} "
                     "infinite or NaN, and such a step has no estimate. Leave out estimate=True."
                 )
             return tensor + (_spread(site.gate, site.dims, tensor.dim()) * change).to(tensor.dtype)
@@ -201,6 +277,13 @@ class Cells(Patch):
         return Edit(self.name, call.name, self.at, None).fitted(old, map_leaves(gated, old))
 
     # --- With edits ---------------------------------------------------------------------------
+
+    def _edit_in_turn(self, call: Call[None], old: Any) -> Any:
+        if (new := self._edit_all_at_once(call, old)) is not None:
+            return Edit(self.name, call.name, self.at, None).fitted(old, new)
+        for cell in self.sites[call.name].cells():
+            old = self._edit_one(call, old, cell)
+        return old
 
     def _edit_each(self, cells: Sequence[Cell | None], call: Call[None], old: Any) -> Any:
         if len(cells) == 1:
@@ -211,18 +294,24 @@ class Cells(Patch):
         if not (tensors and all(is_repeated(t, times, shapes.get(path)) for path, t in tensors)):
             raise SiteError
         shares = [map_leaves(lambda t, at=at: t.chunk(times)[at], old) for at in range(times)]  # type: ignore[misc]
-        # Nothing has been edited yet, so each share must be what a plain call has here.
-        if call.number == 0 and not all(agree(shares[at], site.first_value) for at in (0, -1)):
-            raise SiteError
         edited = [
             share if cell is None else self._edit_one(call, share, cell)
             for share, cell in zip(shares, cells, strict=True)
         ]
         if any(shapes_of(each) != shapes for each in edited):
             raise SiteError
+        if call.number == 0:  # Nothing was edited before, so each share must be a plain call's.
+            error = max(distance(shares[at], site.first_value) for at in (0, -1))
+            if error and error > SHORTCUT * max(map(distance, edited, shares)):
+                raise SiteError
         columns = zip(*([tensor for _, tensor in leaves(each)] for each in edited), strict=True)
         joined = map_leaves(lambda _: torch.cat(next(columns)), edited[0])
         return Edit(self.name, call.name, self.at, None).fitted(old, joined)
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _by_cell(tensor: Tensor, dims: Sequence[int]) -> Tensor:

@@ -14,7 +14,7 @@ from hookkit._calls.tool import Call, Target, Tool
 from hookkit._torch.tables import has_forward, weights_under
 from hookkit._types import Args, Kwargs
 from hookkit.tools._editing.state import hidden_state
-from hookkit.tools._sweeping.batches import repeated
+from hookkit.tools._sweeping.batches import copy_of, repeated
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class Keeper(_Around):
     ) -> Any:
         output = forward(*args, **kwargs)
         if (past := self._wanted.get((call.module, call.number))) is not None:
-            past.output = repeated(output, 1, 0)
+            past.output = copy_of(output)
         return output
 
 

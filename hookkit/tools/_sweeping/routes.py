@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from hookkit.tools._sweeping.guards import Mode
 
 _NAMES = "topk", "argmax", "max", "sort", "argsort"
 _CHOICES = {getattr(owner, name) for owner in (torch, Tensor) for name in _NAMES}
 
 
-class Routes(TorchFunctionMode):
+class Routes(Mode):
     """Notices a choice among scores. If it `forces`, every row makes the same choice."""
 
     def __init__(self, *, forces: bool) -> None:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
+
+from hookkit.tools._sweeping.guards import Mode
 
 _LEAST_WEIGHT = 1 << 15
 """With fewer elements, comparing the rows costs more than it saves."""
 
 
-class SharedRows(TorchFunctionMode):
+class SharedRows(Mode):
     def __init__(self, cells: int, control: int) -> None:
         super().__init__()
         self._cells, self._control = cells, control

@@ -1,42 +1,49 @@
-"""Running a sweep's cells by the fastest plan that gives what plain calls give.
+"""Choosing the fastest plan for a sweep that gives what plain calls give.
 
-A plan may batch cells, reuse what ends before the edit, do both or do neither. Each is checked as
-it runs. One cell in the middle of every batch has no edit, and must come out as the plain call did:
-that shows rows which affect each other, and state that a reused module should have filled. And some
-edited cells are run again as plain calls. If a check fails, or the model raises, the sweep starts
-over with the next plan. The last one is the plain loop, whose errors are the user's to see.
+A plan may batch cells, reuse what ends before the edit, do both or do neither. A survey first rules
+out the plans that no check could vouch for. The others check themselves as they run. If a check
+fails, or the model raises, the sweep starts over with the next plan. The last one is the plain
+loop, whose errors are the user's to see.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import cached_property
-from numbers import Real
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hookkit._calls.block import Block
-from hookkit._calls.tool import ModelPass, Tool
-from hookkit._errors import HookError, UsageError, name_of
+from hookkit._errors import HookError, UsageError
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
-from hookkit.tools._editing.state import with_own_state
-from hookkit.tools._sweeping import batches
-from hookkit.tools._sweeping.batches import ShortcutError, agree, is_close
-from hookkit.tools._sweeping.cells import Cell, Cells, SiteError
-from hookkit.tools._sweeping.reuse import Keeper, Replay, Timeline
-from hookkit.tools._sweeping.routes import Routes
-from hookkit.tools._sweeping.rows import SharedRows
+from hookkit.tools._sweeping.batches import copy_of
+from hookkit.tools._sweeping.calls import Calls, Result
+from hookkit.tools._sweeping.cells import Cells
+from hookkit.tools._sweeping.checks import (
+    NOISE,
+    distance,
+    rounding_of,
+)
+from hookkit.tools._sweeping.metric import Reads, measure
+from hookkit.tools._sweeping.neighbours import Neighbours
+from hookkit.tools._sweeping.plan import Plan
+from hookkit.tools._sweeping.reuse import Keeper, Timeline
 
-_CELLS_FOR_A_CHECK = 48
-"""A module with this many cells has one run again as a plain call. The first and last always do."""
+_REPEATS = 6
+"""Further calls of a model that may be random. Two can agree by chance."""
+
+_TWO_RESULTS = (
+    "sweep: the model gave two results for one input, so the cells could not be compared. If it "
+    "has dropout, call model.eval() first."
+)
 
 
 class Sweeper:
+    baseline: Result
+
     def __init__(
         self,
         model: nn.Module,
@@ -44,177 +51,125 @@ class Sweeper:
         metric: Callable[[Any], Any],
         cells: Cells,
     ) -> None:
-        self._model, self._arguments, self._metric, self._cells = model, arguments, metric, cells
-        cells.own_pass = ModelPass(0, None, (model, *arguments))
-        self._batch = next((len(t) for _, t in leaves(arguments) if t.dim() > 0), 0)
-        self._largest_batch = 1
-        """The most cells that a call of this sweep can hold."""
+        self._model, self._metric, self._cells = model, metric, cells
+        self._calls = Calls(model, arguments, metric, cells)
+        self._noise = 0.0
+        """The most by which the metric differed between plain calls."""
 
-    def _call(self, *tools: Tool[Any], times: int = 1, control: int | None = None) -> Any:
-        arguments = with_own_state(self._arguments, self._model)
-        args, kwargs = batches.repeated(arguments, times, self._batch)
-        with ExitStack() as stack:
-            for tool in tools:
-                stack.enter_context(Block(tool, is_quiet=True))
-            if control is not None:
-                stack.enter_context(SharedRows(times, control))
-            return self._model(*args, **kwargs)
+    # --- Randomness ---------------------------------------------------------------------------
 
-    def _measure(self, output: Any) -> Tensor:
-        value = self._metric(output)
-        if isinstance(value, Real):
-            return torch.tensor(float(value), dtype=torch.float64, device="cpu")
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            what = (
-                f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:80]
-            )
-            raise UsageError(
-                f"sweep: the metric {name_of(self._metric)} must give one number for a call of the "
-                f"model, but gave {what}. For a batch, take the mean."
-            )
-        # A copy, since a view would keep the whole output alive.
-        return value.reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)
+    def _compare_plain_calls(self, has_drawn: bool) -> None:
+        for _ in range(_REPEATS):
+            self._compare(self._calls.result(), has_drawn)
 
-    def _refuse_if_other(self, output: Any, first: Any, baseline: Tensor) -> None:
-        if not (agree(output, first) and self._is_alike(self._measure(output), baseline, first)):
+    def _compare(self, result: Result, has_drawn: bool) -> bool:
+        """Whether it differs from the baseline."""
+        differs = distance(result, self.baseline) > 0
+        if differs and has_drawn:
+            raise HookError(_TWO_RESULTS)
+        self._noise = max(self._noise, distance(result.value, self.baseline.value))
+        return differs
+
+    def refuse_noise_beside(self, values: Tensor) -> None:
+        """A sum whose order varies draws no random number, and is harmless while it is small."""
+        baseline = self.baseline.value.cpu()
+        effects = (values - baseline).abs().nan_to_num(0, 0, 0)
+        effect = float(effects.max()) if effects.numel() else 0.0
+        if self._noise > max(NOISE * effect, rounding_of(baseline)):
             raise HookError(
-                "sweep: the model gave two results for one input, so the cells could not be "
-                "compared. If it has dropout, call model.eval() first."
+                f"{_TWO_RESULTS} The metric differed by {self._noise:.3g}, and the greatest "
+                f"effect is {effect:.3g}. If that is rounding, compute in float32."
             )
-
-    @staticmethod
-    def _is_alike(value: Tensor, expected: Tensor, output: Any) -> bool:
-        """A metric is often a small difference of large outputs, and has their rounding errors."""
-        floats = [tensor for _, tensor in leaves(output) if tensor.is_floating_point()]
-        rooms = [batches.tolerance_of(t.dtype) * batches.scale_of(t) for t in floats]
-        room = max(rooms, default=0) + batches.tolerance_of(torch.float32) * abs(float(expected))
-        return is_close(value, expected) or abs(float(value) - float(expected)) <= room
 
     # --- The estimate -------------------------------------------------------------------------
 
-    def estimate(self) -> tuple[dict[str, Tensor], Tensor]:
+    def estimate(self) -> dict[str, Tensor]:
         before = _random_state(self._model)
         with torch.inference_mode(False), torch.enable_grad():
-            output = self._call(self._cells.estimating())
-            baseline = self._measure(output)
-            if not baseline.requires_grad:
+            output = self._calls.output(self._cells.estimating())
+            value = measure(self._metric, output)
+            if not value.requires_grad:
                 raise UsageError(
                     "sweep: estimate=True needs the metric's gradient, but its result has none. "
-                    "Return a tensor that is computed from the output, without .item() or argmax."
+                    "Compute it from the output without .item(), argmax or .detach(). If the model "
+                    "itself detaches the edited values, leave out estimate=True."
                 )
             gates: Any = {name: site.gate for name, site in self._cells.sites.items()}
-            grads = torch.autograd.grad(baseline, [*gates.values()], materialize_grads=True)
-        baseline = baseline.detach()
-        if not all(map(torch.equal, before, _random_state(self._model))):
-            with torch.no_grad():
-                self._refuse_if_other(self._call(), output, baseline)
-        return {n: baseline + g.to(baseline) for n, g in zip(gates, grads, strict=True)}, baseline
+            grads = torch.autograd.grad(value, [*gates.values()], allow_unused=True)
+        value, rows = value.detach(), {}
+        for name, grad in zip(gates, grads, strict=True):
+            if grad is None:
+                raise self._cells.unreached(name)
+            rows[name] = value + grad.to(value)
+        if _random_state(self._model) != before:
+            with torch.no_grad():  # which may choose other kernels, and so needs its own baseline
+                self.baseline = self._calls.result()
+                self._compare_plain_calls(has_drawn=True)
+        self.baseline = Result(None, value)
+        return rows
 
     # --- Exact values -------------------------------------------------------------------------
 
     def survey(self) -> int:
-        """Two plain calls: one to see what can be reused, and one to keep it. Counts the cells."""
-        timeline = Timeline(self._model)
-        first = self._call(timeline, self._cells.surveying(lambda: len(timeline.ended)))
-        sites = self._cells.sites
+        """Three calls: to see what can be reused, to try the metric, and to keep what is reused.
+
+        It gives the number of cells.
+        """
+        timeline, neighbours = Timeline(self._model), Neighbours(self._model)
+        before = _random_state(self._model)
+        surveying = self._cells.surveying(lambda: len(timeline.ended))
+        self.baseline = self._calls.result(timeline, surveying, *neighbours.tools)
+        has_drawn, sites = _random_state(self._model) != before, self._cells.sites
         self._earlier = {name: timeline.before(site.moment) for name, site in sites.items()}
-        baseline = self._measure(first)
-        first = batches.repeated(first, 1, 0)  # the model may reuse the memory of its output
-        self._output = self._call(Keeper(p for each in self._earlier.values() for p in each))
-        self._refuse_if_other(self._output, first, baseline)
-        self.baseline, self._output = (
-            self._measure(self._output),
-            batches.repeated(self._output, 1, 0),
+
+        earlier_reads = self._try_the_metric(neighbours)
+        output = self._calls.output(
+            Keeper(past for each in self._earlier.values() for past in each)
         )
-        self._shapes = batches.shapes_of(self._output)
+        value, reads = self._measure_reading(output)
+        if self._compare(Result(output, value), has_drawn) or has_drawn:
+            self._compare_plain_calls(has_drawn)
+
+        # Integers and strings hide a small error until it tips one cell over.
+        shows_errors = any(t.is_floating_point() or t.is_complex() for _, t in leaves(output))
+        self._can_check = shows_errors and bool(earlier_reads and reads.are_as_in(earlier_reads))
+        self._can_batch = self._calls.batch > 0 and not neighbours.may_edit
         return sum(math.prod(site.sizes) for site in sites.values())
 
+    def _measure_reading(self, output: Any) -> tuple[Tensor, Reads]:
+        output = copy_of(output)  # so that a hook's reference to it counts as another tensor
+        with (reads := Reads(output)):
+            return measure(self._metric, output), reads
+
+    def _try_the_metric(self, neighbours: Neighbours) -> Reads | None:
+        """What the metric reads, or `None` unless it shows that it goes by the output alone.
+
+        After a call with the edits of all cells at once, whatever a hook kept has moved. The metric
+        must still give the baseline for the baseline's output, and something else for the new one.
+        """
+        with suppress(Exception):
+            output = self._calls.output(self._cells.editing_all(), *neighbours.tools)
+            has_moved = distance(measure(self._metric, output), self.baseline.value) > 0
+            value, reads = self._measure_reading(self.baseline.output)
+            return reads if has_moved and distance(value, self.baseline.value) == 0 else None
+        # A metric may empty a list that a hook fills, and a call that failed has left some in it.
+        with suppress(Exception):
+            self._calls.result()
+        return None
+
     def run(self, batch_size: int, progress: Any) -> dict[str, Tensor]:
-        can_batch = batch_size > 2 and self._batch > 0  # a batch has its unedited cell too
-        most = max(math.prod(site.sizes) for site in self._cells.sites.values())
-        self._largest_batch = min(batch_size, most + 1)
+        can_batch = batch_size > 2 and self._can_batch  # a batch has its unedited cell too
         plans = [(batch_size, True), (batch_size, False)] * can_batch + [(1, True)]
-        for size, reuses in plans:
-            try:
-                return self._run_plan(size, reuses, progress)
-            except Exception:
-                progress.reset()
-        return self._run_plan(1, False, progress)
-
-    def _run_plan(self, size: int, reuses: bool, progress: Any) -> dict[str, Tensor]:
-        # The last module first: what a reused module has stored on itself is then never edited.
-        names = sorted(self._cells.sites, key=lambda name: -self._cells.sites[name].moment)
-        results = {}
-        for name in names:
-            site = self._cells.sites[name]
-            cells = [cell for cell in site.cells() if site.changes is None or site.changes[cell]]
-            results[name] = values = self.baseline.expand(site.sizes).clone()
-            progress.update(values.numel() - len(cells))
-            is_checked = name in (names[0], names[-1]) or len(cells) >= _CELLS_FOR_A_CHECK
-            try:
-                self._run_module(name, cells, values, size, reuses, is_checked, progress)
-            except SiteError:
-                self._run_module(name, cells, values, 1, reuses, is_checked, progress)
-        return results
-
-    def _run_module(
-        self,
-        name: str,
-        cells: list[Cell],
-        values: Tensor,
-        size: int,
-        reuses: bool,
-        is_checked: bool,
-        progress: Any,
-    ) -> None:
-        reuses = reuses and bool(self._earlier[name])
-        if size == 1 and reuses and cells:
-            self._check(self._outputs(name, [None], reuses)[0], self._output, self.baseline)
-        count = math.ceil(len(cells) / max(size - 1, 1))
-        for number in range(count):
-            chunk: list[Any] = cells[number::count]
-            if size > 1:
-                chunk.insert(len(chunk) // 2, None)
-            outputs = dict(zip(chunk, self._outputs(name, chunk, reuses), strict=True))
-            if None in outputs:
-                self._check(outputs.pop(None), self._output, self.baseline)
-            for cell, output in outputs.items():
-                values[cell] = self._measure(output)
-            if is_checked and number == 0 and (size > 1 or reuses):
-                cell = max(outputs, key=lambda each: float((values[each] - self.baseline).abs()))
-                output = batches.repeated(outputs[cell], 1, 0)
-                [plain] = self._outputs(name, [cell], False)
-                self._check(output, plain, self._measure(plain))
-            progress.update(len(outputs))
-            del outputs, output  # before the next batch needs the room
-
-    def _outputs(self, name: str, cells: Sequence[Cell | None], reuses: bool) -> list[Any]:
-        """One for each cell, from one call of the model."""
-        times = len(cells)
-        tools: list[Tool[Any]] = [self._cells.editing(name, cells)]
-        tools += [Replay(self._earlier[name], times, self._batch)] * reuses
-        if times == 1:
-            return [self._call(*tools)]
-        with Routes(forces=False) as routes:
-            output = self._call(*tools, times=times, control=cells.index(None))
-        if routes.has_seen_one and self._has_a_shared_capacity:
-            raise ShortcutError
-        return [batches.share_of(output, at, times, self._shapes) for at in range(times)]
-
-    @cached_property
-    def _has_a_shared_capacity(self) -> bool:
-        times = self._largest_batch
-        with Routes(forces=True):
-            plain, output = batches.repeated(self._call(), 1, 0), self._call(times=times)
-        return not agree(batches.share_of(output, times - 1, times, self._shapes), plain)
-
-    def _check(self, output: Any, expected: Any, value: Tensor) -> None:
-        if not (agree(output, expected) and self._is_alike(self._measure(output), value, expected)):
-            raise ShortcutError
+        for size, reuses in plans * self._can_check:
+            earlier = self._earlier if reuses else {}
+            with suppress(Exception):
+                return Plan(self._calls, self.baseline, size, earlier).run(progress)
+            progress.reset()
+        return Plan(self._calls, self.baseline, 1, {}).run(progress)
 
 
-def _random_state(model: nn.Module) -> list[Tensor]:
-    devices = {weight.device for weight in model.parameters()} - {torch.device("cpu")}
+def _random_state(model: nn.Module) -> list[list[int]]:
+    devices = {t.device for t in (*model.parameters(), *model.buffers())} - {torch.device("cpu")}
     modules = [(torch.get_device_module(device), device) for device in devices]
     states = [m.get_rng_state(device) for m, device in modules if hasattr(m, "get_rng_state")]
-    return [torch.get_rng_state(), *states]
+    return [state.tolist() for state in (torch.get_rng_state(), *states)]
