@@ -1,4 +1,4 @@
-"""Random tiny models, metrics and neighbours for sweeps, and the loop that gives the right values."""
+"""Random tiny models, metrics and neighbours for sweeps, and a loop for the right values."""
 
 import itertools
 import random
@@ -112,9 +112,7 @@ METRICS = {
     "kept choice": lambda c, out: c.choice,
     "logit and kept": lambda c, out: METRICS["logit"](c, out) + (c.kept[-1][0, 0, 0] > 0),
     "logit and kept number": lambda c, out: METRICS["logit"](c, out) + c.number,
-    "all kept, then cleared": lambda c, out: (sum(h.float().sum() for h in c.kept), c.kept.clear())[
-        0
-    ],
+    "all kept, used up": lambda c, out: sum(c.kept.pop().float().sum() for _ in [*c.kept]),
     "an attribute": lambda c, out: c.model.blocks[-1].latest[0, -1].float().sum(),
 }
 NEIGHBOURS = ["monitor", "capture", "steer", "patch a row", "freeze a row", "hook a row", "skip"]
@@ -152,7 +150,7 @@ class Case:
         self.number, self.choice = h[0, -1, 1].item(), h[0, -1].argmax().item()
 
     def with_neighbours(self):
-        """Those that edit are on modules that are not swept, so that their order does not matter."""
+        """Those that edit are on modules that are not swept, so their order does not matter."""
         rng, model, stack = self.rng, self.model, ExitStack()
         mix, index = rng.choice(model.blocks).mix, (rng.choice([0, 0, -1]), rng.choice([0, -1]))
         if "kept" in self.metric_name or rng.random() < 0.3:
@@ -168,7 +166,7 @@ class Case:
             "capture": partial(hk.capture, model, "embed"),
             "steer": partial(hk.patch, model, mix, lambda h: h + 0.5),
             "patch a row": partial(hk.patch, model, mix, 1.0, index=index[0]),
-            "freeze a row": partial(hk.patch, model, mix, own, index=index),
+            "freeze a row": partial(hk.patch, model, mix, own.calls(mix)[0][index], index=index),
             "hook a row": partial(mix.register_forward_hook, hold),
             "skip": partial(hk.skip, model, mix, outputs=lambda h, mask: h.sin()),
         }

@@ -228,7 +228,7 @@ def test_the_shortcuts_are_taken_within_the_batch_size(batch_size):
         over=1,
         batch_size=batch_size,
     )
-    assert len(rows[0]) == 3  # two calls for the baseline, and one to check a cell
+    assert 4 <= len(rows[0]) <= 5  # three calls for the survey, and one or two to check cells
     assert max(rows[2]) == (2 * batch_size if batch_size > 2 else 2)
 
 

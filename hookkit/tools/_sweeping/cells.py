@@ -20,7 +20,6 @@ from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit.tools._editing.edit import Edit
 from hookkit.tools._patch import Patch
-from hookkit.tools._records import Capture
 from hookkit.tools._select import Choice
 from hookkit.tools._sweeping.batches import copy_of, is_repeated, shapes_of
 from hookkit.tools._sweeping.checks import SHORTCUT, ShortcutError, distance
@@ -71,31 +70,27 @@ class Cells(Patch):
         self.own_pass: ModelPass | None = None
         """For `Place.inputs`, which must not show that a call is for several cells."""
         self._only: str | None = None
-        self._role: Callable[[Call[None], Any], Any] | None = None
+        self._role: Callable[[Cells, Call[None], Any], Any] = Cells._open_gate
+        """Not a bound method, whose cycle would keep each site's value alive."""
         self._calls_made: Counter[str] = Counter()
-        self._calls_held = {
-            n: len(edit._of(n)) for n in choice.modules if isinstance(edit, Capture)
-        }
+        self._calls_held = {name: len(edit._of(name)) for name in self._recorded}
 
     def surveying(self, clock: Callable[[], int]) -> Cells:
-        self._only, self._role = None, partial(self._survey, clock)
+        self._only, self._role = None, partial(Cells._survey, clock=clock)
         return self
 
     def estimating(self) -> Cells:
-        self._only, self._role = None, self._open_gate
+        self._only, self._role = None, Cells._open_gate
         return self
 
     def editing(self, name: str, cells: Sequence[Cell | None]) -> Cells:
         """Each of `cells` has its share of the batch. `None` stands for one with no edit."""
-        self._only, self._role = name, partial(self._edit_each, cells)
+        self._only, self._role = name, partial(Cells._edit_each, cells=cells)
         return self
 
     def editing_all(self) -> Cells:
-        self._only, self._role = None, self._edit_in_turn
+        self._only, self._role = None, Cells._edit_in_turn
         return self
-
-    def end(self, error: BaseException | None) -> None:
-        self._role = None  # a bound method, whose cycle would keep each site's value alive
 
     def targets(self) -> Iterator[Target]:
         return (target for target in super().targets() if self._only in (None, target.name))
@@ -112,7 +107,7 @@ class Cells(Patch):
             if error is None and (held := self._calls_held.get(name, 0)) > count:
                 raise HookError(
                     f"sweep: the capture holds {held} calls of {module_label(name)!r}, and the "
-                    f"model makes {count} for these inputs. Capture only the run that they pair with."
+                    f"model makes {count} for these inputs. Capture only the matching run."
                 )
         return False
 
@@ -127,7 +122,7 @@ class Cells(Patch):
         return f"{self.at.text!r} of {module_label(name)!r}"
 
     def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
-        return old if self._role is None else self._role(call, old)
+        return self._role(self, call, old)
 
     def _edit_one(self, call: Call[None], old: Any, cell: Cell) -> Any:
         index = self.sites[call.name].index_of(cell)
@@ -213,7 +208,7 @@ class Cells(Patch):
         dims = tuple(dim % len(shapes[0]) for dim in self._over) if is_mixed else self._over
         return self.sites.setdefault(call.name, Site(moment, known, dims))
 
-    def _survey(self, clock: Callable[[], int], call: Call[None], old: Any) -> Any:
+    def _survey(self, call: Call[None], old: Any, clock: Callable[[], int]) -> Any:
         site = self._site_for(call, old, clock())
         if not site.shapes:
             site.first_value = copy_of(old)
@@ -285,7 +280,7 @@ class Cells(Patch):
             old = self._edit_one(call, old, cell)
         return old
 
-    def _edit_each(self, cells: Sequence[Cell | None], call: Call[None], old: Any) -> Any:
+    def _edit_each(self, call: Call[None], old: Any, cells: Sequence[Cell | None]) -> Any:
         if len(cells) == 1:
             return old if cells[0] is None else self._edit_one(call, old, cells[0])
         site, times = self.sites[call.name], len(cells)

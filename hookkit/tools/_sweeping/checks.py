@@ -32,7 +32,7 @@ class Differences:
     error: float = 0.0
     """The greatest difference between a shortcut's result and a plain call's."""
     effect: float = 0.0
-    """The greatest from the baseline. Only plain calls count: a wrong result could excuse itself."""
+    """The greatest from the baseline. Only plain calls count, or an error could excuse itself."""
 
     def note(self, result: Any, plain: Any, baseline: Any) -> None:
         self.error = max(self.error, distance(result, plain))
@@ -62,8 +62,9 @@ def _distance(tensor: Tensor, expected: Tensor | None) -> float:
         return 0.0
     if not (tensor.is_floating_point() or tensor.is_complex()):  # a label is no nearer to the next
         return float((tensor != expected).float().mean())
-    gaps = (tensor - expected).abs()
-    if math.isnan(greatest := float(gaps.max())):
+    gaps = tensor - expected
+    gaps = gaps.abs() if gaps.is_complex() else gaps.abs_()
+    if math.isnan(greatest := float(gaps.amax())):
         is_same = (tensor == expected) | (tensor.isnan() & expected.isnan())
         return float(gaps.nan_to_num(math.inf, math.inf).masked_fill(is_same, 0).max())
     return greatest

@@ -123,9 +123,8 @@ class Sweeper:
         self._earlier = {name: timeline.before(site.moment) for name, site in sites.items()}
 
         earlier_reads = self._try_the_metric(neighbours)
-        output = self._calls.output(
-            Keeper(past for each in self._earlier.values() for past in each)
-        )
+        keeper = Keeper(past for each in self._earlier.values() for past in each)
+        output = self._calls.output(keeper)
         value, reads = self._measure_reading(output)
         if self._compare(Result(output, value), has_drawn) or has_drawn:
             self._compare_plain_calls(has_drawn)
