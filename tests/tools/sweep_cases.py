@@ -112,6 +112,7 @@ METRICS = {
     "kept choice": lambda c, out: c.choice,
     "logit and kept": lambda c, out: METRICS["logit"](c, out) + (c.kept[-1][0, 0, 0] > 0),
     "logit and kept number": lambda c, out: METRICS["logit"](c, out) + c.number,
+    "logit and kept choice": lambda c, out: METRICS["logit"](c, out) + (c.choice == 1),
     "all kept, used up": lambda c, out: sum(c.kept.pop().float().sum() for _ in [*c.kept]),
     "an attribute": lambda c, out: c.model.blocks[-1].latest[0, -1].float().sum(),
 }
@@ -147,7 +148,8 @@ class Case:
 
     def _keep(self, module, args, h):
         self.kept.append(h)
-        self.number, self.choice = h[0, -1, 1].item(), h[0, -1].argmax().item()
+        if self.metric_name.endswith(("number", "choice")):
+            self.number, self.choice = h[0, -1, 1].item(), h[0, -1].argmax().item()
 
     def with_neighbours(self):
         """Those that edit are on modules that are not swept, so their order does not matter."""

@@ -59,6 +59,7 @@ KEEPING = {
     "a number": (lambda h: h[0, -1, 3].item(), lambda kept, y: kept),
     "an array": (lambda h: h.numpy(), lambda kept, y: y.sum() + kept[0, -1, 3]),
     "a truth": (lambda h: bool(h[0, -1, 3] == 0), lambda kept, y: float(kept)),
+    "a rare truth": (lambda h: bool((h[0] == 0).sum() == 5), lambda kept, y: y.sum() + kept),
     "a rare event": (lambda h: h, lambda kept, y: y.sum() + ((kept[0] == 0).sum() == 5)),
 }
 

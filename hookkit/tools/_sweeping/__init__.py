@@ -9,7 +9,7 @@ reuse       answers the calls that end before the edit from an earlier run
 rows        computes only once the rows of a matrix product that cells have in common
 checks      how far a shortcut's results may be from those of plain calls
 metric      calls the user's metric, and shows what it reads beside the output
-neighbours  shows whether other hooks and tools change the model's values
+neighbours  shows whether other hooks and tools can be given a batch of many cells
 routes      shows whether the experts of a mixture have one capacity for the whole batch
 guards      puts back what a sweep changes, wherever Ctrl-C strikes
 """

@@ -1,15 +1,16 @@
-"""Finding out whether other hooks and tools change the model's values.
+"""Finding out whether other hooks and tools can be given a batch of many cells.
 
-One that does would be given a batch of many cells, where its author expects one. A patch of row 0
-then reaches only the first cell. That may matter for a few cells, which no spot check would find.
+Their authors expect one. A patch of row 0 would reach only the first cell. And a number that a hook
+takes from row 0 would be the first cell's, in a form that we cannot follow into the metric. Either
+may matter for only a few cells, which no spot check would find.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hookkit._calls.account import Tap
 from hookkit._calls.tool import Call, Target, Tool
@@ -18,6 +19,10 @@ from hookkit._torch.tables import has_global_forward_hooks
 from hookkit._torch.tensors import write_detector
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
+from hookkit.tools._sweeping.guards import Mode
+
+_NAMES = "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __format__ __repr__"
+_TO_PYTHON = {getattr(Tensor, name) for name in _NAMES.split()}
 
 
 class Neighbours:
@@ -36,10 +41,23 @@ class Neighbours:
         self._before = _Before(hooked, {})
         self._after = _After(hooked, self._before.seen)
         self.tools: list[Tool[None]] = [self._before, self._after] if hooked else []
+        self.conversions = _Conversions(self._before.seen)
 
     @property
-    def may_edit(self) -> bool:
-        return self._may_edit or self._after.has_seen_an_edit
+    def allow_batches(self) -> bool:
+        return not (self._may_edit or self._after.has_seen_an_edit or self.conversions.has_seen_one)
+
+
+class _Conversions(Mode):
+    """Notices a hook that turns a tensor into a Python value. `seen` is empty outside hooks."""
+
+    def __init__(self, seen: Sized) -> None:
+        super().__init__()
+        self._seen, self.has_seen_one = seen, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_one |= len(self._seen) > 0 and func in _TO_PYTHON
+        return func(*args, **(kwargs or {}))
 
 
 class _Side(Tool[None]):

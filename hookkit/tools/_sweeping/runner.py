@@ -132,7 +132,7 @@ class Sweeper:
         # Integers and strings hide a small error until it tips one cell over.
         shows_errors = any(t.is_floating_point() or t.is_complex() for _, t in leaves(output))
         self._can_check = shows_errors and bool(earlier_reads and reads.are_as_in(earlier_reads))
-        self._can_batch = self._calls.batch > 0 and not neighbours.may_edit
+        self._can_batch = self._calls.batch > 0 and neighbours.allow_batches
         return sum(math.prod(site.sizes) for site in sites.values())
 
     def _measure_reading(self, output: Any) -> tuple[Tensor, Reads]:
@@ -147,7 +147,8 @@ class Sweeper:
         must still give the baseline for the baseline's output, and something else for the new one.
         """
         with suppress(Exception):
-            output = self._calls.output(self._cells.editing_all(), *neighbours.tools)
+            editing = self._cells.editing_all()
+            output = self._calls.output(neighbours.conversions, editing, *neighbours.tools)
             has_moved = distance(measure(self._metric, output), self.baseline.value) > 0
             value, reads = self._measure_reading(self.baseline.output)
             return reads if has_moved and distance(value, self.baseline.value) == 0 else None
