@@ -25,6 +25,8 @@ from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
 class Block(SureExit):
     """Installs all of a tool's hooks or none, and removes them on any exit. It can be reused."""
 
+    _was_entered = True  # for `__del__`, if Ctrl-C strikes before `__init__` is through
+
     def __init__(self, tool: Tool[Any], *, shared: bool = False, is_quiet: bool = False) -> None:
         """`is_quiet` is for a block around our own call: other callers are no surprise there."""
         self._is_quiet = is_quiet
