@@ -99,9 +99,9 @@ class _Check:
 def _refuse(who: str) -> NoReturn:
     raise HookError(
         f"{who} gave another value when a checkpoint recomputed it, so the gradients would be "
-        "wrong. Something that it reads has changed since the forward pass. Run backward before "
-        "that changes, or give each pass a hook or patch of its own. A hook that is meant to keep "
-        "state can be registered unchecked, as in nn.Module.register_forward_hook(module, hook)."
+        "wrong. Something that it reads has changed since the forward pass, such as a variable or "
+        "a random generator other than torch's default one. Run backward before that changes, or "
+        "give each pass its own hook, with the value bound to it: partial(hook, scale=scale)."
     )
 
 

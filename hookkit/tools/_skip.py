@@ -33,7 +33,7 @@ def skip(
     *,
     shared: bool = False,
 ) -> AbstractContextManager[None, None]:
-    """Within a `with` block, the model computes as it would without the selected modules.
+    """Within a `with` block, the selected modules hand on what they are given.
 
     Each module runs, and its streams leave it as they came: a tensor in its result that has the
     shape of a floating-point argument is replaced by that argument.
@@ -113,9 +113,9 @@ class _Skip(Tool[None]):
         for path, value in hidden_state(named):
             refuse(
                 f"skip: {who} is given a {type(value).__name__} as {path!r}, which it might have "
-                "changed, and what comes after would miss that. If it is a key-value cache, leave "
-                "out outputs=, or call the model with use_cache=False. If it does not change, use "
-                "an around hook."
+                "changed, and what comes after would miss that. If it is a key-value cache, call "
+                "the model with use_cache=False, or let the module run and replace its output with "
+                "patch. If it does not change, use an around hook."
             )
         if self.function is None:
             return run_edit(call, None, _from_capture, named)
