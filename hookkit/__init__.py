@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hookkit._callers import local
+from hookkit._context.callers import local
+from hookkit._entries.handles import Handle, group
 from hookkit._errors import (
     HookError,
     HookSignatureError,
@@ -13,7 +14,6 @@ from hookkit._errors import (
     SelectionError,
     UsageError,
 )
-from hookkit._handle import Handle, group
 from hookkit._listing import list_hooks, remove_hooks
 from hookkit._module import HookableModule, HookMixin
 from hookkit._parallel import DataParallel, gather, scatter

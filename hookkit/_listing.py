@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hookkit._adapters import Spent, TemporaryHook, users_hook
+from hookkit._entries.adapters import Spent, TemporaryHook, users_hook
+from hookkit._entries.handles import Handle, TorchHandle
+from hookkit._entries.pauses import paused_ids
+from hookkit._entries.tables import (
+    AROUND_ID,
+    FIRST_ID,
+    WATCH_ID,
+    HookGroup,
+    Table,
+    Tables,
+    lock,
+    tables_of,
+)
 from hookkit._errors import name_of
-from hookkit._handle import Handle, TorchHandle
-from hookkit._pausing import paused_ids
 from hookkit._register import check_module
-from hookkit._tables import AROUND_ID, FIRST_ID, WATCH_ID, HookGroup, Table, Tables, lock, tables_of
 from hookkit._text import Rows
 from hookkit._torch.tables import NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOOKS
 

@@ -13,11 +13,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from typing_extensions import Self
 
 from hookkit import _register
+from hookkit._entries.handles import Handle, as_handle
+from hookkit._entries.tables import AROUND_ID, tables_of, unshare_tables
 from hookkit._errors import SCRIPT_REFUSAL, HookError, describe
-from hookkit._handle import Handle, as_handle
 from hookkit._listing import hooks_on
 from hookkit._pipeline import make_call
-from hookkit._tables import AROUND_ID, tables_of, unshare_tables
 from hookkit._torch.dynamo import guard_on_hooks, inline_only
 from hookkit._torch.tables import has_own_dispatch
 from hookkit._types import (

@@ -9,11 +9,17 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._adapters import ForwardAdapter, PreAdapter, ShortAdapter, checked_pair, users_hook
-from hookkit._around import InstanceForward
+from hookkit._context.recomputation import may_repeat
+from hookkit._entries.adapters import (
+    ForwardAdapter,
+    PreAdapter,
+    ShortAdapter,
+    checked_pair,
+    users_hook,
+)
+from hookkit._entries.around import InstanceForward
+from hookkit._entries.tables import AROUND_ID, FIRST_ID, Table, tables_of
 from hookkit._errors import describe, note_hook, warn
-from hookkit._recomputation import may_repeat
-from hookkit._tables import AROUND_ID, FIRST_ID, Table, tables_of
 from hookkit._torch.tables import (
     FORWARD_HOOKS,
     FORWARD_KWARGS,

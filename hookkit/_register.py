@@ -10,7 +10,9 @@ from torch import LongTensor, Tensor, nn
 from torch.jit import ScriptModule
 
 from hookkit import _signature
-from hookkit._adapters import (
+from hookkit._context.callers import Callers, current_local
+from hookkit._context.recomputation import note_arrival
+from hookkit._entries.adapters import (
     ForwardAdapter,
     LocalHook,
     LocalTableHook,
@@ -18,14 +20,10 @@ from hookkit._adapters import (
     ShortAdapter,
     remove_from_copies,
 )
-from hookkit._around import AroundEntry, around_hooks_in, notice_late_hook
-from hookkit._callers import Callers, current_local
-from hookkit._errors import HookError, describe, name_of
-from hookkit._handle import Handle, entry_of, remove_hook
-from hookkit._pausing import is_paused, note_prepended
-from hookkit._recomputation import note_arrival
-from hookkit._signature import check_around_hook, is_long_form
-from hookkit._tables import (
+from hookkit._entries.around import AroundEntry, around_hooks_in, notice_late_hook
+from hookkit._entries.handles import Handle, entry_of, remove_hook
+from hookkit._entries.pauses import is_paused, note_prepended
+from hookkit._entries.tables import (
     FIRST_ID,
     WATCH_ID,
     HookGroup,
@@ -36,6 +34,8 @@ from hookkit._tables import (
     tables_of,
     unshare_tables,
 )
+from hookkit._errors import HookError, describe, name_of
+from hookkit._signature import check_around_hook, is_long_form
 from hookkit._torch.tables import FORWARD_HOOKS
 from hookkit._types import (
     A,

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import nn
 
+from hookkit._context.recomputation import Guest
 from hookkit._errors import HookError
-from hookkit._recomputation import Guest
 from hookkit._types import AnyHook, PerCallHook
 
 Kind = Literal["long", "short", "output", "input"]

@@ -12,16 +12,16 @@ import torch
 from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._adapters import ForwardAdapter, PreAdapter
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.open_call import OpenCall
 from hookkit._backward.call import Hooked, ModuleNotes, hooked_for
 from hookkit._backward.hooks import CallHooks, GradientHook
 from hookkit._backward.inplace import second_names
 from hookkit._backward.nodes import node_of
+from hookkit._context.recomputation import may_repeat, runs_now
+from hookkit._entries.adapters import ForwardAdapter, PreAdapter
+from hookkit._entries.tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
 from hookkit._errors import checks_after_removal
-from hookkit._recomputation import may_repeat, runs_now
-from hookkit._tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
 from hookkit._torch.dynamo import eager_unless_inlined
 from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported

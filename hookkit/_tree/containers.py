@@ -20,7 +20,8 @@ from hookkit._errors import HookError
 from hookkit._torch import versions
 from hookkit._torch.dynamo import break_graph
 from hookkit._torch.pytree import PYTREE_CLASSES, pytree_keys
-from hookkit._tree import graphs, records, state
+from hookkit._tree import graphs, state
+from hookkit._tree import traceable as records
 from hookkit._tree.blueprint import Builder, builder_from_state
 from hookkit._tree.state import is_instance_of, is_numpy
 

@@ -13,22 +13,22 @@ There is a file for each tool, which stands on `hookkit._calls`. They share:
     _statistics/, _reports/    numbers, and the tables and plots that show them
 """
 
-from hookkit.tools._anatomy import Anatomy, anatomy
-from hookkit.tools._capture import capture
-from hookkit.tools._compare import Comparison, compare
-from hookkit.tools._list_paths import list_paths
-from hookkit.tools._monitor import Monitor, monitor
-from hookkit.tools._nans import find_nans
-from hookkit.tools._patch import patch
-from hookkit.tools._paths import Place
-from hookkit.tools._records import Capture
-from hookkit.tools._reports.grid import Sweep
-from hookkit.tools._reports.reading import Reading
-from hookkit.tools._reports.summary import Summary
-from hookkit.tools._select import Where, select
-from hookkit.tools._skip import skip
+from hookkit.tools._anatomy.parts import Anatomy, anatomy
+from hookkit.tools._anatomy.path_list import list_paths
+from hookkit.tools._capture.capturing import capture
+from hookkit.tools._monitor.monitoring import Monitor, monitor
+from hookkit.tools._monitor.reading import Reading
+from hookkit.tools._nans.finder import find_nans
+from hookkit.tools._patch.patching import patch
+from hookkit.tools._patch.skipping import skip
+from hookkit.tools._records.captures import Capture
+from hookkit.tools._records.comparison import Comparison, compare
+from hookkit.tools._records.summary import Summary
+from hookkit.tools._runtime.place import Place
+from hookkit.tools._runtime.selection import Where, select
 from hookkit.tools._storage.reader import load
-from hookkit.tools._sweep import sweep
+from hookkit.tools._sweep.grid import Sweep
+from hookkit.tools._sweep.sweeping import sweep
 
 __all__ = [
     "Anatomy",

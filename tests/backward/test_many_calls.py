@@ -67,7 +67,7 @@ def test_a_write_into_a_base_that_was_returned_after_its_views(make, count):
 @needs_torch_2_13("hooks do not compile")
 @pytest.mark.parametrize("calls", [4, 5])
 def test_offloaded_compiled_calls_get_their_gradients_or_are_refused(calls, monkeypatch):
-    monkeypatch.setattr("hookkit._calls.traced._MOST_OFFLOADED", 4)
+    monkeypatch.setattr("hookkit.tools._runtime.traced._MOST_OFFLOADED", 4)
     torch.compiler.reset()
     model = nn.Sequential(nn.Tanh())
     fast = torch.compile(model, backend="aot_eager", fullgraph=True)

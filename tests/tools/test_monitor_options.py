@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from torch.utils.checkpoint import create_selective_checkpoint_contexts as contexts
 
 import hookkit as hk
-from hookkit.tools._statistics import moments
+from hookkit.tools._numbers import moments
 from tests.helpers import leaf, needs_torch_2_13
 from tests.tools.test_monitor import figures_of
 from tests.tools.test_tables import captured

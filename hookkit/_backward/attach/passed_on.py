@@ -21,7 +21,7 @@ from hookkit._backward.hooks import refuse
 from hookkit._backward.inplace.forward_state import ForwardState
 from hookkit._backward.inplace.written_arguments import IF_REPLACED
 from hookkit._backward.nodes import node_of
-from hookkit._pausing import is_any_paused
+from hookkit._entries.pauses import is_any_paused
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import RENEWED_VIEW, keeps_graph, metadata_of
 from hookkit._torch.tensors import layers_of, tensor_hooks_of

@@ -23,7 +23,7 @@ from hookkit._tree.copies import placeholder_for
 from hookkit._tree.placeholder import NotCaptured
 from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import fold, join
-from hookkit.tools._statistics.numbers import local
+from hookkit.tools._numbers.plain import local
 
 Json = Any
 

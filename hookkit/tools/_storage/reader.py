@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from hookkit._errors import HookError, import_extra, warn
-from hookkit.tools._records import Capture, Record, Selection
+from hookkit.tools._records.captures import Capture, Record, Selection
+from hookkit.tools._records.stores import Recording
 from hookkit.tools._storage import layout
 from hookkit.tools._storage.codec import Json, decode
 from hookkit.tools._storage.shards import MALFORMED, Shards
-from hookkit.tools._stores import Recording
 
 Manifest = dict[str, Any]
 

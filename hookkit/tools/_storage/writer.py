@@ -21,12 +21,12 @@ from hookkit._text import module_label
 from hookkit._torch.operations import outside_modes
 from hookkit._torch.transforms import outside_transforms
 from hookkit._tree.walk import Outline, fill
-from hookkit.tools._records import Record, Selection
+from hookkit.tools._records.captures import Record, Selection
+from hookkit.tools._records.stores import Reduce, reduced, refuse_kept
 from hookkit.tools._storage import files, layout, resuming
 from hookkit.tools._storage.codec import Json, encode, encode_tensor
 from hookkit.tools._storage.reader import FolderRecords, Manifest, read_manifest, selection_in
 from hookkit.tools._storage.shards import DTYPES, describe_tensor
-from hookkit.tools._stores import Reduce, reduced, refuse_kept
 
 SHARD_BYTES = 32 * 2**20
 """A shard is written once this much is waiting, which bounds the memory in use."""

@@ -1,0 +1,172 @@
+"""Whether an operation is a `forward`'s own.
+
+The mode also sees what hooks, children and hookkit compute meanwhile. Counting any of that would
+shift the numbers whenever someone adds a hook, so the frames in between are looked at.
+"""
+
+from __future__ import annotations
+
+import os
+from enum import Enum, auto
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from hookkit import _module, _pipeline
+from hookkit._entries import around as _around
+from hookkit._errors import OWN_FOLDER
+from hookkit._torch import operations
+from hookkit._torch.checkpoints import Recomputation, is_checkpoint_frame, is_function_forward
+from hookkit._torch.operations import CONVERTS_WEIGHTS, TORCH_FOLDER, is_compile_code, is_graph_code
+from hookkit._torch.tables import children_of, is_call_frame, weights_under
+from hookkit._torch.tensors import forward_ad_enabled
+from hookkit.tools._inside.attention.recogniser import RUN_THE_MODELS_OPERATION
+from hookkit.tools._runtime.requests import Source
+
+
+class Runner(Enum):
+    """Whose code runs an operation."""
+
+    FORWARD = auto()
+    """The module's `forward`, or a function that it calls."""
+    PLAIN_CHILD = auto()
+    """A child with no weights or children, such as a `Softmax`. It may be part of an attention."""
+    KERNEL = auto()
+    """A custom autograd `Function` or a compiled graph that `forward` calls. An edit in there would
+    not reach its backward pass."""
+    OTHER = auto()
+
+
+class Origin(NamedTuple):
+    runner: Runner
+    source: Source
+    in_checkpoint: bool
+    """Whether it is in a checkpointed region that the `forward` itself began."""
+
+
+# Our code that only passes a call or an operation on.
+_PASSING_ON = {
+    _around.__file__,
+    _module.__file__,
+    operations.__file__,
+    *(
+        os.path.join(os.path.dirname(__file__), f"{name}.py")
+        for name in ("following", "operations")
+    ),
+}
+_ATTENTION = os.path.join(os.path.dirname(__file__), "attention")
+_RUN_AROUND_HOOK = _around.InstanceForward.run.__code__
+_RUN_FORWARD = _around.InstanceForward.run_forward.__code__
+[_GIVEN_FORWARD] = [
+    each for each in _RUN_AROUND_HOOK.co_consts if getattr(each, "co_name", None) == "forward"
+]
+"""The `forward` that an around hook is given."""
+_DISPATCH = "__torch_function__", "handle_torch_function"
+
+
+def is_plain(module: nn.Module) -> bool:
+    return not children_of(module) and next(weights_under(module), None) is None
+
+
+def origin_of(
+    module: nn.Module, top: FrameType, start: FrameType | None, *, through_graphs: bool
+) -> Origin:
+    """Of the operation that the frame `top` runs. `start` is the frame that called `forward`.
+
+    `through_graphs` is for `flex_attention`, whose operator torch always calls from a small graph.
+    """
+    if _is_direct(top, start):
+        return Origin(Runner.FORWARD, Source(top.f_code, top.f_lineno, top.f_lasti), False)
+    frame: FrameType | None = top
+    site = below = None
+    last_called: Any = None
+    may_be_in_function = not forward_ad_enabled()  # `Function.apply` turns it off
+    runner, in_checkpoint, in_forward, wrapper_follows = Runner.FORWARD, False, False, False
+    in_graph = in_kernel = is_handed_on = False
+    # A library's wrapper around `forward`, such as accelerate's, is a hook in all but name.
+    awaited = _wrapped_code(module) if start is not None else None
+    while frame is not None and frame is not start:
+        code = frame.f_code
+        is_ours = code.co_filename.startswith(OWN_FOLDER)
+        if code is Recomputation.__call__.__code__:
+            break
+        in_graph = in_graph or is_graph_code(code)
+        # A child may be followed too. Its mode, which lies above ours, has then run the operation.
+        is_handed_on = id(code) in RUN_THE_MODELS_OPERATION or (
+            is_handed_on and code.co_filename.startswith(_ATTENTION)
+        )
+        if is_call_frame(frame) or code.co_filename == _pipeline.__file__:
+            if (called := frame.f_locals.get("self")) is not last_called and below is not None:
+                runner = _runner_through(module, called, below.f_code, runner)
+            last_called, in_forward = called, False  # one call has several such frames
+        elif code is _RUN_FORWARD or code is _GIVEN_FORWARD:
+            in_forward = True
+        elif (
+            (code is _RUN_AROUND_HOOK and not in_forward)
+            or (is_ours and code.co_filename not in _PASSING_ON and not is_handed_on)
+            or code is CONVERTS_WEIGHTS
+        ):
+            runner = Runner.OTHER
+        elif in_graph and is_compile_code(code):
+            in_kernel, in_graph, site = in_kernel or not through_graphs, False, None
+        elif is_checkpoint_frame(frame):
+            in_checkpoint = True
+        elif may_be_in_function and not (in_kernel or in_graph) and is_function_forward(frame):
+            in_kernel = True
+        elif (
+            site is None
+            and not is_ours
+            and not (through_graphs and code.co_filename.startswith(TORCH_FOLDER))
+        ):
+            # torch's functions in Python, such as `F.softmax`, reach the mode through a helper.
+            site = None if wrapper_follows or code.co_name in _DISPATCH else frame
+            wrapper_follows = code.co_name == "handle_torch_function"
+        if runner is Runner.OTHER:
+            return _OTHER
+        awaited = None if code is awaited else awaited
+        below, frame = frame, frame.f_back
+    if awaited is not None:
+        return _OTHER
+    if in_kernel:
+        return Origin(Runner.KERNEL, _NOWHERE, False) if runner is Runner.FORWARD else _OTHER
+    # There is no line to show if `forward` is itself one of torch's functions.
+    source = _NOWHERE if site is None else Source(site.f_code, site.f_lineno, site.f_lasti)
+    return Origin(runner, source, in_checkpoint)
+
+
+def _is_direct(frame: FrameType, start: FrameType | None) -> bool:
+    """The usual case, told quickly: only the model's own functions lie in between."""
+    if frame.f_code.co_name in _DISPATCH or frame.f_code.co_filename.startswith(_LIBRARIES):
+        return False
+    above = frame.f_back
+    while above is not None and not above.f_code.co_filename.startswith(_LIBRARIES):
+        above = above.f_back
+    is_start = above is not None and above.f_code is _GIVEN_FORWARD and above.f_back is start
+    return is_start and forward_ad_enabled()
+
+
+_LIBRARIES = OWN_FOLDER, TORCH_FOLDER
+_NOWHERE = Source(compile("", "<built-in>", "exec"), 0, 0)
+_OTHER = Origin(Runner.OTHER, _NOWHERE, False)
+
+
+def _runner_through(module: nn.Module, called: Any, running: CodeType, so_far: Runner) -> Runner:
+    """The operation comes from inside a call of the module `called`, which is running some code."""
+    if running is not _code_of(called.forward) and running.co_filename != _around.__file__:
+        return Runner.OTHER  # one of its hooks
+    if called not in children_of(module).values() and called not in module.modules():
+        return so_far  # a module that is no part of this one is just a helper function
+    return Runner.PLAIN_CHILD if called is not module and is_plain(called) else Runner.OTHER
+
+
+def _code_of(function: Any) -> CodeType | None:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__code__", None)
+
+
+def _wrapped_code(module: nn.Module) -> CodeType | None:
+    inner = getattr(getattr(module.forward, "__self__", None), "inner", None)
+    return _code_of(type(module).forward) if hasattr(inner, "__wrapped__") else None

@@ -1,0 +1,378 @@
+"""The table entries that stand in for a hook.
+
+Pickled modules name these classes and their attributes, so both stay as they are.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from hookkit._context.callers import Callers
+from hookkit._context.recomputation import (
+    Guest,
+    copy_of,
+    insist_on_entry,
+    is_repeating,
+    may_repeat,
+    runs_now,
+)
+from hookkit._context.repeat_check import needs_check, repeat_check, tensors_among
+from hookkit._entries.handles import Handle
+from hookkit._entries.tables import Tables
+from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
+from hookkit._torch.dynamo import always_eager, inline_only
+from hookkit._torch.tables import (
+    FORWARD_HOOKS,
+    PRE_HOOKS,
+    is_being_scripted,
+    kwargs_of_current_call,
+)
+from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
+
+
+class _Adapter(Guest):
+    """A callable of ours in one of torch's tables."""
+
+    hook: AnyHook
+
+    @property
+    def users_function(self) -> object:
+        return self.hook
+
+    def use_copy(self) -> None:
+        self.hook = copy_of(self.hook)
+
+    @inline_only
+    def _run(self, module: nn.Module, *arguments: Any) -> Any:
+        try:
+            return self.hook(module, *arguments)
+        except Exception as error:
+            note_hook(error, self.hook, module)
+            raise
+
+    @inline_only
+    def _run_checked(self, module: nn.Module, table: str, *arguments: Any) -> Any:
+        """`_run` for a call that is traced, or that a checkpoint may repeat."""
+        if not runs_now(self):
+            return None
+        if not needs_check(self):
+            result = self._run(module, *arguments)
+        elif table == PRE_HOOKS:
+            with repeat_check(self, module, arguments) as check:
+                new = result = self._run(module, *arguments)
+                if result is not None and len(arguments) == 1:  # the short form gives `args` alone
+                    new = (result if isinstance(result, tuple) else (result,),)
+                check.gave(arguments if new is None else new)
+        else:  # a forward hook cannot replace the call's arguments, but it can write into them
+            output, inputs = arguments[-1], tensors_among(arguments[:-1])
+            with repeat_check(self, module, (output, inputs)) as check:
+                result = self._run(module, *arguments)
+                check.gave((output if result is None else result, inputs))
+        if result is not None:
+            insist_on_entry(self, getattr(module, table))
+        return result
+
+
+class ShortAdapter(_Adapter):
+    """A pre-hook or forward hook of the short form, which torch could call by itself.
+
+    Code that was written for torch looks through the tables for its hook, by class, attribute or
+    equality, and TorchScript reads a hook's source. To those it passes for the hook.
+    """
+
+    def __init__(self, hook: AnyHook) -> None:
+        self.hook = hook
+
+    @inline_only
+    def __call__(self, module: nn.Module, args: Args, output: Any = ...) -> Any:
+        if is_dynamo_compiling() or may_repeat():
+            if output is ...:
+                return self._run_checked(module, PRE_HOOKS, args)
+            return self._run_checked(module, FORWARD_HOOKS, args, output)
+        try:  # this is `_run`, without the cost of a call
+            hook = self.hook
+            return hook(module, args) if output is ... else hook(module, args, output)
+        except Exception as error:
+            note_hook(error, self.hook, module)
+            raise
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "hook" or name.startswith(("_torchdynamo", "_dynamo")):
+            raise AttributeError(name)
+        if name == "__wrapped__":
+            return self.hook
+        if name.startswith("__") and name not in _FUNCTION_ATTRIBUTES:
+            raise AttributeError(name)
+        return getattr(self.hook, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        is_safe = not isinstance(self.hook, _TRACED_BY_KIND) or is_being_scripted()
+        return type(self.hook) if is_safe else ShortAdapter
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.hook
+
+    __hash__ = object.__hash__
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return short_adapter, (), {"hook": self.hook}
+
+
+def short_adapter() -> ShortAdapter:
+    """Pickled modules name this function, so it stays as it is."""
+    return object.__new__(ShortAdapter)
+
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__code__",
+    "__closure__",
+    "__globals__",
+    "__annotations__",
+    "__defaults__",
+    "__kwdefaults__",
+)
+_TRACED_BY_KIND = FunctionType, MethodType, BuiltinFunctionType, partial, nn.Module, PerCallHook
+"""Dynamo would take an adapter that claims to be one of these at its word."""
+
+
+class _LongAdapter(_Adapter):
+    @property
+    def __name__(self) -> NoReturn:
+        raise NotScriptableError  # the first thing that `torch.jit.script` asks of a hook
+
+
+class ForwardAdapter(_LongAdapter):
+    """A forward hook of the long form."""
+
+    is_ours = False
+    """Whether the hook is the gradient engine's, which decides for itself when it runs."""
+
+    def __init__(self, hook: AnyHook) -> None:
+        self.hook = hook
+
+    @inline_only
+    def __call__(self, module: nn.Module, args: Args, kwargs: Any, output: Any = ...) -> Any:
+        if output is ...:  # called in the short form, so `kwargs` is the output
+            kwargs, output = kwargs_of_current_call(), kwargs
+        if not self.is_ours and (is_dynamo_compiling() or may_repeat()):
+            return self._run_checked(module, FORWARD_HOOKS, args, kwargs, output)
+        try:  # this is `_run`, without the cost of a call
+            return self.hook(module, args, kwargs, output)
+        except Exception as error:
+            note_hook(error, self.hook, module)
+            raise
+
+
+class PreAdapter(_LongAdapter):
+    """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
+
+    has_warned_of_shape = False
+    is_ours = False
+    """Whether the hook is hookkit's own, whose result needs no check."""
+
+    def __init__(self, hook: AnyHook, *, merges: bool) -> None:
+        self.hook = hook
+        self.merges = merges
+        self.has_warned = False
+
+    @inline_only
+    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
+        if kwargs is None:
+            return self._call_in_short_form(module, args)
+        if not self.is_ours and (is_dynamo_compiling() or may_repeat()):
+            result = self._run_checked(module, PRE_HOOKS, args, kwargs)
+        else:
+            result = self._run(module, args, kwargs)
+        if result is None or self.is_ours:
+            return result
+        return self.interpret(module, args, kwargs, result)
+
+    def _call_in_short_form(self, module: nn.Module, args: Args) -> Args:
+        kwargs = kwargs_of_current_call()
+        args, new_kwargs = self(module, args, kwargs) or (args, kwargs)
+        if new_kwargs is not kwargs:
+            kwargs.clear()
+            kwargs.update(new_kwargs)
+        return args
+
+    @inline_only
+    def interpret(
+        self, module: nn.Module, args: Args, kwargs: Kwargs, result: Any
+    ) -> tuple[Args, Kwargs]:
+        """The arguments that the hook's `result` stands for."""
+        if not self.merges:
+            return checked_pair(self.hook, module, result)
+        if not isinstance(result, tuple):
+            if type(result) is dict and not (len(args) == 1 and isinstance(args[0], Mapping)):
+                self._warn_if_meant_as_kwargs(module, result)
+            return (result,), kwargs
+        # Dynamo cannot trace `is` on tuples, so that comes last.
+        if not _ends_in_dict(result) or (_ends_in_dict(args) and _is_given(result, args)):
+            return result, kwargs
+        new_args, changes = result
+        if not isinstance(new_args, tuple):
+            return self._interpret_odd_pair(module, args, kwargs, result)
+        if len(changes) < len(kwargs) and not self.has_warned:
+            self._warn_if_meant_to_drop(module, kwargs, changes)
+        return new_args, {**kwargs, **changes}
+
+    def _interpret_odd_pair(
+        self, module: nn.Module, args: Args, kwargs: Kwargs, result: Args
+    ) -> tuple[Args, Kwargs]:
+        """Something other than a tuple, and then a dict."""
+        if result[1] is not kwargs:
+            if not _ends_in_dict(args):
+                self._warn_if_meant_as_kwargs(module, result[1])
+            return result, kwargs
+        if isinstance(result[0], list):
+            return tuple(result[0]), kwargs
+        raise HookError(
+            f"The pre-hook {name_of(self.hook)} on {describe(module)} returned a "
+            f"{type(result[0]).__name__} and its kwargs. The arguments must be a tuple, also if "
+            "there is only one: return ((x * 2,), kwargs), and not (x * 2, kwargs)."
+        )
+
+    def _warn_if_meant_as_kwargs(self, module: nn.Module, returned: dict[Any, Any]) -> None:
+        if returned and all(type(key) is str for key in returned) and not self.has_warned_of_shape:
+            self.has_warned_of_shape = True
+            warn(
+                f"The pre-hook {name_of(self.hook)} on {describe(module)} returned a dict with "
+                f"{[*returned]}, which is passed on as a positional argument. To set keyword "
+                "arguments, return a tuple of arguments and the dict: return args, {...}."
+            )
+
+    def _warn_if_meant_to_drop(self, module: nn.Module, kwargs: Kwargs, changes: Kwargs) -> None:
+        if all(key in kwargs and kwargs[key] is value for key, value in changes.items()):
+            self.has_warned = True
+            omitted = [key for key in kwargs if key not in changes]
+            warn(
+                f"The pre-hook {name_of(self.hook)} on {describe(module)} returned a dict without "
+                f"{omitted}, but a returned dict is merged, so they are still passed. To drop one, "
+                f"delete it from the kwargs that the hook was given: del kwargs[{omitted[0]!r}]."
+            )
+
+
+def _ends_in_dict(value: Args) -> bool:
+    return len(value) == 2 and isinstance(value[1], dict)
+
+
+def _is_given(result: Args, args: Args) -> bool:
+    return isinstance(result[0], tuple) and isinstance(args[0], tuple) and result is args
+
+
+def checked_pair(hook: AnyHook, module: nn.Module, result: Any) -> tuple[Args, Kwargs]:
+    """The result of a pre-hook that was registered with `with_kwargs=True`."""
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], (dict, Mapping)):
+        return result
+    raise HookError(
+        f"The pre-hook {name_of(hook)} on {describe(module)} returned a {type(result).__name__}. "
+        "With with_kwargs=True a forward pre-hook must return None or a tuple of "
+        "(new_args, new_kwargs)."
+    )
+
+
+class Spent(PerCallHook):
+    """What a `TemporaryHook` becomes in a copy. It removes itself at the first chance."""
+
+    handle: Handle | None
+
+    @always_eager
+    def __call__(self, *_: object) -> None:
+        handle, self.handle = self.handle, None  # a later tool may be given the same id
+        if handle is not None:
+            handle.remove()
+
+    def for_call(self, module: nn.Module) -> None:
+        self()
+
+
+class TemporaryHook(PerCallHook):
+    """A hook that lasts for one block, and that a copy of the model must not inherit."""
+
+    __slots__ = ("copies", "key", "tables")
+    key: int
+    tables: Tables
+
+    copies: list[weakref.ref[Spent]]
+    """What it has become in deep copies, to be removed from them when the block ends."""
+
+    def listed(self) -> list[tuple[AnyHook, Handle]] | None:
+        """Its rows for `list_hooks`, if it does not stand for itself."""
+        return None
+
+    def dismiss(self) -> None:
+        """It is about to be removed by `remove_hooks`, and not by its owner."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spent, (), {"handle": Handle(self.key, self.tables)}
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Spent:
+        place = "hookkit.spent", id(self.tables.pre), self.key
+        if place not in memo:  # a tool's two entries share an id
+            memo[place] = spent = Spent()
+            spent.handle = copy.deepcopy(Handle(self.key, self.tables), memo)
+            self.copies[:] = [*(each for each in self.copies if each()), weakref.ref(spent)]
+        found: Spent = memo[place]
+        return found
+
+
+def remove_from_copies(copies: list[weakref.ref[Spent]]) -> None:
+    while copies:
+        if (spent := copies.pop()()) is not None:
+            spent()
+
+
+class LocalHook(TemporaryHook):
+    """A user's hook that was registered inside `local()`."""
+
+    __slots__ = ("callers", "hook")
+    is_users = True
+
+    def __init__(self, hook: AnyHook, callers: Callers, tables: Tables, key: int) -> None:
+        self.hook, self.callers, self.tables, self.key = hook, callers, tables, key
+        self.copies = []
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.hook)
+
+    def has_caller(self) -> bool:
+        return self.callers.has_caller()
+
+    @always_eager
+    def for_call(self, module: nn.Module) -> AnyHook | None:
+        # In a recomputation, the table entry has been asked whether it ran the first time.
+        return self if is_repeating() or self.callers.has_caller() else None
+
+    @inline_only
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.hook(*args, **kwargs)
+
+
+class LocalTableHook(LocalHook):
+    """The same for a pre-hook or a forward hook, which torch runs without asking first."""
+
+    __slots__ = ()
+
+    @always_eager
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.hook(*args) if self.for_call(args[0]) else None
+
+
+def users_hook(entry: Any) -> AnyHook:
+    """The callable that was registered, without what hookkit put around it."""
+    while issubclass(type(entry), _Adapter | LocalHook):
+        entry = entry.hook
+    hook: AnyHook = entry
+    return hook

@@ -1,0 +1,87 @@
+"""Which module in a block is its MLP.
+
+It is a branch of the stream that has two layers of weights with something nonlinear between them,
+and that treats each position on its own.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+
+from hookkit.tools._anatomy.flow import Flow, FlowCall, Value, before
+from hookkit.tools._anatomy.streams import Stream
+
+_ACROSS_POSITIONS = re.compile(
+    r".*(attention|pool|fft|cum|scan|lstm|gru|rnn|grid_sample|fold|interpolate).*|roll|flip|pad"
+)
+_LINEAR = re.compile(
+    r"view.*|reshape.*|.*flatten|.*squeeze|transpose|permute|contiguous|clone|to|type.*|float"
+    r"|.*dropout.*|add|getitem|split|chunk"
+)
+
+
+def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | None:
+    """`None` if the block has no MLP, several, or one that is spread over several modules."""
+    route = {value for stream in streams for value in stream.route}
+    if not route:
+        return None
+    inside = flow.inside(block)
+    from_stream = flow.after(route, block.end, lambda v: block.holds(v) and v.is_float)
+    positions = streams[0].given.shape[:-1]
+    mixing = {
+        value for value in inside if value in from_stream and _mixes(value, from_stream, positions)
+    }
+
+    def off_route(value: Value) -> bool:
+        return block.holds(value) and value not in route
+
+    mixed = flow.after(mixing - route, block.end, off_route) | before(mixing - route, off_route)
+    # The projections of the branches that mix nothing. A norm may serve both kinds of branch.
+    own = [v for v in inside if v.is_projection and v in from_stream and v not in mixed]
+    layered = [value for value in own if _is_second_layer(value, {*own}, off_route)]
+    if not layered:
+        return None
+
+    calls = [call for call in block.with_descendants()[1:] if all(map(call.holds, layered))]
+    pure = [c for c in calls if not any(v in mixed for v in flow.inside(c) if v.is_projection)]
+    if not pure:
+        return None
+    # The outermost has the router and any shared expert. Within it, a wrapper that only adds a norm
+    # or the residual is left off.
+    widest = [value for value in own if pure[0].holds(value)]
+    call = [each for each in pure if all(map(each.holds, widest))][-1]
+    needed = before(layered, off_route)
+    is_whole = all(call.holds(value) for value in own if value in needed)
+    merges = [merge for stream in streams for merge in stream.merges if call.holds(merge)]
+    return call if is_whole and len(merges) <= 1 else None
+
+
+def _mixes(value: Value, from_stream: set[Value], positions: tuple[int, ...]) -> bool:
+    """Whether an operation may move information from one position to another."""
+    given = [parent for parent in value.parents if parent in from_stream]
+    if value.operation.startswith("conv"):
+        return any(math.prod(each.shape[2:]) > 1 for each in value.parents if each.is_weight)
+    if _ACROSS_POSITIONS.fullmatch(value.operation):
+        return True
+    if value.is_product:
+        return not value.is_projection
+    # The positions are sliced, or trade places with the features. Flattening them is harmless.
+    had_them = any(each.shape[: len(positions)] == positions for each in given)
+    has_them = value.shape[: len(positions)] == positions or math.prod(positions) in value.shape[:1]
+    return had_them and not has_them and value.operation != "stack"
+
+
+def _is_second_layer(value: Value, own: set[Value], passes: Callable[[Value], bool]) -> bool:
+    """Whether a projection comes after another of `own`, with something nonlinear between them."""
+    waiting, seen = [(parent, False) for parent in value.parents], set()
+    for each, is_bent in waiting:
+        if each in own:
+            if is_bent:
+                return True
+        elif passes(each) and each.is_float and (each, is_bent) not in seen:
+            seen.add((each, is_bent))
+            is_bent = is_bent or not _LINEAR.fullmatch(each.operation)
+            waiting += [(p, is_bent) for p in each.parents]
+    return False

@@ -1,0 +1,84 @@
+"""Whether a call adds to a residual stream.
+
+given ---------------- add ---- norm ---- output      the route: no weights on it
+   \\                  /
+    norm - linear - linear                            a branch: computed from it, with weights
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hookkit.tools._anatomy.flow import Flow, FlowCall, Value, before
+
+_SUMS = {"add", "sub", "addcmul", "lerp", "index_add", "scatter_add"}
+
+
+class Stream(NamedTuple):
+    given: Value
+    path: str
+    """Where it leaves the call."""
+    route: set[Value]
+    merges: list[Value]
+    """The sums on the route that take in a branch."""
+
+
+def carries(size: int) -> Callable[[Value], bool]:
+    """Whether a value can be on the route of a stream of this size.
+
+    A slice of the stream can. A statistic of it, such as a norm's variance, cannot.
+    """
+    return lambda value: value.is_float and not value.is_projection and 8 * value.size > size
+
+
+def streams_of(flow: Flow, call: FlowCall) -> list[Stream]:
+    """One for each output that continues a stream, under the first of its paths."""
+    found: dict[Value, Stream] = {}
+    for given in dict.fromkeys(call.inputs):
+        outputs = {
+            path: value
+            for path, value in call.outputs.items()
+            if value.size == given.size and len(value.shape) > 1 and call.holds(value)
+        }
+        if not outputs:
+            continue
+        direct = flow.after([given], call.end, _within(call, carries(given.size)))
+        computed = flow.after([given], call.end, call.holds)
+        branches = flow.after([v for v in computed if v.is_projection and call.holds(v)], call.end)
+        for path, output in outputs.items():
+            if output in direct and output not in found:
+                route = before([output], direct.__contains__)
+                sums = [v for v in route if v.operation in _SUMS and call.holds(v)]
+                merges = [v for v in sums if _is_merge(v, route, branches)]
+                # Some blocks return their branch beside the stream, for the next one to add.
+                is_deferred = sums and any(v in branches - direct for v in outputs.values())
+                if merges or is_deferred:
+                    found[output] = Stream(given, path, route, merges)
+    return [*found.values()]
+
+
+def restarts_stream(flow: Flow, call: FlowCall) -> bool:
+    """Whether a call keeps the stream's shape, and ends by adding to a stream that began inside."""
+    for output in call.outputs.values():
+        if any(given.shape == output.shape for given in call.inputs):
+            route = before([output], _within(call, carries(output.size)))
+            for merge in (value for value in route if value.operation in _SUMS):
+                for parent in filter(call.holds, merge.parents):
+                    computed = flow.after([parent], merge.number) - {parent}
+                    projections = [value for value in computed if value.is_projection]
+                    if not flow.after(projections, merge.number).isdisjoint(merge.parents):
+                        return True
+    return False
+
+
+def _within(call: FlowCall, passes: Callable[[Value], bool]) -> Callable[[Value], bool]:
+    return lambda value: call.holds(value) and passes(value)
+
+
+def _is_merge(value: Value, route: set[Value], branches: set[Value]) -> bool:
+    return any(
+        one in route and other in branches and one is not other
+        for one in value.parents
+        for other in value.parents
+    )

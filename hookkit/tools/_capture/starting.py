@@ -1,0 +1,154 @@
+"""Where in a call `capture` starts a graph on a frozen model. `frozen` says how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookkit._signature import ForwardParameters
+from hookkit._torch.dynamo import break_graph
+from hookkit._tree.mirror import Mirror
+from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
+from hookkit._types import Args, Kwargs
+from hookkit.tools._capture.frozen import (
+    Start,
+    StartedGraphs,
+    has_trainable_weights,
+    is_frozen,
+    may_start_graph,
+)
+from hookkit.tools._records.observer import NO_PATHS
+from hookkit.tools._runtime import paths
+from hookkit.tools._runtime.paths import Path
+from hookkit.tools._runtime.tool import Call, Target
+
+
+@dataclass
+class _Arguments:
+    """What is known of a call's arguments until it ends."""
+
+    given: list[Tensor]
+    needs_embeddings: bool
+    starts: list[Start] = field(default_factory=list)
+    mirror: Mirror | None = None
+
+
+class GraphStarter:
+    """At a selected module's first argument, at its embeddings, or else at its output."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._graphs = StartedGraphs(model)
+        self._arguments: dict[Call[Any], _Arguments] = {}
+
+    def add_targets(self, targets: dict[nn.Module, Target]) -> None:
+        """With integer inputs and frozen weights, a call's graph starts at an embedding."""
+        for target in [*targets.values()]:
+            target.inputs = True
+            if not (target.options.outputs or target.options.inside):
+                continue
+            for name, child in target.module.named_modules(prefix=target.name):
+                is_inside = isinstance(child, nn.Embedding) and child is not target.module
+                if is_inside and not has_trainable_weights(child):
+                    helper = targets.setdefault(
+                        child, Target(name, child, NO_PATHS, is_selected=False)
+                    )
+                    helper.options = helper.options._replace(is_frozen_embedding=True)
+
+    def end(self, error: BaseException | None) -> None:
+        self._arguments.clear()
+        self._graphs.end(error)
+
+    def on_inputs(self, call: Call[Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        if not torch.is_grad_enabled() or call.in_graph:
+            return None
+        plan = call.options
+        wanted = _input_leaves(plan.inputs, call.parameters, args, kwargs)
+        every = leaves_under("input", call.parameters.by_name(args, kwargs))
+        given = [tensor for _, tensor in every]
+        has_graph = any(tensor.requires_grad for tensor in given)
+        # One output may feed another, and only a graph inside the call shows that.
+        if (plan.outputs or plan.inside) and not (has_graph or has_trainable_weights(call.module)):
+            wanted += every[:1]
+        starts = self._graphs.start(wanted, call.name, given)
+        # A position bias with a graph would make attention choose another kernel, for no gain.
+        needs_embeddings = bool(plan.outputs) or not (starts or has_graph)
+        self._arguments[call] = arguments = _Arguments(given, needs_embeddings, [*starts.values()])
+        if not starts:
+            return None
+        new = replace_leaves((args, kwargs), {key: each.alias for key, each in starts.items()})
+        arguments.mirror = Mirror((*args, *kwargs.values()), (*new[0], *new[1].values()))
+        return new
+
+    def end_arguments(self, call: Call[Any], output: Any) -> Any:
+        """Carry what `forward` did to the aliases of its arguments back to the caller."""
+        arguments = self._arguments.get(call)
+        if output is None:
+            self._arguments.pop(call, None)
+        if arguments is None or arguments.mirror is None:
+            return output
+        arguments.mirror.write_back()
+        returned = [tensor for _, tensor in leaves_under("", output)]
+        own: dict[int, Tensor] = {}
+        for start in arguments.starts:
+            own |= start.carry_back(returned)
+        return replace_leaves(output, own) if own else output
+
+    def on_output(self, call: Call[Any], output: Any) -> Any:
+        arguments = self._arguments.pop(call, None)
+        if not torch.is_grad_enabled() or call.in_graph:
+            return output
+        leaves = _output_leaves(call.options.outputs, output)
+        if call.options.is_frozen_embedding and self._wants_embeddings(call.outer):
+            leaves = leaves_under("output", output)
+        return self._with_graph(leaves, output, call.name, arguments.given if arguments else ())
+
+    def _wants_embeddings(self, call: Call[Any] | None) -> bool:
+        """Whether any of the calls around does. With none, this may be their recomputation."""
+        needs = []
+        while call is not None:
+            if call.is_taken:
+                needs.append(call not in self._arguments or self._arguments[call].needs_embeddings)
+            call = call.outer
+        return not needs or any(needs)
+
+    def inside(self, name: str, path: Path, root: Any, value: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return root
+        return self._with_graph(may_start_graph(leaves_under(path.text, value)), root, name, ())
+
+    def _with_graph(self, leaves: Leaves, root: Any, name: str, given: Sequence[Tensor]) -> Any:
+        starts = self._graphs.start(leaves, name, given)
+        aliases = {key: each.alias for key, each in starts.items()}
+        return replace_leaves(root, aliases) if aliases else root
+
+    def break_if_frozen(self, call: Call[Any], side: str, value: Any) -> None:
+        """From traced code, which cannot start a graph."""
+        plan = call.options
+        if side == "input":
+            leaves = _input_leaves(plan.inputs, call.parameters, *value)
+        elif plan.is_frozen_embedding:
+            leaves = leaves_under("output", value)
+        else:
+            leaves = _output_leaves(plan.outputs, value)
+        for _, tensor in leaves:
+            if torch.is_grad_enabled() and is_frozen(tensor):
+                break_graph("hookkit starts a graph on a frozen model as plain Python")
+
+
+def _input_leaves(
+    at: Sequence[Path], parameters: ForwardParameters, args: Args, kwargs: Kwargs
+) -> Leaves:
+    found = []
+    for path in at:
+        named, within = paths.arguments_at(parameters, args, kwargs, path.text)
+        found += may_start_graph(leaves_under(path.text, paths.value_at(named, within, "")))
+    return found
+
+
+def _output_leaves(at: Sequence[Path], output: Any) -> Leaves:
+    found = [leaves_under(path.text, paths.value_at(output, path.text, "")) for path in at]
+    return [leaf for leaves in found for leaf in may_start_graph(leaves)]

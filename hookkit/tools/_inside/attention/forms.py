@@ -1,0 +1,174 @@
+"""From a tensor as the model has it to `(batch, heads, position, ...)`, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hookkit.tools._inside.notes import Notes
+
+# After one of these, the dimensions may no longer mean what they did, though their sizes do.
+REORDERINGS = {
+    *("transpose", "permute", "mT", "mH", "T", "t"),
+    *("swapaxes", "swapdims", "movedim", "moveaxis"),
+}
+_RESHAPES = {"reshape", "view", "flatten"}
+CHANGE_LAYOUT = REORDERINGS | _RESHAPES
+_PROJECTIONS = {"linear", "conv1d"}
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class Form(NamedTuple):
+    show: Callable[[Tensor], Tensor] = _same
+    restore: Callable[[Tensor], Tensor] = _same
+    is_shared: bool = False
+    """Whether `show` repeats what several heads share. A tool may then give each head its own,
+    which no longer fits the model's layout, so `restore` leaves it in four dimensions."""
+
+
+class Fold(NamedTuple):
+    """The batch and the heads, where a model has merged them into one dimension."""
+
+    batch: int
+    heads: int
+    heads_first: bool = False
+    """Whether that dimension has all samples of head 0, then all of head 1, and so on."""
+    positions: int | None = None
+    """If set, the same reshape could have cut a sequence into windows. It folded heads only if the
+    attention is over this many positions."""
+
+    def show(self, tensor: Tensor) -> Tensor:
+        if self.heads_first:
+            return torch.unflatten(tensor, 0, (self.heads, self.batch)).transpose(0, 1)
+        return torch.unflatten(tensor, 0, (self.batch, self.heads))
+
+    def restore(self, tensor: Tensor) -> Tensor:
+        return (tensor.transpose(0, 1) if self.heads_first else tensor).flatten(0, 1)
+
+
+class _Order(Enum):
+    BATCH_FIRST = auto()
+    HEADS_FIRST = auto()
+    UNCLEAR = auto()
+
+
+class Folds:
+    """Which tensors have their heads in another dimension. Only the reshape that did it tells."""
+
+    def __init__(self, unsplit: frozenset[int] | None) -> None:
+        self.unsplit = unsplit
+        """The batch sizes of the call's projections, or `None` once it has reshaped anything. Until
+        then, an attention in three dimensions has one head."""
+        self.known_heads: int | None = None
+        """The number of heads, if the attention is torch's own, which is told it."""
+        self._in_batch: Notes[Fold] = Notes()
+        self._orders: Notes[_Order] = Notes()
+        """For tensors that may be `(heads, batch, position, depth)`, and about to be folded."""
+        self.in_positions: Notes[bool] = Notes()
+        """Queries for one token, with each group's heads where the positions would be. That is how
+        they meet grouped keys in a kernel that cannot group them itself."""
+
+    def __bool__(self) -> bool:
+        """Whether there is anything to pass on from one tensor to the next."""
+        return bool(self._in_batch or self._orders)
+
+    def any_alive(self) -> bool:
+        return self._in_batch.any_alive() or self.in_positions.any_alive()
+
+    def of(self, scores: Sequence[int], *tensors: Tensor) -> Fold | None:
+        """What the first of three dimensions stands for, in scores from any of these tensors."""
+        size = scores[0]
+        if self.known_heads:
+            return Fold(size // self.known_heads, self.known_heads)
+        for fold in filter(None, map(self._in_batch.get, tensors)):
+            if fold.batch * fold.heads == size and fold.positions in (None, *scores[1:]):
+                return fold
+        return Fold(size, 1) if size in (self.unsplit or ()) else None
+
+    def notice_projection(self, result: Any) -> None:
+        if self.unsplit is not None and is_dense(result) and result.dim() == 3:
+            self.unsplit |= {len(result)}
+
+    def copy(self, old: Tensor, new: Tensor) -> None:
+        for notes in self._in_batch, self._orders, self.in_positions:
+            notes.copy(old, new)
+
+    def keep(self, result: Tensor, fold: Fold) -> None:
+        self._in_batch[result] = fold
+
+    def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
+        """`result` was computed from `arguments`, which have no containers among them."""
+        if self and name not in _PROJECTIONS:
+            self._pass_on(arguments, result)
+        if name in CHANGE_LAYOUT and is_dense(first := arguments[0]):
+            if name in _RESHAPES:
+                self._notice_reshape(first, result)
+            elif result.dim() >= 4 and result.stride()[-4:-2] != first.stride()[-4:-2]:
+                order = _order_of(result)
+                if order is not _Order.BATCH_FIRST or self._orders.get(result):
+                    self._orders[result] = order
+
+    def _pass_on(self, arguments: Sequence[Any], result: Tensor) -> None:
+        for argument in arguments:
+            fold = self._in_batch.get(argument)
+            if fold and fold.batch * fold.heads in result.shape:
+                self._in_batch[result] = fold
+            if result.dim() >= 4:
+                self._orders.copy(argument, result)
+
+    def _notice_reshape(self, first: Tensor, result: Tensor) -> None:
+        old, new = tuple(first.shape), tuple(result.shape)
+        self.unsplit = None
+        if len(old) == len(new) + 1 >= 4 and old[:-4] == new[:-3] and old[-2:] == new[-2:]:
+            # (batch, heads, position, depth) -> (batch * heads, position, depth)
+            order = self._orders.get(first) or _Order.BATCH_FIRST
+            if order is _Order.BATCH_FIRST:
+                self._in_batch[result] = Fold(old[-4], old[-3])
+            elif order is _Order.HEADS_FIRST:
+                self._in_batch[result] = Fold(old[-3], old[-4], heads_first=True)
+        elif len(new) == 3 <= len(old) and old[0] == new[0] and _is_multiple(new[1], old[1]):
+            # (position, batch, heads * depth) -> (position, batch * heads, depth)
+            self._in_batch[result] = Fold(old[1], new[1] // old[1])
+        elif len(new) == len(old) == 3 and old[2] == new[2] and _is_multiple(new[0], old[0]):
+            # (batch, heads * depth, position) -> (batch * heads, depth, position)
+            self._in_batch[result] = Fold(old[0], new[0] // old[0], positions=new[2])
+        elif len(old) == len(new) == 4 and old[2] == 1 < new[2] and old[::3] == new[::3]:
+            # (batch, heads, 1, depth) -> (batch, groups, heads of a group, depth)
+            self.in_positions[result] = True
+
+
+def _is_multiple(large: int, small: int) -> bool:
+    return large > small > 0 and large % small == 0
+
+
+def _order_of(reordered: Tensor) -> _Order:
+    """Heads are split from the features, so they lie closer in memory than samples or positions."""
+    first, second, positions = reordered.stride()[-4:-1]
+    if first >= second:
+        return _Order.BATCH_FIRST
+    return _Order.HEADS_FIRST if first < positions else _Order.UNCLEAR
+
+
+def is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def with_values(computed: Tensor, exact: Tensor, is_changed: Tensor | None) -> Tensor:
+    """The gradient of `computed`, with the values and strides of `exact` where nothing changed.
+
+    `exact` is what the model would have got. `computed` is the same by way of the tools' tensors,
+    so that their edits and gradients count, but it may round otherwise.
+    """
+    values = exact.detach()
+    if is_changed is not None:
+        values = torch.where(is_changed, computed.detach(), values)
+    result = torch.empty_like(exact, requires_grad=False).copy_(computed)
+    result.detach().copy_(values)
+    return result

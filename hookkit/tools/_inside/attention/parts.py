@@ -1,0 +1,72 @@
+"""One attention of a call: its number, the parts that were found, and why the rest were not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hookkit._torch.operations import outside_dispatch_modes
+from hookkit.tools._inside.attention.forms import Form
+from hookkit.tools._inside.delivery import Audience, refuse
+from hookkit.tools._runtime.requests import Request, Source
+
+_AS_IT_IS = Form()
+
+
+class Parts:
+    def __init__(self, audience: Audience, number: int) -> None:
+        self._audience, self.number = audience, number
+        self.found: dict[str, tuple[Source, Sequence[int]]] = {}
+        """Where each part is computed, and its shape."""
+        self.doubts: dict[str, str] = {}
+        """For a part that was not found, the reason."""
+
+    def _point(self, part: str) -> str:
+        return f"attention.{self.number}.{part}"
+
+    def wants(self, part: str) -> bool:
+        return self._point(part) in self._audience.by_point
+
+    def requests(self, parts: Sequence[str], *effects: str) -> list[Request]:
+        return [each for part in parts for each in self._audience.at(self._point(part), *effects)]
+
+    def is_live(self, *parts: str) -> bool:
+        """Whether the model must go on with what the tools give back, for an edit or a gradient."""
+        return bool(self.requests(parts, "graph", "edit"))
+
+    def is_edited(self, *parts: str) -> bool:
+        return bool(self.requests(parts, "edit"))
+
+    def offer(self, part: str, tensor: Tensor, form: Form = _AS_IT_IS) -> Tensor:
+        """Hand a part to the tools, and give the tensor to go on with."""
+        if not self.wants(part):
+            return tensor
+        is_live = self.is_live(part)
+        # What is only watched must save nothing for backward: a recomputation would not repeat it.
+        with outside_dispatch_modes(), torch.set_grad_enabled(is_live and torch.is_grad_enabled()):
+            shown = form.show(tensor)
+            new = self._audience.visit(self._point(part), "output", shown)
+            return form.restore(new) if is_live and new is not shown else tensor
+
+    def doubt(self, parts: Sequence[str], reason: str) -> None:
+        """These parts cannot be told for certain, so asking for one is a wrong path."""
+        for part in parts:
+            self.found.pop(part, None)
+            self.doubts[part] = reason
+
+    def withhold(self, parts: Sequence[str], problem: str, *effects: str) -> None:
+        """These parts exist, but requests with such an effect would get wrong values."""
+        refuse(self.requests(parts, *effects), problem)
+
+
+class Attentions(list[Parts]):
+    """Those that a call has begun, in order."""
+
+    def __init__(self, audience: Audience) -> None:
+        self.audience = audience
+
+    def begin(self) -> Parts:
+        self.append(Parts(self.audience, len(self)))
+        return self[-1]

@@ -1,0 +1,119 @@
+"""A product of two batches of matrices, with a letter for each dimension, as in `einsum`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hookkit.tools._inside.attention.forms import Fold, Form, is_dense
+
+OPERANDS = {
+    "matmul": ["input", "other"],
+    "bmm": ["input", "mat2"],
+    "baddbmm": ["batch1", "batch2"],
+    "einsum": ["1", "2"],
+}
+"""For each way to multiply, the parameters that take the two factors."""
+
+
+def factors_of(name: str, func: Any, named: dict[str, Any]) -> list[str] | None:
+    """The keys of the two factors in `named`, unless one is a weight or a single matrix."""
+    if name == "einsum" and not (len(named) == 3 and isinstance(named["0"], str)):
+        return None
+    keys = OPERANDS[name][:: -1 if getattr(func, "__name__", "") == "__rmatmul__" else 1]
+    for factor in map(named.get, keys):
+        if not isinstance(factor, Tensor) or not is_dense(factor) or factor.dim() < 3:
+            return None
+        if isinstance(factor, nn.Parameter) and factor.dim() == 3:
+            return None
+    return keys
+
+
+class Product(NamedTuple):
+    factors: tuple[str, str]
+    result: str
+    inner: str
+    """The letter that is summed over."""
+    varying: tuple[set[str], set[str]]
+    """For each factor, its letters less those along which it only repeats itself."""
+    sizes: dict[str, int]
+    """For each letter, after broadcasting."""
+
+    @staticmethod
+    def read(equation: str | None, left: Tensor, right: Tensor) -> Product | None:
+        """`None` unless just one dimension is summed over. With no equation, it is `@`."""
+        given, arrow, result = (equation or "...ij,...jk->...ik").replace(" ", "").partition("->")
+        first, _, second = given.partition(",")
+        batch = "012345"[: max(left.dim() - len(first) + 3, 0)]
+        first, second, result = (each.replace("...", batch) for each in (first, second, result))
+        summed = {*first, *second} - {*result}
+        is_regular = (
+            (len({*first}), len({*second}))
+            == (left.dim(), right.dim())
+            == (len(first), len(second))
+            and len(summed) == 1
+            and summed <= {*first} & {*second}
+            and {*result} <= {*first, *second}
+        )
+        if not (arrow and is_regular):
+            return None
+        sizes: dict[str, int] = {}
+        for letter, size in zip(first + second, (*left.shape, *right.shape), strict=True):
+            sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
+        varying = _varying(first, left), _varying(second, right)
+        return Product((first, second), result, summed.pop(), varying, sizes)
+
+    def only_in(self, letter: str) -> int | None:
+        """Which factor has this letter, if just one does."""
+        has = [letter in each for each in self.factors]
+        return has.index(True) if sum(has) == 1 else None
+
+    def is_shared_over(self, at: int, letter: str) -> bool:
+        """Whether a factor is the same for every index of a dimension."""
+        return letter not in self.varying[at]
+
+    def form(self, at: int | None, wanted: Sequence[str], fold: Fold | None) -> Form:
+        """Of a factor, or with `None` of the result. `wanted` are its letters as a tool gets it."""
+        letters = self.result if at is None else self.factors[at]
+        is_shared = at is not None and any(
+            letter not in letters or (self.is_shared_over(at, letter) and self.sizes[letter] > 1)
+            for letter in (wanted[:-2] if len(wanted) > 3 or fold else ())
+        )
+        return form_for(letters, wanted, [self.sizes[each] for each in wanted], fold, is_shared)
+
+
+def _varying(letters: str, tensor: Tensor) -> set[str]:
+    dimensions = zip(letters, tensor.shape, tensor.stride(), strict=True)
+    return {letter for letter, size, stride in dimensions if size > 1 and stride}
+
+
+def form_for(
+    letters: str, wanted: Sequence[str], sizes: Sequence[int], fold: Fold | None, is_shared: bool
+) -> Form:
+    """Orders the dimensions as `wanted`, and makes the leading ones `(batch, heads)`.
+
+    One of them is a fold of both. Three are the batch, the groups, and the heads of a group.
+    """
+    order = [letters.index(letter) for letter in wanted if letter in letters]
+    is_ordered = order == sorted(order)
+
+    def show(tensor: Tensor) -> Tensor:
+        tensor = tensor if is_ordered else tensor.permute(order)
+        if is_shared:
+            tensor = tensor[tuple(slice(None) if each in letters else None for each in wanted)]
+            tensor = tensor.expand(*sizes)
+        if fold is not None and len(wanted) == 3:
+            return fold.show(tensor)
+        return tensor.flatten(1, 2) if len(wanted) == 5 else tensor
+
+    def restore(tensor: Tensor) -> Tensor:
+        if fold is not None and len(wanted) == 3:
+            tensor = fold.restore(tensor)
+        elif len(wanted) == 5:
+            tensor = torch.unflatten(tensor, 1, tuple(sizes[1:3]))
+        return tensor if is_ordered else tensor.permute([*map(order.index, range(len(order)))])
+
+    return Form(show, is_shared=True) if is_shared else Form(show, restore)

@@ -1,0 +1,380 @@
+"""An attention that is written out: three operations, with anything elementwise between them.
+
+    product = query @ key.mT                 # or bmm, baddbmm, einsum
+    probs = softmax(product * scale + mask)  # over the last dimension
+    heads = dropout(probs) @ value
+
+Shapes alone could mislead, so we follow which tensors were computed from a product, and then from
+the probabilities. `query` and `key` must be handed over before there is a softmax to confirm them.
+So the Nth product is taken for the Nth attention's, and the call fails if that proves wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hookkit._torch.operations import outside_dispatch_modes
+from hookkit._torch.tensors import owner_of
+from hookkit._types import ATTENTION_PARTS
+from hookkit.tools._inside.attention.forms import REORDERINGS, Fold, Folds, Form, with_values
+from hookkit.tools._inside.attention.parts import Attentions, Parts
+from hookkit.tools._inside.attention.products import OPERANDS, Product, factors_of, form_for
+from hookkit.tools._inside.notes import Notes
+from hookkit.tools._runtime.requests import Source
+
+_CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
+
+
+class Operation(NamedTuple):
+    """One that is about to run. `run` reads `named`, so an argument can be replaced first."""
+
+    name: str
+    func: Any
+    source: Source
+    named: dict[str, Any]
+    positional: Sequence[str]
+
+    def run(self) -> Tensor:
+        rest = dict(self.named)
+        result: Tensor = self.func(*[rest.pop(each) for each in self.positional], **rest)
+        return result
+
+
+@dataclass(eq=False)
+class _Scores:
+    """A product that a softmax may yet show to be one of queries and keys."""
+
+    shape: Sequence[int] = ()
+    is_plain: bool = False
+    """Whether its last two dimensions are one factor's positions and the other's."""
+    is_grouped: bool = False
+    """Whether it is `(batch, groups, heads of a group, queries, keys)`."""
+    is_relative: bool = False
+    """Whether it was taken for a term of relative positions, and so passed over."""
+    offered: Parts | None = None
+    """The attention under whose number its factors were handed over."""
+
+
+@dataclass(eq=False)
+class _Probs:
+    """What a softmax made of such a product."""
+
+    parts: Parts
+    shape: Sequence[int] = ()
+    """As the model has them, less any sinks. Empty if they were not recognised."""
+    shown: Sequence[int] = ()
+    fold: Fold | None = None
+    products: int = 0
+    """How many they have entered."""
+
+
+@dataclass(frozen=True)
+class _Trail:
+    """What one tensor was computed from."""
+
+    straight: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
+    rearranged: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
+    """Those that have had their dimensions reordered on the way."""
+    keys: slice | None = None
+    """Where the keys' columns are, once sinks have been put beside them."""
+    shift: Tensor | None = None
+    """What has since been subtracted from each row, to keep the softmax from overflowing."""
+
+
+_NO_TRAIL = _Trail()
+
+
+class WrittenOut:
+    def __init__(self, attentions: Attentions, folds: Folds) -> None:
+        self._attentions, self._folds = attentions, folds
+        self.trails: Notes[_Trail] = Notes()
+        self._next_number = 0
+        self._biased: Notes[bool] = Notes()
+        """Sums with a parameter, as the queries are in the relative attention of Transformer-XL."""
+        self.has_product = False
+
+    def is_under_way(self) -> bool:
+        return self.trails.any_alive()
+
+    def copy(self, old: Tensor, new: Tensor) -> None:
+        self.trails.copy(old, new)
+        self._biased.copy(old, new)
+
+    def _trail(self, value: object) -> _Trail:
+        return self.trails.get(value) or _NO_TRAIL
+
+    # --- Between the three operations ---------------------------------------------------------
+
+    def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
+        """`result` was computed from `arguments`, which have no containers among them."""
+        trails = [*filter(None, map(self.trails.get, arguments))] if self.trails else []
+        if not trails or not result.is_floating_point():
+            return
+        straight = frozenset().union(*(trail.straight for trail in trails))
+        rearranged = frozenset().union(*(trail.rearranged for trail in trails))
+        if name in REORDERINGS or name in OPERANDS:
+            straight, rearranged = frozenset(), straight | rearranged
+        keys, shift = trails[0].keys, trails[0].shift if name in _CASTS else None
+        if name in ("cat", "pad") and len(trails) == 1:
+            keys = self._columns_in(result, name, arguments)
+        elif name == "sub" and keys and getattr(arguments[1], "shape", ())[-1:] == (1,):
+            shift = arguments[1]
+        self.trails[result] = _Trail(straight, rearranged, keys, shift)
+
+    def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
+        if isinstance(result, Tensor) and result.dim() == 4:
+            tensors = (each for each in arguments if isinstance(each, Tensor))
+            self._biased[result] = any(isinstance(owner_of(t), nn.Parameter) for t in tensors)
+
+    def _columns_in(self, result: Tensor, name: str, arguments: Sequence[Any]) -> slice | None:
+        """Where the one argument with a trail lies in `result`, if that only has more columns."""
+        at = next(at for at, each in enumerate(arguments) if self.trails.get(each))
+        shape = arguments[at].shape
+        if shape[:-1] != result.shape[:-1] or self._trail(arguments[at]).keys:
+            return None
+        if name == "pad":
+            start = next(each for each in arguments if isinstance(each, int))
+        else:
+            start = sum(each.shape[-1] for each in arguments[:at] if isinstance(each, Tensor))
+        return slice(start, start + shape[-1]) if start >= 0 else None
+
+    # --- The two products ---------------------------------------------------------------------
+
+    def multiply(self, operation: Operation) -> Tensor:
+        named = operation.named
+        if (keys := factors_of(operation.name, operation.func, named)) is None:
+            self.notice(operation.name, [*named.values()], result := operation.run())
+            return result
+        left, right = (named[key] for key in keys)
+        product = Product.read(named["0"] if operation.name == "einsum" else None, left, right)
+        for at, trail in enumerate(map(self._trail, (left, right))):
+            weights = [s for s in trail.straight | trail.rearranged if isinstance(s, _Probs)]
+            if weights:
+                return self._weigh_values(operation, keys, product, at, weights)
+        return self._score(operation, keys, product)
+
+    def _score(self, operation: Operation, keys: list[str], product: Product | None) -> Tensor:
+        scores, fold, named = _Scores(), None, operation.named
+        if product is not None and (at := _side_of_queries(product)) is not None:
+            *batch, query, key = [*product.result]
+            sizes = [product.sizes[letter] for letter in batch]
+            scores.is_plain = True
+            scores.is_grouped = len(batch) == 3 and product.is_shared_over(1 - at, batch[2])
+            if len(batch) == 1:
+                whole = [product.sizes[letter] for letter in product.result]
+                fold = self._folds.of(whole, *(named[each] for each in keys))
+            lead = _batch_and_heads(sizes, fold, scores.is_grouped)
+            # A Conformer first multiplies its queries with all 2n - 1 relative positions.
+            is_relative = product.sizes[key] == 2 * product.sizes[query] - 1 > 1
+            scores.is_relative = is_relative and bool(self._biased.get(named[keys[at]]))
+            if lead is not None and not scores.is_relative:
+                number = max(self._next_number, len(self._attentions))
+                self._next_number = number + 1
+                scores.offered = parts = Parts(self._attentions.audience, number)
+                factors = []
+                for part, side, letter in ("query", at, query), ("key", 1 - at, key):
+                    shape = *lead, product.sizes[letter], product.sizes[product.inner]
+                    parts.found[part] = operation.source, shape
+                    form = product.form(side, [*batch, letter, product.inner], fold)
+                    factors.append(_Factor(part, keys[side], form))
+                form = product.form(None, product.result, fold)
+                result = _multiply(operation, parts, factors, form, lambda q, k: q @ k.mT)
+        if scores.offered is None:
+            result = operation.run()
+        if fold is not None:
+            self._folds.keep(result, fold)
+        scores.shape, self.has_product = result.shape, True
+        bias = self._trail(named.get("input")) if operation.name == "baddbmm" else _NO_TRAIL
+        self.trails[result] = _Trail(bias.straight | {scores}, bias.rearranged)
+        return result
+
+    def _weigh_values(
+        self,
+        operation: Operation,
+        keys: list[str],
+        product: Product | None,
+        at: int,
+        weights: list[_Probs],
+    ) -> Tensor:
+        """Factor number `at` was computed from these probabilities."""
+        probs, given = weights[0], operation.named[keys[at]]
+        for each in weights:
+            each.products += 1
+            if len(weights) > 1 and each.shape:
+                each.parts.doubt(_WEIGHED, "its probabilities are mixed with another attention's")
+            elif each.products > 1 and each.shape:  # as with relative positions among the values
+                each.parts.doubt(_WEIGHED, "its probabilities enter more than one product")
+        is_whole = probs in self._trail(given).straight and _fits(probs.shape, given.shape)
+        if product is None or len(weights) > 1 or probs.products > 1 or not is_whole:
+            return operation.run()
+        *batch, query, key = [*product.factors[at]]
+        depth = [letter for letter in product.result if product.only_in(letter) == 1 - at]
+        is_known = len(batch) == 1 or given.shape in (probs.shape, probs.shown)
+        if key != product.inner or product.only_in(query) != at or len(depth) != 1 or not is_known:
+            return operation.run()
+        parts, (samples, heads, queries, positions) = probs.parts, probs.shown
+        fold = probs.fold or self._folds.of(given.shape, given) or Fold(samples, heads)
+        size = product.sizes[depth[0]]
+        parts.found["value"] = operation.source, (samples, heads, positions, size)
+        parts.found["heads"] = operation.source, (samples, heads, queries, size)
+        factors = [
+            _Factor(None, keys[at], product.form(at, product.factors[at], fold)),
+            _Factor("value", keys[1 - at], product.form(1 - at, [*batch, key, *depth], fold)),
+        ]
+        form = product.form(None, [*batch, query, *depth], fold)
+        return parts.offer("heads", _multiply(operation, parts, factors, form, torch.matmul), form)
+
+    # --- The softmax --------------------------------------------------------------------------
+
+    def softmax(self, operation: Operation) -> Tensor:
+        named = operation.named
+        key = "input" if "input" in named else next(iter(named))
+        given, trail = named[key], self._trail(named[key])
+        products = [s for s in trail.straight | trail.rearranged if isinstance(s, _Scores)]
+        if not products:
+            return operation.run()
+        keys = trail.keys or slice(0, given.shape[-1] if given.dim() else 0)
+        shape = *given.shape[:-1], keys.stop - keys.start
+        if given.dim() < 4 and math.prod(shape) not in [math.prod(s.shape) for s in products]:
+            return operation.run()  # such as a router's, further on
+
+        # Even one that cannot be taken apart gets a number, or another would pass for the only one.
+        probs = _Probs(parts := self._attentions.begin())
+        fitting = [s for s in products if s in trail.straight and _fits(s.shape, shape)]
+        fitting = [each for each in fitting if each.is_plain]
+        is_last = named.get("dim", named.get("1")) in (-1, given.dim() - 1)
+        fold = self._folds.of(shape, given) if len(shape) == 3 else None
+        is_grouped = any(each.is_grouped and each.shape == shape for each in fitting)
+        lead = _batch_and_heads(shape[:-2], fold, is_grouped)
+        if lead is None:
+            parts.doubt(ATTENTION_PARTS, _why_not_four_dimensions(shape))
+            result = operation.run()
+        elif not (fitting and is_last):
+            parts.doubt(ATTENTION_PARTS, _NOT_OVER_KEYS)
+            result = operation.run()
+        else:
+            probs.shape, probs.shown, probs.fold = shape, (*lead, *shape[-2:]), fold
+            _confirm(parts, fitting)
+            parts.doubt(_WEIGHED, "its probabilities are not multiplied with values in one product")
+            parts.found["scores"] = parts.found["probs"] = operation.source, probs.shown
+            letters = "bghqk"[-len(shape) :]
+            form = form_for(letters, letters, shape, fold, is_shared=False)
+            named[key] = parts.offer("scores", given, _less_sinks(form, given, keys, trail.shift))
+            result = operation.run()
+            result = parts.offer("probs", result, _less_sinks(form, result, keys, None))
+        self.trails[result] = _Trail(frozenset({probs}))
+        self._folds.copy(given, result)
+        return result
+
+
+_WEIGHED = "value", "heads"
+_NOT_OVER_KEYS = (
+    "no softmax is taken along the keys of one product of queries and keys: the product is first "
+    "rearranged or joined to others, or the softmax runs along another dimension"
+)
+
+
+def _why_not_four_dimensions(shape: Sequence[int]) -> str:
+    if len(shape) == 3:
+        return f"its scores have shape {shape}, and no reshape before them shows a number of heads"
+    return f"its scores have shape {shape}, not (batch, heads, queries, keys), as within windows"
+
+
+def _confirm(parts: Parts, products: list[_Scores]) -> None:
+    """Accept the query and key that were handed over early, if they were this attention's."""
+    offered = products[0].offered
+    if len(products) > 1:
+        parts.doubt(("query", "key"), "its scores add up more than one product of the same shape")
+    elif products[0].is_relative:
+        parts.doubt(("query", "key"), "their product has the shape of one with relative positions")
+    elif offered is None:
+        parts.doubt(("query", "key"), "no reshape before their product shows a number of heads")
+    elif offered.number != parts.number:
+        reason = "it has more than one product that could be theirs, until the softmax shows which"
+        parts.doubt(("query", "key"), reason)
+    else:
+        parts.found |= offered.found
+
+
+def _side_of_queries(product: Product) -> int | None:
+    """Which factor they are, if the result is `(batch..., one's positions, the other's)`."""
+    if len(product.result) < 3:
+        return None
+    *batch, query, key = [*product.result]
+    at = product.only_in(query)
+    if at is None or product.only_in(key) != 1 - at:
+        return None
+    # Heads may share their keys. If the samples did too, it would be a projection.
+    return (
+        at if {*batch} <= {*product.factors[at]} and batch[0] in product.factors[1 - at] else None
+    )
+
+
+def _batch_and_heads(
+    sizes: Sequence[int], fold: Fold | None, is_grouped: bool
+) -> tuple[int, int] | None:
+    """From the sizes of the dimensions before the queries and keys, if they tell."""
+    if fold is not None:
+        return fold.batch, fold.heads
+    return (sizes[0], math.prod(sizes[1:])) if len(sizes) == 2 or is_grouped else None
+
+
+def _fits(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two shapes differ at most in how their leading dimensions are split."""
+    return tuple(one[-2:]) == tuple(other[-2:]) and math.prod(one) == math.prod(other)
+
+
+def _less_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) -> Form:
+    """`form` for the keys' columns of `whole`. With `shift`, as they were before that."""
+    if keys == slice(0, whole.shape[-1]):
+        return form
+
+    def columns() -> Tensor:
+        return whole[..., keys] if shift is None else whole[..., keys] + shift
+
+    def restore(shown: Tensor) -> Tensor:
+        new = form.restore(shown)
+        if shift is not None:
+            new = with_values(new - shift, whole[..., keys], new != columns())
+        return torch.cat([whole[..., : keys.start], new, whole[..., keys.stop :]], -1)
+
+    return Form(lambda _: form.show(columns()), restore)
+
+
+class _Factor(NamedTuple):
+    part: str | None
+    key: str
+    """Of the operation's argument."""
+    form: Form
+
+
+def _multiply(
+    operation: Operation,
+    parts: Parts,
+    factors: list[_Factor],
+    form: Form,
+    by_heads: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Hand over the factors, and run the product. `by_heads` is the same in four dimensions."""
+    named, apart = operation.named, {}
+    for part, key, own_form in factors:
+        new = named[key] if part is None else parts.offer(part, named[key], own_form)
+        if own_form.is_shared and new is not named[key]:
+            apart[key] = new
+        else:
+            named[key] = new
+    exact = operation.run()
+    if not apart:
+        return exact
+    # Each head now has its own copy of what they shared, which the model's product cannot take.
+    with outside_dispatch_modes():
+        old = {key: own_form.show(named[key]) for _, key, own_form in factors}
+        is_changed = torch.stack([(new != old[key]).any() for key, new in apart.items()]).any()
+        computed = form.restore(by_heads(*(old | apart).values()))
+        return with_values(computed, exact, is_changed)

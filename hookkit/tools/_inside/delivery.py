@@ -1,0 +1,88 @@
+"""The tools' requests for one call: handing each its value, or the reason why there is none."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from hookkit._backward.values import watch_value
+from hookkit._errors import HookError, warn
+from hookkit._text import module_label
+from hookkit._torch.operations import outside_dispatch_modes
+from hookkit._tree.walk import join
+from hookkit.tools._runtime.requests import EVERYTHING, Locate, Request
+
+_UNNUMBERED = re.compile(r"^attention\.(?=\D)")
+
+
+class Audience:
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.listeners = [request for request in requests if request.point == EVERYTHING]
+        self.by_point: dict[str, list[Request]] = {}
+        """`attention.probs` is filed under `attention.0.probs`."""
+        self.reached: set[str] = set()
+        for request in requests:
+            if request.point != EVERYTHING:
+                point = _UNNUMBERED.sub("attention.0.", request.point)
+                self.by_point.setdefault(point, []).append(request)
+
+    def at(self, point: str, *effects: str) -> list[Request]:
+        """The requests for a point's result that have one of these effects."""
+        requests = self.by_point.get(point, ())
+        return [each for each in requests if each.effect in effects and each.side == "output"]
+
+    def visit(
+        self,
+        point: str,
+        side: str,
+        value: Any,
+        locate: Locate = lambda value, path: (value, path),
+        made_since: int | None = None,
+    ) -> Any:
+        """Hand a value to each tool that wants it, and give the one to go on with."""
+        self.reached.add(point)
+        requests = [each for each in self.by_point.get(point, ()) if each.side == side]
+        with outside_dispatch_modes():
+            for request in requests:
+                value = request.visit(value, locate)
+            for request in requests:
+                if request.on_gradient is not None and side == "output":
+                    hook = partial(pass_gradient, request)
+                    value = watch_value(value, hook, place_of(request), made_since=made_since)
+        return value
+
+
+def pass_gradient(request: Request, path: str, grad: Tensor) -> None:
+    """The engine's paths begin with `kwargs` for arguments, and with nothing for a value."""
+    assert request.on_gradient is not None
+    rest = path.removeprefix("kwargs.") if request.side == "input" else path
+    request.on_gradient(join(request.side, rest) if rest else request.side, grad)
+
+
+def place_of(request: Request) -> str:
+    return f"{request.point!r} of {module_label(request.client.module_name)!r}"
+
+
+def sentence(request: Request, problem: str) -> str:
+    """`problem` goes on from the module's name: "has dropout inside ..."."""
+    return f"{request.client.tool}: {module_label(request.client.module_name)!r} {problem}"
+
+
+def refuse(requests: Iterable[Request], problem: str) -> None:
+    """Their values would be wrong. It returns only if each belongs to a tool that can withhold."""
+    for request in requests:
+        if request.withhold is None:
+            raise HookError(sentence(request, problem))
+        request.withhold(sentence(request, problem))
+
+
+def advise_once(request: Request, advice: str, key: object = None) -> None:
+    """Warn, unless this tool already has."""
+    if request.client.notes.setdefault(key or advice, request) is request:
+        request.client.notes[key or advice] = None
+        warn(sentence(request, advice))

@@ -1,0 +1,208 @@
+"""Where an observer's values go: the interface, and the store in memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from hookkit._errors import UsageError
+from hookkit._text import module_label
+from hookkit._torch.transforms import is_wrapper, usable_here
+from hookkit._tree.copies import snapshot
+from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
+from hookkit._tree.state import is_numpy
+from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
+from hookkit.tools._numbers.plain import stream_of
+from hookkit.tools._records.captures import Record, Records, Selection
+from hookkit.tools._runtime.tool import Outcome
+
+Reduce = Callable[[Tensor, str], Any]
+"""Gives what to keep of the tensor at a path. The result may share the model's memory."""
+
+
+def detached(tensor: Tensor, path: str) -> Tensor:
+    """The `Reduce` that keeps all."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def reduced(reduce: Reduce, tensor: Tensor, path: str) -> Any:
+    """What to keep of a tensor, ready to be copied."""
+    kept = reduce(tensor, path)
+    # `tensor.to("cpu", non_blocking=True)` returns before its numbers have arrived.
+    if not tensor.is_cpu and _is_partly_on_cpu(kept) and (stream := stream_of(tensor.device)):
+        stream.synchronize()
+    return kept
+
+
+def _is_partly_on_cpu(value: Any) -> bool:
+    parts = (part for _, part in all_paths(value, ""))
+    return any(part.is_cpu if isinstance(part, Tensor) else is_numpy(part) for part in parts)
+
+
+def refuse_kept(verb: str, module: str, item: object, path: str) -> NoReturn:
+    """A placeholder would stand for the very thing that the user asked for."""
+    raise UsageError(
+        f"capture: keep returned a {type(item).__name__} for {path!r} of {module_label(module)!r}, "
+        f"which cannot be {verb}. Return tensors, NumPy arrays, numbers or text, or containers of "
+        "those."
+    )
+
+
+class Store(Protocol):
+    """It owns the records, and may keep copies, files or only statistics."""
+
+    def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
+        """Take a value now, since the model may write into it later."""
+
+    def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        """Note the structure that a value's gradients go into, and the paths of its leaves."""
+
+    def finish(self, record: Record) -> None:
+        """The call has given all of its values."""
+
+    def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
+        """Take the gradient of one leaf. `run` is the number of the backward pass."""
+
+    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
+        """What was or will be put for this phase and path is wrong, for this reason."""
+
+
+class Recording(Records):
+    """Records that are being made. They keep count of the model's passes.
+
+    What a failed pass has left stays readable, for whoever caught the error to look at. It is
+    dropped as the next pass begins, so that all modules go on to hold the same passes.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        super().__init__(selection)
+        self.lock = threading.RLock()
+        self.next_pass = 0
+        self._pending: dict[int, Outcome] = {}
+        """The passes that have ended since the latest began, and whose end is not yet final."""
+
+    def settled(self, number: int, *, is_whole: bool) -> None:
+        """A pass is over for good, and counts."""
+        if is_whole:
+            self.unfinished.pop(number, None)
+        else:
+            self.drop([number])
+
+    def begin_pass(self) -> int:
+        with self.lock:
+            while self._pending:
+                number, outcome = self._pending.popitem()
+                self.passes += outcome == "interrupted"
+                self.settled(number, is_whole=outcome == "returned")
+            self.next_pass += 1
+            return self.next_pass - 1
+
+    def end_pass(self, number: int, outcome: Outcome) -> None:
+        """After Ctrl-C, a pass counts only once the program has shown that it goes on."""
+        with self.lock:
+            self.passes += outcome != "interrupted"
+            if outcome == "returned" and not self.selection.has_grads:
+                self.settled(number, is_whole=True)
+            else:  # with gradients, it is not whole before its backward pass has run
+                self._pending[number] = outcome
+
+    def close(self, error: BaseException | None) -> None:
+        with self.lock:
+            self.is_recording = False
+            while self._pending:
+                number, outcome = self._pending.popitem()
+                if error is not None:
+                    self.passes -= outcome != "interrupted"
+                elif outcome == "returned":
+                    self.settled(number, is_whole=True)
+                elif outcome == "raised":
+                    self.passed_over(number)
+
+    def passed_over(self, number: int) -> None:
+        """The last pass failed and the error was caught. It counts, and its calls stay for now."""
+
+    def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
+        record.withhold(phase, path, reason)
+
+
+class Memory(Recording):
+    """Copies, on their own devices or on `device`."""
+
+    def __init__(self, selection: Selection, device: torch.device | None = None) -> None:
+        super().__init__(selection)
+        self._device = device
+        self._has_wrappers = False
+        """Whether a copy was made under `torch.func`, whose tensors die with their transform."""
+
+    def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
+        if reduce is detached and type(value) is Tensor:  # most values
+            record.values[path] = self._copy(value.detach() if value.requires_grad else value, path)
+        elif isinstance(value, Tensor):
+            record.values[path] = self._kept(record, reduce, value, path)
+        else:
+            record.values[path] = snapshot(value, path, partial(self._kept, record, reduce))
+
+    def _kept(self, record: Record, reduce: Reduce, tensor: Tensor, path: str) -> Any:
+        kept = reduced(reduce, tensor, path)
+        if isinstance(kept, Tensor):
+            return self._copy(kept, path)
+        return snapshot(kept, path, self._copy, partial(refuse_kept, "copied", record.module))
+
+    def _copy(self, tensor: Tensor, path: str) -> Tensor:
+        copy = tensor.clone() if self._device is None else tensor.to(self._device, copy=True)
+        if is_wrapper(copy):
+            self._has_wrappers = True
+        return copy
+
+    def _usable(self, value: Any) -> Any:
+        """Unwrapped only now, since the transformed function may read its own values."""
+        return map_leaves(usable_here, value) if self._has_wrappers else value
+
+    def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        record.grad_shapes = {**record.grad_shapes, path: (outline, leaves)}
+
+    def finish(self, record: Record) -> None:
+        with self.lock:
+            self.add(record)
+
+    def can_reuse_reads(self) -> bool:
+        return not self._has_wrappers
+
+    def put_grad(self, record: Record, leaf: str, grad: Tensor, reduce: Reduce, run: int) -> None:
+        record.add_grad(leaf, self._kept(record, reduce, grad, leaf), run)
+
+    def value(self, record: Record, path: str) -> Any:
+        return self._usable(record.values[path])
+
+    def gradient(self, record: Record, path: str) -> Any:
+        outline, leaves = record.grad_shapes[path]
+        return self._usable(fill(outline, [*map(record.grads.get, leaves)]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        calls = []
+        for record in self.in_order:
+            grads = {path: self.gradient(record, path) for path in record.values if record.grads}
+            values = self._usable(record.values)
+            extras = [*record.reduced], dict(record.withheld)
+            calls.append((record.module, record.number, values, grads, *extras))
+        return from_pickle, (2, tuple(self.selection), calls, self.passes)
+
+
+def from_pickle(
+    version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]], passes: int = 0
+) -> Memory:
+    """Pickles name this function, so it stays as it is. They hold plain data, and no outline."""
+    memory = Memory(Selection(*selection))
+    for module, number, values, grads, not_tensors, *withheld in calls:
+        record = Record(module, number)
+        record.values, record.grads, record.reduced = values, grads, not_tensors
+        record.grad_shapes = {path: (0, [path]) for path in grads}
+        record.withheld = dict(*withheld)  # since version 2
+        memory.add(record)
+    memory.passes = passes if version > 1 else memory.fewest_calls()
+    return memory

@@ -1,0 +1,67 @@
+"""Repeating a value along its first dimension for several cells, and taking it apart again."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from hookkit._tree.containers import builder_for, contents_of
+from hookkit._tree.walk import leaves, map_leaves
+from hookkit.tools._sweep.checks import ShortcutError
+
+
+def copy_of(value: Any) -> Any:
+    return map_leaves(torch.clone, value)
+
+
+def repeated(value: Any, times: int, batch: int) -> Any:
+    """A copy, with `times` copies in a row of each tensor that has the batch's size."""
+
+    def repeat(tensor: Tensor) -> Tensor:
+        has_batch = times > 1 and tensor.dim() > 0 and len(tensor) == batch
+        return torch.cat([tensor] * times) if has_batch else tensor.clone()
+
+    return map_leaves(repeat, value)
+
+
+def share_of(value: Any, plain: Any, position: int, times: int, touches: list[object]) -> Any:
+    """One cell's part of a batch's `value`, which a call for one cell gives as `plain`.
+
+    All else is withheld: a mean loss, a cache, a string, a list with an item for each row. Each use
+    of such a thing is noted in `touches`, since a metric may catch the error that it gets.
+    """
+    if isinstance(value, Tensor):
+        if isinstance(plain, Tensor) and is_repeated(value, times, plain.shape):
+            return value.narrow(0, position * len(plain), len(plain))
+    elif value is None and plain is None:
+        return None
+    elif (own := contents_of(value)) and (like := contents_of(plain)) and [*own[0]] == [*like[0]]:
+        pairs = zip(own[1], like[1], strict=True)
+        return builder_for(value, own)([share_of(*p, position, times, touches) for p in pairs])
+    return _Withheld(touches)
+
+
+class _Withheld:
+    def __init__(self, touches: list[object]) -> None:
+        self._touches = touches
+
+    def _refuse(self, *_: object) -> NoReturn:
+        self._touches.append(True)
+        raise _WithheldError
+
+    __getattr__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+    __bool__ = __int__ = __float__ = __index__ = __len__ = __getitem__ = __repr__ = _refuse
+
+
+class _WithheldError(ShortcutError, AttributeError):
+    """Also an `AttributeError`, so that code that merely looks for an attribute carries on."""
+
+
+def is_repeated(tensor: Tensor, times: int, shape: torch.Size | None) -> bool:
+    return bool(shape) and shape is not None and tensor.shape == (times * shape[0], *shape[1:])
+
+
+def shapes_of(value: Any) -> dict[str, torch.Size]:
+    return {path: tensor.shape for path, tensor in leaves(value)}

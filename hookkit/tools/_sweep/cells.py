@@ -1,0 +1,321 @@
+"""The patches that a sweep runs. A cell is one index into the swept dimensions of one module."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookkit._errors import HookError, UsageError
+from hookkit._text import module_label
+from hookkit._tree.state import is_numpy
+from hookkit._tree.walk import leaves, map_leaves
+from hookkit.tools._patch.edit import Edit
+from hookkit.tools._patch.patching import Patch
+from hookkit.tools._runtime.paths import Path
+from hookkit.tools._runtime.selection import Choice
+from hookkit.tools._runtime.tool import Call, ModelPass, Target
+from hookkit.tools._sweep.batches import copy_of, is_repeated, shapes_of
+from hookkit.tools._sweep.checks import SHORTCUT, ShortcutError, distance
+
+Cell = tuple[int, ...]
+
+
+class SiteError(ShortcutError):
+    """The value that is edited does not have the batch as its first dimension."""
+
+
+@dataclass
+class Site:
+    """The value that is edited in one module, as a run without an edit has it."""
+
+    moment: int
+    """How many calls had ended at its first edit."""
+    sizes: tuple[int, ...]
+    dims: tuple[int, ...]
+    first_value: Any = None
+    shapes: list[dict[str, torch.Size]] = field(default_factory=list)
+    """For each call."""
+    changes: Tensor | None = None
+    """By cell, whether the edit changes anything. `None` if that is not known."""
+    gate: Tensor | None = None
+
+    def cells(self) -> Iterator[Cell]:
+        return itertools.product(*map(range, self.sizes))
+
+    def index_of(self, cell: Cell) -> tuple[Any, ...] | None:
+        if not self.dims:
+            return None
+        at = dict(zip(self.dims, cell, strict=True))
+        front = [at.get(dim, slice(None)) for dim in range(max(*at, -1) + 1)]
+        back = [at.get(dim, slice(None)) for dim in range(min(*at, 0), 0)]
+        return (*front, ..., *back)
+
+
+class Cells(Patch):
+    """The user's patch. It is entered again for each call of the model, in one of several roles."""
+
+    name = "sweep"
+
+    def __init__(self, choice: Choice, edit: Any, at: Path, over: Sequence[int]) -> None:
+        super().__init__(choice, edit, at, None, None)
+        self.is_traceable, self._over = False, tuple(over)
+        self.sites: dict[str, Site] = {}
+        self.own_pass: ModelPass | None = None
+        """For `Place.inputs`, which must not show that a call is for several cells."""
+        self._only: str | None = None
+        self._role: Callable[[Cells, Call[None], Any], Any] = Cells._open_gate
+        """Not a bound method, whose cycle would keep each site's value alive."""
+        self._calls_made: Counter[str] = Counter()
+        self._calls_held = {name: len(edit._of(name)) for name in self._recorded}
+
+    def surveying(self, clock: Callable[[], int]) -> Cells:
+        self._only, self._role = None, partial(Cells._survey, clock=clock)
+        return self
+
+    def estimating(self) -> Cells:
+        self._only, self._role = None, Cells._open_gate
+        return self
+
+    def editing(self, name: str, cells: Sequence[Cell | None]) -> Cells:
+        """Each of `cells` has its share of the batch. `None` stands for one with no edit."""
+        self._only, self._role = name, partial(Cells._edit_each, cells=cells)
+        return self
+
+    def editing_all(self) -> Cells:
+        self._only, self._role = None, Cells._edit_in_turn
+        return self
+
+    def targets(self) -> Iterator[Target]:
+        return (target for target in super().targets() if self._only in (None, target.name))
+
+    def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
+        silent = [name for name in self.choice.modules if name not in self.sites]
+        if error is None and silent:
+            raise HookError(
+                f"sweep: {', '.join(map(module_label, silent[:8]))} never reached {self.at.text!r} "
+                "for these inputs, so there is nothing to patch. Leave them out of the selection."
+            )
+        made, self._calls_made = self._calls_made, Counter()
+        for name, count in made.items():
+            if error is None and (held := self._calls_held.get(name, 0)) > count:
+                raise HookError(
+                    f"sweep: the capture holds {held} calls of {module_label(name)!r}, and the "
+                    f"model makes {count} for these inputs. Capture only the matching run."
+                )
+        return False
+
+    def unreached(self, name: str) -> UsageError:
+        return UsageError(
+            f"sweep: the metric's gradient does not reach {self._place(name)}, so there is no "
+            "estimate. It may be under no_grad or a reentrant checkpoint, be detached, or be "
+            "unused. Leave out estimate=True, or leave out that module."
+        )
+
+    def _place(self, name: str) -> str:
+        return f"{self.at.text!r} of {module_label(name)!r}"
+
+    def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
+        return self._role(self, call, old)
+
+    def _edit_one(self, call: Call[None], old: Any, cell: Cell) -> Any:
+        index = self.sites[call.name].index_of(cell)
+        if (whole := self._whole_tensors(old)) is not None:
+            return Edit(self.name, call.name, self.at, index).by_recorded(old, whole)
+        model_pass, call.model_pass = call.model_pass, self.own_pass
+        try:
+            return super().edited(call, old, index)
+        finally:
+            call.model_pass = model_pass
+
+    # --- What an edit means -------------------------------------------------------------------
+
+    def _tensor_pairs(self, old: Any) -> list[tuple[Tensor | None, Tensor]]:
+        """For each tensor of the value: a constant edit's tensor for it, and then itself."""
+        if not self._over or callable(self.edit):
+            return []
+        edit = torch.tensor(self.edit) if is_numpy(self.edit) else self.edit
+        given = dict(leaves(edit))
+        return [(given.get("", given.get(path)), tensor) for path, tensor in leaves(old)]
+
+    def _whole_tensors(self, old: Any) -> Any:
+        """A constant in the structure of `old`, if its tensors have as many dimensions."""
+        pairs = self._tensor_pairs(old)
+        if not pairs or any(new is None or new.dim() != own.dim() for new, own in pairs):
+            return None
+        news = iter(pairs)
+        return map_leaves(lambda _: next(news)[0], old)
+
+    def _require_one_meaning(self, call: Call[None], old: Any) -> None:
+        is_capture = call.options is not None
+        whole = call.options.for_call(call.number) if is_capture else self._whole_tensors(old)
+        shapes, place = shapes_of(whole), self._place(call.name)
+        for path, own in shapes_of(old).items():
+            shape = shapes.get(path, own)
+            if len(shape) != len(own) or not _broadcasts(shape, own):
+                raise HookError(
+                    f"sweep: the {'capture' if is_capture else 'edit'} has the shape "
+                    f"{tuple(shape)}, and {place} has {tuple(own)}. Each size must be the same, or "
+                    "1. Use prompts of one length, and take a mean with keepdim=True."
+                )
+        for new, value in self._tensor_pairs(old) if whole is None else ():
+            if new is None or not _broadcasts(new.shape, value.shape):
+                continue
+            # Shapes are aligned at their ends. A cell lacks the swept dimensions, so whatever lies
+            # at or before the last of those would go to another dimension of a cell.
+            last = max(dim % value.dim() for dim in self._over)
+            if any(size != 1 for size in new.shape[: max(last + 1 + new.dim() - value.dim(), 0)]):
+                raise HookError(
+                    f"sweep: the edit has the shape {tuple(new.shape)}, which fits all of {place}, "
+                    f"{tuple(value.shape)}, but would mean something else for one cell. Give it "
+                    f"all {value.dim()} dimensions, as keepdim=True does for a mean."
+                )
+
+    # --- Without an edit ----------------------------------------------------------------------
+
+    def _site_for(self, call: Call[None], old: Any, moment: int) -> Site:
+        place = self._place(call.name)
+        self._calls_made[call.name] = call.number + 1
+        Edit(self.name, call.name, self.at, None).require_shapes(old)
+        shapes = [tensor.shape for _, tensor in leaves(old)]
+        if self._over and not shapes:
+            raise UsageError(f"sweep: {place} has no tensor, and so no dimension for over=.")
+        for shape in shapes:
+            if not all(-len(shape) <= dim < len(shape) for dim in self._over):
+                raise UsageError(
+                    f"sweep: over={self._over} names a dimension that {place} lacks. It has the "
+                    f"shape {tuple(shape)}."
+                )
+            if len({dim % len(shape) for dim in self._over}) < len(self._over):
+                raise UsageError(f"sweep: over={self._over} names one dimension of {place} twice.")
+        found = [tuple(shape[dim] for dim in self._over) for shape in shapes] or [()]
+        known = next(iter(self.sites.values())).sizes if self.sites else found[0]
+        if {*found} != {known}:
+            raise UsageError(
+                f"sweep: over={self._over} has the sizes {next(s for s in found if s != known)} "
+                f"for {place}, and {known} for a value before it, which make no grid. Sweep them "
+                "apart, or name one tensor with at=."
+            )
+        self._require_one_meaning(call, old)
+        # An index counts from the front or from the back, so mixed dimensions count from the front.
+        is_mixed = min(self._over, default=0) < 0 <= max(self._over, default=0)
+        dims = tuple(dim % len(shapes[0]) for dim in self._over) if is_mixed else self._over
+        return self.sites.setdefault(call.name, Site(moment, known, dims))
+
+    def _survey(self, call: Call[None], old: Any, clock: Callable[[], int]) -> Any:
+        site = self._site_for(call, old, clock())
+        if not site.shapes:
+            site.first_value = copy_of(old)
+            site.changes = torch.zeros(site.sizes, dtype=torch.bool, device="cpu")
+        site.shapes.append(shapes_of(old))
+        new = self._edit_all_at_once(call, old)
+        if new is None or site.changes is None:
+            site.changes = None
+        else:
+            for (_, before), (_, after) in zip(leaves(old), leaves(new), strict=True):
+                site.changes |= _by_cell(before != after, site.dims).cpu() > 0
+        return old
+
+    def _edit_all_at_once(self, call: Call[None], old: Any) -> Any:
+        """For a number, or a capture of the same shapes: each cell gets what it would alone."""
+        if not leaves(old):
+            return None
+        if call.options is None:
+            is_number = isinstance(self.edit, int | float)
+            return map_leaves(lambda t: torch.full_like(t, self.edit), old) if is_number else None
+        recorded = call.options.for_call(call.number)
+        if shapes_of(recorded) != shapes_of(old):
+            return None
+        return Edit(self.name, call.name, self.at, None).by_recorded(old, recorded)
+
+    def _open_gate(self, call: Call[None], old: Any) -> Any:
+        """`old + gate * (new - old)`. Each cell has a gate of 0, whose gradient is the estimate."""
+        site = self._site_for(call, old, 0)
+        if not torch.is_grad_enabled():
+            raise self.unreached(call.name)
+        with torch.no_grad():
+            new = self._edit_all_at_once(call, old)
+            if new is None:
+                new = copy_of(old)
+                for cell in site.cells():
+                    index = site.index_of(cell) or ...
+                    one = self._edit_one(call, old, cell)
+                    for (_, whole), (_, part) in zip(leaves(new), leaves(one), strict=True):
+                        whole[index] = part[index]
+        news = iter(leaves(new))
+
+        def gated(tensor: Tensor) -> Tensor:
+            after = next(news)[1]
+            if not tensor.is_floating_point():
+                raise UsageError(
+                    f"sweep: {self._place(call.name)} is {tensor.dtype}, "
+                    "which has no gradient to estimate with. Leave out estimate=True."
+                )
+            if site.gate is None:
+                wide = torch.promote_types(tensor.dtype, torch.float32)
+                site.gate = tensor.new_zeros(site.sizes, dtype=wide).requires_grad_()
+            # An infinite value, such as a masked score, has no slope.
+            change = torch.where(tensor.isfinite(), after - tensor.detach(), 0)
+            if not change.isfinite().all():
+                raise UsageError(
+                    f"sweep: the edit makes {self._place(call.name)} "
+                    "infinite or NaN, and such a step has no estimate. Leave out estimate=True."
+                )
+            return tensor + (_spread(site.gate, site.dims, tensor.dim()) * change).to(tensor.dtype)
+
+        return Edit(self.name, call.name, self.at, None).fitted(old, map_leaves(gated, old))
+
+    # --- With edits ---------------------------------------------------------------------------
+
+    def _edit_in_turn(self, call: Call[None], old: Any) -> Any:
+        if (new := self._edit_all_at_once(call, old)) is not None:
+            return Edit(self.name, call.name, self.at, None).fitted(old, new)
+        for cell in self.sites[call.name].cells():
+            old = self._edit_one(call, old, cell)
+        return old
+
+    def _edit_each(self, call: Call[None], old: Any, cells: Sequence[Cell | None]) -> Any:
+        if len(cells) == 1:
+            return old if cells[0] is None else self._edit_one(call, old, cells[0])
+        site, times = self.sites[call.name], len(cells)
+        shapes = site.shapes[call.number] if call.number < len(site.shapes) else {}
+        tensors = leaves(old)
+        if not (tensors and all(is_repeated(t, times, shapes.get(path)) for path, t in tensors)):
+            raise SiteError
+        shares = [map_leaves(lambda t, at=at: t.chunk(times)[at], old) for at in range(times)]  # type: ignore[misc]
+        edited = [
+            share if cell is None else self._edit_one(call, share, cell)
+            for share, cell in zip(shares, cells, strict=True)
+        ]
+        if any(shapes_of(each) != shapes for each in edited):
+            raise SiteError
+        if call.number == 0:  # Nothing was edited before, so each share must be a plain call's.
+            error = max(distance(shares[at], site.first_value) for at in (0, -1))
+            if error and error > SHORTCUT * max(map(distance, edited, shares)):
+                raise SiteError
+        columns = zip(*([tensor for _, tensor in leaves(each)] for each in edited), strict=True)
+        joined = map_leaves(lambda _: torch.cat(next(columns)), edited[0])
+        return Edit(self.name, call.name, self.at, None).fitted(old, joined)
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _by_cell(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """The sum over all other dimensions."""
+    front = tensor.movedim(tuple(dims), tuple(range(len(dims))))
+    return front.reshape(*front.shape[: len(dims)], -1).sum(-1)
+
+
+def _spread(by_cell: Tensor, dims: Sequence[int], rank: int) -> Tensor:
+    """The reverse: `by_cell`, ready to broadcast along all other dimensions."""
+    padded = by_cell.reshape(*by_cell.shape, *[1] * (rank - len(dims))) if rank else by_cell
+    return padded.movedim(tuple(range(len(dims))), tuple(dims))

@@ -1,0 +1,92 @@
+"""Finding out whether other hooks and tools can be given a batch of many cells.
+
+Their authors expect one. A patch of row 0 would reach only the first cell. And a number that a hook
+takes from row 0 would be the first cell's, in a form that we cannot follow into the metric. Either
+may matter for only a few cells, which no spot check would find.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from torch import Tensor, nn
+
+from hookkit._listing import list_hooks
+from hookkit._torch.tables import has_global_forward_hooks
+from hookkit._torch.tensors import write_detector
+from hookkit._tree.walk import leaves
+from hookkit._types import Args, Kwargs
+from hookkit.tools._runtime.account import Tap
+from hookkit.tools._runtime.tool import Call, Target, Tool
+from hookkit.tools._sweep.guards import Mode
+
+_NAMES = "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __format__ __repr__"
+_TO_PYTHON = {getattr(Tensor, name) for name in _NAMES.split()}
+
+
+class Neighbours:
+    """A tool says whether it edits. Of a hook, we compare the values before it and after it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._may_edit = has_global_forward_hooks()
+        modules, hooked = dict(model.named_modules()), {}
+        for name, kind, hook, _ in list_hooks(model):
+            if isinstance(hook, Tap):
+                self._may_edit |= hook.account.tool.edits
+            elif kind in ("forward_pre", "forward"):
+                hooked[name] = modules[name]
+            else:
+                self._may_edit |= kind == "around"
+        self._before = _Before(hooked, {})
+        self._after = _After(hooked, self._before.seen)
+        self.tools: list[Tool[None]] = [self._before, self._after] if hooked else []
+        self.conversions = _Conversions(self._before.seen)
+
+    @property
+    def allow_batches(self) -> bool:
+        return not (self._may_edit or self._after.has_seen_an_edit or self.conversions.has_seen_one)
+
+
+class _Conversions(Mode):
+    """Notices a hook that turns a tensor into a Python value. `seen` is empty outside hooks."""
+
+    def __init__(self, seen: Sized) -> None:
+        super().__init__()
+        self._seen, self.has_seen_one = seen, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_one |= len(self._seen) > 0 and func in _TO_PYTHON
+        return func(*args, **(kwargs or {}))
+
+
+class _Side(Tool[None]):
+    name = "sweep"
+
+    def __init__(
+        self, modules: dict[str, nn.Module], seen: dict[str, tuple[Any, Callable[[], bool]]]
+    ) -> None:
+        self._modules, self.seen = modules, seen
+
+    def targets(self) -> Iterator[Target]:
+        return (Target(name, module, inputs=True) for name, module in self._modules.items())
+
+    def on_inputs(self, call: Call[None], args: Args, kwargs: Kwargs) -> None:
+        self.on_output(call, (args, kwargs))
+
+
+class _Before(_Side):
+    edits = True  # which puts it before all hooks
+
+    def on_output(self, call: Call[None], output: Any) -> None:
+        tensors = [tensor for _, tensor in leaves(output)]
+        self.seen[call.name] = tensors, write_detector(tensors)
+
+
+class _After(_Side):
+    has_seen_an_edit = False
+
+    def on_output(self, call: Call[None], output: Any) -> None:
+        tensors, was_written = self.seen.pop(call.name, ([], bool))
+        is_same = [*map(id, tensors)] == [id(tensor) for _, tensor in leaves(output)]
+        self.has_seen_an_edit |= not is_same or was_written()

@@ -1,0 +1,168 @@
+"""Running all cells with one choice of shortcuts, and checking those against plain calls.
+
+One cell in the middle of every batch has no edit, and must come out as the baseline. That shows
+rows which affect each other, and state that a reused module should have filled. And the cells that
+moved most are run again as plain calls. Each check compares both the output and the metric's value
+as the batch gave it. What counts as small is known only once the effects are, at the end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hookkit.tools._runtime.tool import Tool
+from hookkit.tools._sweep.batches import copy_of, share_of
+from hookkit.tools._sweep.calls import Calls, Result
+from hookkit.tools._sweep.cells import Cell, SiteError
+from hookkit.tools._sweep.checks import (
+    NOISE,
+    SHORTCUT,
+    Differences,
+    ShortcutError,
+    distance,
+    rounding_of,
+)
+from hookkit.tools._sweep.metric import measure
+from hookkit.tools._sweep.reuse import Past, Replay
+from hookkit.tools._sweep.routes import Routes
+from hookkit.tools._sweep.rows import SharedRows
+
+_CELLS_FOR_A_CHECK = 48
+"""A module with this many cells has one run again as a plain call. The first and last always do."""
+
+
+class _Candidate(NamedTuple):
+    """A cell as a shortcut gave it."""
+
+    movement: float
+    name: str
+    cell: Cell
+    result: Result
+
+
+class Plan:
+    def __init__(
+        self, calls: Calls, baseline: Result, size: int, earlier: dict[str, list[Past]]
+    ) -> None:
+        """A call has up to `size` cells. `earlier` has the calls to reuse, for each module."""
+        self._calls, self._baseline, self._size, self._earlier = calls, baseline, size, earlier
+        self._sites = calls.cells.sites
+        self._in_outputs, self._in_metric = Differences(), Differences()
+        self._checked: set[tuple[str, Cell]] = set()
+        self._touches: list[object] = []
+        self._has_tried_routes = False
+        self._farthest: _Candidate | None = None
+        """The cell whose output moved most."""
+        self._greatest: _Candidate | None = None
+        """The cell whose metric moved most. Its output is not kept."""
+
+    def run(self, progress: Any) -> dict[str, Tensor]:
+        results = {n: self._baseline.value.expand(s.sizes).clone() for n, s in self._sites.items()}
+        work = {
+            name: [cell for cell in site.cells() if site.changes is None or site.changes[cell]]
+            for name, site in self._sites.items()
+        }
+        progress.update(sum(results[name].numel() - len(work[name]) for name in work))
+        # The last module first: what a reused module has stored on itself is then never edited.
+        names = sorted(filter(work.__getitem__, work), key=lambda name: -self._sites[name].moment)
+        for name in names:
+            try:
+                best = self._run_module(name, work[name], self._size, results[name], progress)
+            except SiteError:
+                best = self._run_module(name, work[name], 1, results[name], progress)
+            self._farthest = _farther(self._farthest, best)
+            if name in (names[0], names[-1]) or len(work[name]) >= _CELLS_FOR_A_CHECK:
+                self._check(best)
+            if self._in_outputs.effect:  # a plan that is far off need not run to its end
+                self._in_outputs.require(NOISE)
+        self._check(self._farthest)
+        self._check(self._greatest)
+        self._in_outputs.require(SHORTCUT)
+        self._in_metric.require(SHORTCUT, rounding_of(self._baseline.value))
+        if self._in_metric.error and not self._in_metric.effect:
+            raise ShortcutError  # rounding would look like an effect, where there may be none
+        return results
+
+    def _run_module(
+        self, name: str, cells: list[Cell], size: int, values: Tensor, progress: Any
+    ) -> _Candidate | None:
+        """Fill in `values`. If that took a shortcut, give the cell that is best to check."""
+        if size == 1 and not self._earlier.get(name):
+            for cell in cells:
+                output = self._calls.output(self._calls.cells.editing(name, [cell]))
+                values[cell] = measure(self._calls.metric, output)
+                progress.update(1)
+            return None
+        count, best = math.ceil(len(cells) / max(size - 1, 1)), None
+        if size == 1:
+            self._run_batch(name, [None], values)
+        for number in range(count):
+            batch: list[Cell | None] = [*cells[number::count]]
+            if size > 1:
+                batch.insert(len(batch) // 2, None)
+            best = _farther(best, self._run_batch(name, batch, values))
+            progress.update(len(batch) - (size > 1))
+        return best
+
+    def _run_batch(self, name: str, batch: list[Cell | None], values: Tensor) -> _Candidate | None:
+        outputs, baseline, best = self._outputs(name, batch), self._baseline, None
+        moved = [distance(output, baseline.output) for output in outputs]
+        # The first is not chosen, since it is right even where only row 0 is.
+        places = [at for at, cell in enumerate(batch) if cell is not None][batch[0] is not None :]
+        chosen = max(places, key=moved.__getitem__, default=0)
+        for at, (cell, output) in enumerate(zip(batch, outputs, strict=True)):
+            kept = copy_of(output) if at == chosen else None
+            self._touches.clear()
+            value = measure(self._calls.metric, output)
+            if self._touches:
+                raise ShortcutError
+            if cell is None:
+                self._in_outputs.error = max(self._in_outputs.error, moved[at])
+                self._in_metric.note(value, baseline.value, baseline.value)
+                continue
+            values[cell], effect = value, distance(value, baseline.value)
+            by_effect = _Candidate(effect, name, cell, Result(None, value))
+            self._greatest = _farther(self._greatest, by_effect)
+            if at == chosen:
+                best = _Candidate(moved[at], name, cell, Result(kept, value))
+        return best
+
+    def _outputs(self, name: str, batch: Sequence[Cell | None]) -> list[Any]:
+        """One for each cell, from one call of the model."""
+        calls, times, plain = self._calls, len(batch), self._baseline.output
+        tools: list[Tool[Any]] = [calls.cells.editing(name, batch)]
+        if self._earlier.get(name):
+            tools.append(Replay(self._earlier[name], times, calls.batch))
+        if times == 1:
+            return [calls.output(*tools)]
+        routes = Routes(forces=False)
+        output = calls.output(routes, *tools, SharedRows(times, batch.index(None)), times=times)
+        if routes.has_seen_one and not self._has_tried_routes:
+            self._try_routes()
+            return self._outputs(name, batch)  # so that the metric follows its own call
+        return [share_of(output, plain, at, times, self._touches) for at in range(times)]
+
+    def _try_routes(self) -> None:
+        self._has_tried_routes = True
+        times = min(self._size, 1 + max(math.prod(site.sizes) for site in self._sites.values()))
+        plain = copy_of(self._calls.output(Routes(forces=True)))
+        output = self._calls.output(Routes(forces=True), times=times)
+        self._in_outputs.note(share_of(output, plain, times - 1, times, []), plain, plain)
+        self._calls.output()  # so that what a reused module has stored on itself is plain again
+
+    def _check(self, candidate: _Candidate | None) -> None:
+        if candidate is None or (candidate.name, candidate.cell) in self._checked:
+            return
+        _, name, cell, result = candidate
+        self._checked.add((name, cell))
+        plain = self._calls.result(self._calls.cells.editing(name, [cell]))
+        self._in_outputs.note(result.output, plain.output, self._baseline.output)
+        self._in_metric.note(result.value, plain.value, self._baseline.value)
+
+
+def _farther(one: _Candidate | None, other: _Candidate | None) -> _Candidate | None:
+    return other if one is None or (other is not None and other.movement > one.movement) else one
