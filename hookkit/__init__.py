@@ -24,6 +24,7 @@ from hookkit._register import (
     register_forward_pre_hook,
     register_grad_hook,
 )
+from hookkit._stored import publish
 from hookkit._tree.containers import register_container
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import AroundHook, BackwardHook, ForwardHook, GradHook, PreHook
@@ -59,6 +60,7 @@ else:
     def __getattr__(name: str) -> object:
         if name == "on_grad":
             globals()[name] = import_module("hookkit._backward").on_grad
+            publish({name: globals()[name]})
             return globals()[name]
         if name not in __all__ and name != "tools":
             raise AttributeError(f"module 'hookkit' has no attribute {name!r}")
@@ -124,3 +126,5 @@ __all__ = [
     "skip",
     "sweep",
 ]
+
+publish({name: value for name, value in globals().items() if name in __all__})

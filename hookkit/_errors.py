@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 import torch
 
+from hookkit._stored import stored
+
 
 class HookError(RuntimeError):
     """A hook could not be registered, could not be run, or returned something unusable."""
@@ -37,6 +39,7 @@ class UsageError(HookError, ValueError):
     """A function or tool was given options that make no sense."""
 
 
+@stored
 class NotScriptableError(HookError, AttributeError):
     """Also an `AttributeError`, so that code that merely looks for a hook's name carries on."""
 
@@ -162,6 +165,7 @@ def note_hook(error: BaseException, hook: object, module: object) -> None:
         add_note(error, f"Raised in the hook {name_of(hook)} on {describe(module)}.")
 
 
+@stored
 class MissingExtraError(HookError, ImportError):
     """An optional package is not installed."""
 

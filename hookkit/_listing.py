@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from hookkit._entries.adapters import Spent, TemporaryHook, users_hook
 from hookkit._entries.handles import Handle, TorchHandle
 from hookkit._entries.pauses import paused_ids
 from hookkit._entries.tables import (
@@ -17,18 +17,21 @@ from hookkit._entries.tables import (
     HookGroup,
     Table,
     Tables,
-    lock,
     tables_of,
 )
+from hookkit._entries.temporary import LeftoverHook, TemporaryHook, users_hook
 from hookkit._errors import name_of
 from hookkit._register import check_module
+from hookkit._stored import __getattr__ as __getattr__  # older pickles name this module
+from hookkit._stored import stored
 from hookkit._text import Rows
-from hookkit._torch.tables import NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOOKS
+from hookkit._torch.tables import NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOOKS, lock
 
 _GRADIENT_KINDS = {"long": "backward", "short": "backward", "output": "grad", "input": "grad"}
 
 
-class HookInfo(NamedTuple):
+@stored
+class HookRow(NamedTuple):
     """One registered hook. `handle` removes or pauses it, whoever registered it."""
 
     module: str
@@ -37,10 +40,24 @@ class HookInfo(NamedTuple):
     handle: Handle
 
 
-class HookList(Rows[HookInfo]):
+@stored
+class FormerHookRow(namedtuple("FormerHookRow", "module kind hook")):
+    """A row from a pickle of 0.2 or earlier, whose handle comes later, as an attribute."""
+
+    handle: Any = None
+
+    def __new__(cls, *fields: Any) -> Any:
+        return HookRow(*fields) if len(fields) == 4 else super().__new__(cls, *fields)
+
+
+@stored
+class HookList(Rows[HookRow]):
     """Rows of `(module, kind, hook, handle)`."""
 
-    _columns = HookInfo._fields[:3]
+    _columns = HookRow._fields[:3]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._rows = [HookRow(row.module, row.kind, row.hook, row.handle) for row in state["_rows"]]
 
     def _cell(self, column: str, value: Any) -> str:
         return name_of(value) if column == "hook" else super()._cell(column, value)
@@ -59,8 +76,8 @@ def list_hooks(model: nn.Module) -> HookList:
         for kind, hook, handle in hooks_on(module):
             listed = hook.listed() if isinstance(hook, TemporaryHook) else None
             for pair in [(hook, handle)] if listed is None else listed:
-                rows.append(HookInfo(name, kind, *pair))
-    return HookList([row for row in rows if not isinstance(row.hook, Spent)])
+                rows.append(HookRow(name, kind, *pair))
+    return HookList([row for row in rows if not isinstance(row.hook, LeftoverHook)])
 
 
 def remove_hooks(model: nn.Module) -> None:

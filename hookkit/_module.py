@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -13,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from typing_extensions import Self
 
 from hookkit import _register
+from hookkit._context.frames import package_of_caller
 from hookkit._entries.handles import Handle, as_handle
 from hookkit._entries.tables import AROUND_ID, tables_of, unshare_tables
 from hookkit._errors import SCRIPT_REFUSAL, HookError, describe
@@ -153,7 +153,7 @@ class HookMixin(nn.Module):
         self: Any, hook: AnyHook, *, prepend: bool = False, with_kwargs: bool | None = None
     ) -> Handle:
         """See [`register_forward_pre_hook`][hookkit.register_forward_pre_hook]."""
-        if _is_called_by_library():
+        if package_of_caller() in _LIBRARIES:
             options = {"prepend": prepend, "with_kwargs": bool(with_kwargs)}
             return _by_torch(nn.Module.register_forward_pre_hook, self, hook, options)
         return _register.register_forward_pre_hook(
@@ -214,7 +214,7 @@ class HookMixin(nn.Module):
         always_call: bool = False,
     ) -> Handle:
         """See [`register_forward_hook`][hookkit.register_forward_hook]."""
-        if _is_called_by_library():
+        if package_of_caller() in _LIBRARIES:
             options = {"prepend": prepend, "with_kwargs": bool(with_kwargs)}
             options["always_call"] = always_call
             return _by_torch(nn.Module.register_forward_hook, self, hook, options)
@@ -293,15 +293,8 @@ _LIBRARIES = {
     *("torch", "torchao", "torchvision", "transformers", "accelerate", "peft", "diffusers"),
     *("deepspeed", "lightning", "pytorch_lightning", "captum", "opacus", "timm", "wandb"),
 }
-
-
-def _is_called_by_library() -> bool:
-    """Whether a library is registering a hook that it needs, as it would on any module.
-
-    That hook is none of ours: `local()` must not confine it, nor `remove_hooks` take it away.
-    """
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
-    return caller.partition(".")[0] in _LIBRARIES
+"""A hook that one of these registers is its own, as it would be on any module. It goes through
+torch's method, so that `local()` does not confine it and `remove_hooks` does not take it away."""
 
 
 def _by_torch(register: Any, module: Any, hook: object, options: dict[str, bool]) -> Handle:

@@ -10,15 +10,10 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._context.recomputation import may_repeat
-from hookkit._entries.adapters import (
-    ForwardAdapter,
-    PreAdapter,
-    ShortAdapter,
-    checked_pair,
-    users_hook,
-)
+from hookkit._entries.adapters import ForwardAdapter, PreAdapter, ShortAdapter, checked_pair
 from hookkit._entries.around import InstanceForward
 from hookkit._entries.tables import AROUND_ID, FIRST_ID, Table, tables_of
+from hookkit._entries.temporary import users_hook
 from hookkit._errors import describe, note_hook, warn
 from hookkit._torch.tables import (
     FORWARD_HOOKS,

@@ -12,14 +12,7 @@ from torch.jit import ScriptModule
 from hookkit import _signature
 from hookkit._context.callers import Callers, current_local
 from hookkit._context.recomputation import note_arrival
-from hookkit._entries.adapters import (
-    ForwardAdapter,
-    LocalHook,
-    LocalTableHook,
-    PreAdapter,
-    ShortAdapter,
-    remove_from_copies,
-)
+from hookkit._entries.adapters import ForwardAdapter, PreAdapter, ShortAdapter
 from hookkit._entries.around import AroundEntry, around_hooks_in, notice_late_hook
 from hookkit._entries.handles import Handle, entry_of, remove_hook
 from hookkit._entries.pauses import is_paused, note_prepended
@@ -28,15 +21,15 @@ from hookkit._entries.tables import (
     WATCH_ID,
     HookGroup,
     Tables,
-    lock,
     new_id,
     shares_tables,
     tables_of,
     unshare_tables,
 )
+from hookkit._entries.temporary import LocalHook, LocalTableHook, remove_from_copies
 from hookkit._errors import HookError, describe, name_of
 from hookkit._signature import check_around_hook, is_long_form
-from hookkit._torch.tables import FORWARD_HOOKS
+from hookkit._torch.tables import FORWARD_HOOKS, lock
 from hookkit._types import (
     A,
     AnyHook,
@@ -371,7 +364,7 @@ def _register(
         handle = Handle(key, tables, home, module)
         try:
             if local is not None:
-                hook = as_local(hook, Callers(local, was_chosen=True), tables, key)
+                hook = as_local(hook, Callers(local), tables, key)
                 who = f"The hook {name_of(hook)} on {describe(module)}"
                 remove = partial(_remove_local, handle, hook.copies)
                 local.members[key], handle._local = (

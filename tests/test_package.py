@@ -2,8 +2,10 @@
 
 import ast
 import doctest
+import graphlib
 import importlib
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -18,39 +20,56 @@ import hookkit as hk
 from tests.helpers import ROOT, run_python
 
 SOURCES = sorted((ROOT / "hookkit").rglob("*.py"))
-LAYERS = [
-    *("__init__", "tools", "_calls", "_inside", "_parallel", "_module", "_listing", "_register"),
-    "_pipeline",
-    *(
-        "_backward",
-        "_adapters",
-        "_handle",
-        "_around",
-        "_pausing",
-        "_repeat_check",
-        "_recomputation",
-    ),
-    *("_callers", "_exiting", "_tables"),
-    *("_signature", "_tree", "_text", "_torch", "_types", "_errors"),
-]
-GRADIENT_LAYERS = [
-    *("__init__", "values", "watch", "attach", "inplace", "collect", "call", "leaves", "hooks"),
-    "nodes",
-]
+LAYERS = {
+    "hookkit": [
+        *("__init__", "tools", "_parallel", "_module", "_listing", "_register", "_pipeline"),
+        *("_backward", "_entries", "_context", "_signature", "_tree", "_text", "_torch"),
+        *("_types", "_errors", "_stored"),
+    ],
+    "hookkit.tools": [
+        *("__init__", "_capture", "_sweep", "_patch", "_monitor", "_nans", "_anatomy", "_storage"),
+        *("_records", "_inside", "_runtime", "_numbers"),
+    ],
+    "hookkit._backward": [
+        *("__init__", "values", "watch", "attach", "inplace", "collect", "call", "leaves"),
+        *("hooks", "nodes"),
+    ],
+}
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
 
 
-@pytest.mark.parametrize(
-    ("package", "layers"), [("hookkit", LAYERS), ("hookkit._backward", GRADIENT_LAYERS)]
-)
-def test_imports_point_down(package, layers):
-    folder, depth = ROOT / package.replace(".", "/"), package.count(".") + 1
-    for path in folder.rglob("*.py"):
-        layer = path.relative_to(folder).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith(package):
-                targets = node.module.split(".")[depth:][:1] or [name.name for name in node.names]
-                for target in targets:
-                    assert layers.index(target) >= layers.index(layer), f"{path} imports {target}"
+def imports_of(path):
+    """The package's own files that a file imports, for types and inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("hookkit"):
+            for name in node.names:
+                module = f"{node.module}.{name.name}"
+                choices = module, f"{module}.__init__", node.module, f"{node.module}.__init__"
+                yield next(choice for choice in choices if choice in MODULES)
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_down(package):
+    def rank(module):
+        return LAYERS[package].index(module.removeprefix(f"{package}.").partition(".")[0])
+
+    inside = {name: path for name, path in MODULES.items() if name.startswith(f"{package}.")}
+    assert {*map(rank, inside)} == {*range(len(LAYERS[package]))}
+    for name, path in inside.items():
+        assert [
+            each for each in imports_of(path) if each in inside and rank(each) < rank(name)
+        ] == []
+
+
+def test_no_files_import_each_other():
+    graph = {name: {*imports_of(path)} - {name} for name, path in MODULES.items()}
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(MODULES)
+
+
+def test_only_two_parts_and_warnings_look_at_frames():
+    looks = re.compile(r"_getframe|_current_frames|currentframe|\bframes\(|\.f_[a-z]+\b")
+    found = {name.split(".")[1] for name, path in MODULES.items() if looks.search(path.read_text())}
+    assert found == {"_context", "_torch", "_errors"}
 
 
 def test_import_patches_nothing_and_loads_nothing_heavy():
@@ -108,11 +127,21 @@ def test_the_right_typing_sample_also_runs():
 
 
 def test_docstring_examples():
-    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCES]
-    modules = [importlib.import_module(name.removesuffix(".__init__")) for name in names]
-    results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
-    assert sum(result.attempted for result in results) >= 3
-    assert sum(result.failed for result in results) == 0
+    """A public function says that `hookkit` is its module, so doctest would not look for it."""
+    modules = [importlib.import_module(name.removesuffix(".__init__")) for name in MODULES]
+    things = [(thing, vars(module)) for module in modules for thing in vars(module).values()]
+    examples = {
+        thing.__doc__: scope
+        for thing, scope in things
+        if (inspect.isfunction(thing) or inspect.isclass(thing))
+        and thing.__module__.startswith("hookkit")
+        and ">>>" in (thing.__doc__ or "")
+    }
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for text, scope in examples.items():
+        runner.run(parser.get_doctest(text, {**scope, "torch": torch}, "example", None, 0))
+    assert len(examples) >= 3
+    assert runner.failures == 0
 
 
 def as_wheel(source, folder):

@@ -7,15 +7,17 @@ from typing import Any, Literal
 
 from torch import nn
 
-from hookkit._context.recomputation import Guest
+from hookkit._context.recomputation import RecomputedHook
 from hookkit._errors import HookError
+from hookkit._stored import stored
 from hookkit._types import AnyHook, PerCallHook
 
 Kind = Literal["long", "short", "output", "input"]
 """A backward hook of the long or short form, or a grad hook on the output or on the arguments."""
 
 
-class GradientHook(Guest):
+@stored
+class GradientHook(RecomputedHook):
     """Pickled modules name this class, `function` and `kind`, so they stay as they are."""
 
     ticket: Any = None

@@ -20,11 +20,12 @@ from hookkit._backward.inplace import second_names
 from hookkit._backward.nodes import node_of
 from hookkit._context.recomputation import may_repeat, runs_now
 from hookkit._entries.adapters import ForwardAdapter, PreAdapter
-from hookkit._entries.tables import WATCH_ID, HookGroup, Tables, group_in, lock, tables_of
+from hookkit._entries.tables import WATCH_ID, HookGroup, Tables, group_in, tables_of
 from hookkit._errors import checks_after_removal
+from hookkit._stored import stored
 from hookkit._torch.dynamo import eager_unless_inlined
 from hookkit._torch.operations import outside_dispatch_modes
-from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported
+from hookkit._torch.tables import FORWARD_HOOKS, is_being_exported, lock
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 
@@ -45,6 +46,7 @@ class _KwargsWithCall(dict[str, Any]):
         return dict, (dict(self),)
 
 
+@stored
 class Watch(HookGroup[GradientHook]):
     """Pickled modules name this class, its state, `enter` and `leave`, so they stay as they are."""
 

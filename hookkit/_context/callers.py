@@ -28,17 +28,17 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id, context_of_backward_pass, thread_without_context
 from hookkit._torch.replicas import this_thread
 
-_entered: ContextVar[tuple[Scope, ...]] = ContextVar("hookkit.blocks", default=())
-_handed_over: ContextVar[tuple[Scope, ...]] = ContextVar("hookkit.handed_over", default=())
+_entered: ContextVar[tuple[_Scope, ...]] = ContextVar("hookkit.blocks", default=())
+_handed_over: ContextVar[tuple[_Scope, ...]] = ContextVar("hookkit.handed_over", default=())
 """The blocks in generators from inside which this context is known to have been copied."""
 
-_all_open: dict[Scope, None] = {}
+_all_open: dict[_Scope, None] = {}
 """In order of entry. A generator's block may be in no context that the caller has."""
 
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-class Scope:
+class _Scope:
     """One `with` block, as a test of whether a call is made from inside it."""
 
     def __init__(self) -> None:
@@ -101,11 +101,11 @@ class Scope:
         return frame.f_back is not None or is_awaiting
 
 
-def _open_scopes() -> tuple[Scope, ...]:
+def _open_scopes() -> tuple[_Scope, ...]:
     return tuple([scope for scope in _entered.get() if scope.is_open])
 
 
-def _marked_scopes() -> tuple[Scope, ...]:
+def _marked_scopes() -> tuple[_Scope, ...]:
     """A device runs a backward pass on a thread of its own, for the code that started it."""
     if (scopes := _entered.get()) or backward_pass_id() == -1:
         return scopes
@@ -168,17 +168,39 @@ _OR_LOCAL = (
 class Callers:
     """The callers that one hook or tool serves, and who has come."""
 
-    def __init__(self, scope: Scope | None, *, was_chosen: bool) -> None:
-        """With no `scope`, that is everyone. `was_chosen` says that the user wrote `local()`."""
-        self.scope, self._was_chosen = scope, was_chosen
+    def __init__(self, local: Local | None) -> None:
+        """Those inside `local`, or with `None` everyone."""
+        self.local, self._was_chosen = local, local is not None
+        self._scope: _Scope | None = local
+        self._own_block: _Scope | None = None
         self.has_served = self.has_passed_over = self._has_passed_over_blockless = False
 
+    @staticmethod
+    def of_tool(*, has_block: bool, shared: bool) -> Callers:
+        """For a tool that is being entered. Unless it is `shared`, it serves its own block."""
+        callers = Callers(current_local())
+        callers._own_block = _Scope() if has_block else None
+        callers._scope = callers.local if shared else callers._own_block
+        return callers
+
+    def open(self) -> None:
+        if self._own_block is not None:
+            self._own_block.open()
+
+    def close(self) -> None:
+        if self._own_block is not None:
+            self._own_block.close()
+
+    def is_in_own_block(self) -> bool:
+        """Whether the running code is inside the tool's `with`, whoever else the tool serves."""
+        return self._own_block is not None and self._own_block.has_caller()
+
     def includes_this_one(self) -> bool:
-        return self.scope is None or self.scope.has_caller()
+        return self._scope is None or self._scope.has_caller()
 
     def has_caller(self) -> bool:
         """`includes_this_one`, for a call that is to be noted."""
-        if self.scope is None or self.scope.has_caller():
+        if self._scope is None or self._scope.has_caller():
             self.has_served = True
             return True
         self.has_passed_over = True
@@ -206,7 +228,7 @@ def _caller_has_a_block() -> bool:
     return any(scope.has_caller() for scope in (*_open_scopes(), *_all_open))
 
 
-class Local(Scope):
+class Local(_Scope):
     """The scope of one `local()`."""
 
     def __init__(self) -> None:

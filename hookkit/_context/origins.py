@@ -6,6 +6,9 @@ shift the numbers whenever someone adds a hook, so the frames in between are loo
 
 from __future__ import annotations
 
+import inspect
+import itertools
+import linecache
 import os
 from enum import Enum, auto
 from functools import partial
@@ -14,16 +17,43 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hookkit import _module, _pipeline
-from hookkit._entries import around as _around
 from hookkit._errors import OWN_FOLDER
 from hookkit._torch import operations
 from hookkit._torch.checkpoints import Recomputation, is_checkpoint_frame, is_function_forward
 from hookkit._torch.operations import CONVERTS_WEIGHTS, TORCH_FOLDER, is_compile_code, is_graph_code
 from hookkit._torch.tables import children_of, is_call_frame, weights_under
 from hookkit._torch.tensors import forward_ad_enabled
-from hookkit.tools._inside.attention.recogniser import RUN_THE_MODELS_OPERATION
-from hookkit.tools._runtime.requests import Source
+
+
+class Source(NamedTuple):
+    """A place in the model's code. It prints as `file:line: expression`."""
+
+    code: CodeType
+    line: int
+    instruction: int | None = None
+
+    @staticmethod
+    def of_function(function: Any) -> Source | None:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return None if code is None else Source(code, code.co_firstlineno)
+
+    def __str__(self) -> str:
+        place = f"{self.code.co_filename}:{self.line}"
+        return f"{place}: {text}" if (text := self._expression()) else place
+
+    def _expression(self) -> str:
+        if self.instruction is None:
+            return f"{self.code.co_name}(...)"
+        file = self.code.co_filename
+        spans: Any = getattr(self.code, "co_positions", tuple)()
+        span: Any = next(itertools.islice(spans, self.instruction // 2, None), [None])
+        if None in span:  # Python 3.10 knows only the line
+            return linecache.getline(file, self.line).strip()
+        first, last, start, end = span
+        lines = [linecache.getline(file, number).encode() for number in range(first, last + 1)]
+        lines[-1] = lines[-1][:end]
+        lines[0] = lines[0][start:]
+        return " ".join(b" ".join(lines).decode(errors="replace").split())
 
 
 class Runner(Enum):
@@ -46,23 +76,33 @@ class Origin(NamedTuple):
     """Whether it is in a checkpointed region that the `forward` itself began."""
 
 
-# Our code that only passes a call or an operation on.
+_AROUND, _PIPELINE, _ATTENTION = (
+    os.path.join(OWN_FOLDER, *path.split("/"))
+    for path in ("_entries/around.py", "_pipeline.py", "tools/_inside/attention")
+)
 _PASSING_ON = {
-    _around.__file__,
-    _module.__file__,
+    _AROUND,
     operations.__file__,
-    *(
-        os.path.join(os.path.dirname(__file__), f"{name}.py")
-        for name in ("following", "operations")
-    ),
+    os.path.join(OWN_FOLDER, "_module.py"),
+    os.path.join(OWN_FOLDER, "tools", "_inside", "following.py"),
+    os.path.join(OWN_FOLDER, "tools", "_inside", "operations.py"),
 }
-_ATTENTION = os.path.join(os.path.dirname(__file__), "attention")
-_RUN_AROUND_HOOK = _around.InstanceForward.run.__code__
-_RUN_FORWARD = _around.InstanceForward.run_forward.__code__
-[_GIVEN_FORWARD] = [
-    each for each in _RUN_AROUND_HOOK.co_consts if getattr(each, "co_name", None) == "forward"
-]
-"""The `forward` that an around hook is given."""
+"""Our files that only pass a call or an operation on. Any other computes something of its own."""
+
+RUN_THE_MODELS_OPERATION: set[int] = set()
+"""The ids of the code by which attention runs an operation for the model. `recogniser` fills it."""
+
+
+class _AroundCode:
+    """The code of three functions in `_entries/around.py`, which `tools/_inside` fills in."""
+
+    run_hook: CodeType
+    run_forward: CodeType
+    given_forward: CodeType
+    """Of the `forward` that an around hook is given."""
+
+
+around_code = _AroundCode()
 _DISPATCH = "__torch_function__", "handle_torch_function"
 
 
@@ -97,14 +137,14 @@ def origin_of(
         is_handed_on = id(code) in RUN_THE_MODELS_OPERATION or (
             is_handed_on and code.co_filename.startswith(_ATTENTION)
         )
-        if is_call_frame(frame) or code.co_filename == _pipeline.__file__:
+        if is_call_frame(frame) or code.co_filename == _PIPELINE:
             if (called := frame.f_locals.get("self")) is not last_called and below is not None:
                 runner = _runner_through(module, called, below.f_code, runner)
             last_called, in_forward = called, False  # one call has several such frames
-        elif code is _RUN_FORWARD or code is _GIVEN_FORWARD:
+        elif code is around_code.run_forward or code is around_code.given_forward:
             in_forward = True
         elif (
-            (code is _RUN_AROUND_HOOK and not in_forward)
+            (code is around_code.run_hook and not in_forward)
             or (is_ours and code.co_filename not in _PASSING_ON and not is_handed_on)
             or code is CONVERTS_WEIGHTS
         ):
@@ -143,7 +183,9 @@ def _is_direct(frame: FrameType, start: FrameType | None) -> bool:
     above = frame.f_back
     while above is not None and not above.f_code.co_filename.startswith(_LIBRARIES):
         above = above.f_back
-    is_start = above is not None and above.f_code is _GIVEN_FORWARD and above.f_back is start
+    is_start = (
+        above is not None and above.f_code is around_code.given_forward and above.f_back is start
+    )
     return is_start and forward_ad_enabled()
 
 
@@ -154,7 +196,7 @@ _OTHER = Origin(Runner.OTHER, _NOWHERE, False)
 
 def _runner_through(module: nn.Module, called: Any, running: CodeType, so_far: Runner) -> Runner:
     """The operation comes from inside a call of the module `called`, which is running some code."""
-    if running is not _code_of(called.forward) and running.co_filename != _around.__file__:
+    if running is not _code_of(called.forward) and running.co_filename != _AROUND:
         return Runner.OTHER  # one of its hooks
     if called not in children_of(module).values() and called not in module.modules():
         return so_far  # a module that is no part of this one is just a helper function

@@ -5,9 +5,12 @@
     other = register(...)             the hook's removal left the region a way to put it back
     y.backward()                      it is back while the region runs again, and `other` sits out
 
-Each hook, and each tool's presence on one module, is a `Guest`. It asks `takes_part` as a call
-begins. A guest that was put back is really in torch's tables, as compiled code needs it to be, and
-so it is also that answer which hides it from other callers meanwhile.
+A region is the code that one checkpoint covers. Each of our hooks, and each tool on one module, is
+a `RecomputedHook`, and asks `takes_part` as a call begins. In a region's first run that goes by the
+caller, and the region notes the answer. In a recomputation it goes by that note.
+
+A hook that is put back really stands in torch's tables again, as compiled code needs it to. So it
+is also `takes_part` that hides it from other callers meanwhile.
 """
 
 from __future__ import annotations
@@ -26,7 +29,6 @@ import torch
 from torch import is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._entries.tables import HookGroup, lock
 from hookkit._errors import HookError, describe, name_of
 from hookkit._torch import dynamo, frames
 from hookkit._torch.checkpoints import (
@@ -38,11 +40,12 @@ from hookkit._torch.checkpoints import (
 )
 from hookkit._torch.dynamo import eager_unless_inlined, read_at_each_run
 from hookkit._torch.engine import after_backward_pass, backward_pass_id, keeps_graph
+from hookkit._torch.tables import lock
 from hookkit._torch.tensors import forward_ad_enabled
 from hookkit._types import PerCallHook
 
 
-class Guest:
+class RecomputedHook:
     """Something of ours that runs in a module's calls."""
 
     __slots__ = ()
@@ -75,27 +78,27 @@ class Guest:
         function = self.users_function
         if isinstance(function, PerCallHook):
             return not function.is_users
-        return isinstance(getattr(function, "__self__", None), HookGroup)
+        return hasattr(type(getattr(function, "__self__", None)), "is_hook_group")
 
 
-class _InGraphs(Guest):
+class _InGraphs(RecomputedHook):
     """Stands for all the hooks and edits in compiled graphs, which cannot say who they are."""
 
 
 IN_GRAPHS = _InGraphs()
 
 
-def runs_now(guest: Guest) -> bool:
-    """`guest.runs_now`, also from traced code."""
-    answer: bool = read_at_each_run(guest, "runs_now") if is_dynamo_compiling() else guest.runs_now
+def runs_now(hook: RecomputedHook) -> bool:
+    """`hook.runs_now`, also from traced code."""
+    answer: bool = read_at_each_run(hook, "runs_now") if is_dynamo_compiling() else hook.runs_now
     return answer
 
 
-class WayBack(Protocol):
-    """How a guest that has left returns for a while."""
+class Reinstaller(Protocol):
+    """How a hook that has left returns for a while."""
 
-    def put_back(self) -> Guest | None:
-        """Gives what is now in the tables, or `None` if the guest was there again anyway."""
+    def put_back(self) -> RecomputedHook | None:
+        """Gives what is now in the tables, or `None` if the hook was there again anyway."""
 
     def take_away(self) -> None: ...
 
@@ -106,12 +109,12 @@ class Checkpoint:
     def __init__(self, *, is_reentrant: bool) -> None:
         self.is_reentrant = is_reentrant
         self.moment = next(_clock)
-        self.notes: WeakKeyDictionary[Guest, list[Any] | None] = WeakKeyDictionary()
-        """The guests that it met: `None` for one that sat out. A tool adds a note for each call."""
-        self.own: WeakSet[Guest] = WeakSet()
+        self.notes: WeakKeyDictionary[RecomputedHook, list[Any] | None] = WeakKeyDictionary()
+        """The hooks that it met: `None` for one that sat out. A tool adds a note for each call."""
+        self.own: WeakSet[RecomputedHook] = WeakSet()
         """Those that the region's own code made. It makes them again, so we do not."""
-        self.ways_back: dict[Guest, WayBack] = {}
-        self.changes: WeakKeyDictionary[Guest, list[Any]] = WeakKeyDictionary()
+        self.reinstallers: dict[RecomputedHook, Reinstaller] = {}
+        self.changes: WeakKeyDictionary[RecomputedHook, list[Any]] = WeakKeyDictionary()
         """What each run of a user's function changed, for `_repeat_check`."""
 
     @contextmanager
@@ -120,15 +123,15 @@ class Checkpoint:
         outer = _thread.repeat
         with ExitStack() as stack:
             # The last to leave comes back first, and so each finds the neighbours that it had.
-            for guest, way_back in reversed([*self.ways_back.items()]):
-                if (present := stack.enter_context(_borrowing(guest, way_back))) is not None:
-                    self.notes.setdefault(present, self.notes.get(guest))
+            for hook, reinstaller in reversed([*self.reinstallers.items()]):
+                if (present := stack.enter_context(_borrowing(hook, reinstaller))) is not None:
+                    self.notes.setdefault(present, self.notes.get(hook))
             repeat = _Repeat(self)
-            for guest, arrival in [] if self.is_reentrant else self._latecomers():
+            for hook, arrival in [] if self.is_reentrant else self._latecomers():
                 if arrival.is_waiting_for_us():
-                    stack.enter_context(arrival.paused(guest))
+                    stack.enter_context(arrival.paused(hook))
                 else:
-                    repeat.in_the_way.add(guest)
+                    repeat.in_the_way.add(hook)
             try:
                 _thread.repeat = repeat
                 yield
@@ -136,23 +139,23 @@ class Checkpoint:
                 _thread.repeat = outer
         # A hook may hold outputs, which hold this region, in a cycle that Python cannot collect.
         if self.is_reentrant and not keeps_graph():
-            self.ways_back.clear()
+            self.reinstallers.clear()
 
-    def _latecomers(self) -> list[tuple[Guest, _Arrival]]:
+    def _latecomers(self) -> list[tuple[RecomputedHook, _Arrival]]:
         with lock:
             late = [(g, at) for g, at in [*_arrivals.items()] if at.moment > self.moment]
-        return [(guest, at) for guest, at in late if not (guest in self.notes or guest in self.own)]
+        return [(hook, at) for hook, at in late if not (hook in self.notes or hook in self.own)]
 
 
 Pausing = Callable[[Any], AbstractContextManager[None]]
-"""Takes one guest out of the tables for a while."""
+"""Takes one hook out of the tables for a while."""
 
 
 class _Arrival(NamedTuple):
-    """Of a guest that came while compiled regions may have been waiting for their backward pass.
+    """Of a hook that came while compiled regions may have been waiting for their backward pass.
 
     To sit out is not enough there. Any entry in a module's tables makes Dynamo order a graph's
-    inputs differently, and the tensors that it saves with them. So the guest must leave.
+    inputs differently, and the tensors that it saves with them. So the hook must leave.
     """
 
     moment: int
@@ -160,7 +163,7 @@ class _Arrival(NamedTuple):
     paused: Pausing
 
     def is_waiting_for_us(self) -> bool:
-        """Whether the thread that brought the guest is not relying on it meanwhile."""
+        """Whether the thread that brought the hook is not relying on it meanwhile."""
         is_device = not any(f.f_globals is vars(torch.autograd.graph) for f in frames())
         return is_device or self.thread is threading.current_thread() or not self.thread.is_alive()
 
@@ -170,9 +173,9 @@ class _Repeat:
 
     def __init__(self, region: Checkpoint) -> None:
         self.region = region
-        self.calls: Counter[Guest] = Counter()
-        self.checks: Counter[Guest] = Counter()
-        self.in_the_way: set[Guest] = set()
+        self.calls: Counter[RecomputedHook] = Counter()
+        self.checks: Counter[RecomputedHook] = Counter()
+        self.in_the_way: set[RecomputedHook] = set()
         """Latecomers that could not be asked to leave."""
 
 
@@ -182,12 +185,12 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _clock = itertools.count()
-_arrivals: WeakKeyDictionary[Guest, _Arrival] = WeakKeyDictionary()
-_regions_of: WeakKeyDictionary[Guest, WeakSet[Checkpoint]] = WeakKeyDictionary()
-_borrowed: Counter[Guest] = Counter()
-"""The guests that are back, each for so many recomputations."""
-_stand_ins: dict[Guest, Guest] = {}
-"""What is in the tables for each guest that is back. That is mostly the guest itself."""
+_arrivals: WeakKeyDictionary[RecomputedHook, _Arrival] = WeakKeyDictionary()
+_regions_of: WeakKeyDictionary[RecomputedHook, WeakSet[Checkpoint]] = WeakKeyDictionary()
+_borrowed: Counter[RecomputedHook] = Counter()
+"""The hooks that are back, each for so many recomputations."""
+_stand_ins: dict[RecomputedHook, RecomputedHook] = {}
+"""What is in the tables for each hook that is back. That is mostly the hook itself."""
 
 
 def may_repeat() -> object:
@@ -205,34 +208,34 @@ def may_repeat() -> object:
 
 
 def has_notes() -> bool:
-    """Whether any region has noted a guest that still exists."""
+    """Whether any region has noted a hook that still exists."""
     return bool(_regions_of)
 
 
 def is_repeating() -> bool:
-    """Whether this thread is recomputing a region in which guests ran."""
+    """Whether this thread is recomputing a region in which hooks ran."""
     return _thread.repeat is not None
 
 
-def takes_part(guest: Guest) -> bool:
-    """Whether `guest` runs in the call that begins now. Any region around the call notes it."""
+def takes_part(hook: RecomputedHook) -> bool:
+    """Whether `hook` runs in the call that begins now. Any region around the call notes it."""
     repeat = _thread.repeat
-    if repeat is not None and guest in repeat.region.notes:
-        answer = repeat.region.notes[guest] is not None
-    elif repeat is not None and guest not in repeat.region.own:
-        answer = _is_never_noted() and _has_caller(guest)
-        if guest in repeat.in_the_way and dynamo.is_in_compiled_call(Recomputation.__call__):
+    if repeat is not None and hook in repeat.region.notes:
+        answer = repeat.region.notes[hook] is not None
+    elif repeat is not None and hook not in repeat.region.own:
+        answer = _is_never_noted() and _has_caller(hook)
+        if hook in repeat.in_the_way and dynamo.is_in_compiled_call(Recomputation.__call__):
             after_backward_pass(_refuse_latecomer)
     elif repeat is None and backward_pass_id() != -1 and in_torch_recomputation():
-        answer = _is_never_noted() and _has_caller(guest)  # no guest ran in this region
+        answer = _is_never_noted() and _has_caller(hook)  # no hook ran in this region
     else:
-        answer = _has_caller(guest)
-    # To compiled code it matters that a guest is there, even if it sits out.
-    for region in _regions_around(guest) if answer or dynamo.is_in_use() else ():
-        if region.notes.get(guest) is None:
-            region.notes[guest] = [] if answer else None
+        answer = _has_caller(hook)
+    # To compiled code it matters that a hook is there, even if it sits out.
+    for region in _regions_around(hook) if answer or dynamo.is_in_use() else ():
+        if region.notes.get(hook) is None:
+            region.notes[hook] = [] if answer else None
             with lock:
-                _regions_of.setdefault(guest, WeakSet()).add(region)
+                _regions_of.setdefault(hook, WeakSet()).add(region)
     return answer
 
 
@@ -249,8 +252,8 @@ def _is_never_noted() -> bool:
     return is_inference_mode_enabled() and saved_tensor_hooks() is None
 
 
-def _has_caller(guest: Guest) -> bool:
-    return guest not in _borrowed and guest.has_caller()
+def _has_caller(hook: RecomputedHook) -> bool:
+    return hook not in _borrowed and hook.has_caller()
 
 
 def _region_of(recomputation: Recomputation) -> Checkpoint:
@@ -260,52 +263,52 @@ def _region_of(recomputation: Recomputation) -> Checkpoint:
     return region  # type: ignore[no-any-return]
 
 
-def _regions_around(guest: Guest | None) -> list[Checkpoint]:
+def _regions_around(hook: RecomputedHook | None) -> list[Checkpoint]:
     found = [_region_of(r) for r in enclosing_recomputations() if isinstance(r, Recomputation)]
-    return [region for region in found if guest is None or guest not in region.own]
+    return [region for region in found if hook is None or hook not in region.own]
 
 
-def note_call(guest: Guest, note: object) -> None:
+def note_call(hook: RecomputedHook, note: object) -> None:
     """Leave `note` for each recomputation of this call."""
-    for region in _regions_around(guest):
-        region.notes[guest] = notes = region.notes.get(guest) or []
+    for region in _regions_around(hook):
+        region.notes[hook] = notes = region.notes.get(hook) or []
         notes.append(note)
 
 
-def next_note(guest: Guest) -> Any:
+def next_note(hook: RecomputedHook) -> Any:
     """The note of the call that is now being repeated, or `None`."""
     repeat = _thread.repeat
-    notes = [] if repeat is None else repeat.region.notes.get(guest) or []
-    if repeat is None or repeat.calls[guest] >= len(notes):
+    notes = [] if repeat is None else repeat.region.notes.get(hook) or []
+    if repeat is None or repeat.calls[hook] >= len(notes):
         return None
-    repeat.calls[guest] += 1
-    return notes[repeat.calls[guest] - 1]
+    repeat.calls[hook] += 1
+    return notes[repeat.calls[hook] - 1]
 
 
-def is_checked(guest: Guest) -> bool:
+def is_checked(hook: RecomputedHook) -> bool:
     """Whether the call under way is a recomputation, or may get one."""
     if not may_repeat() or _is_never_noted():
         return False
-    return _thread.repeat is not None or bool(_regions_around(guest))
+    return _thread.repeat is not None or bool(_regions_around(hook))
 
 
-def exchange_changes(guest: Guest, changes: Any) -> Any:
+def exchange_changes(hook: RecomputedHook, changes: Any) -> Any:
     """Note what a function has changed. In a recomputation, gives what it changed at first."""
     if _is_never_noted():
         return None
-    for region in _regions_around(guest):
-        region.changes.setdefault(guest, []).append(changes)
+    for region in _regions_around(hook):
+        region.changes.setdefault(hook, []).append(changes)
     if (repeat := _thread.repeat) is None:
         return None
-    first, number = repeat.region.changes.get(guest, ()), repeat.checks[guest]
-    repeat.checks[guest] += 1
+    first, number = repeat.region.changes.get(hook, ()), repeat.checks[hook]
+    repeat.checks[hook] += 1
     return first[number] if number < len(first) else None
 
 
-def has_changed_a_value(guest: Guest) -> bool:
+def has_changed_a_value(hook: RecomputedHook) -> bool:
     """Whether it did so in a region that may yet be recomputed."""
-    regions = [*_regions_of.get(guest, ())]
-    return any(any(r.changes.get(guest) or r.changes.get(IN_GRAPHS, ())) for r in regions)
+    regions = [*_regions_of.get(hook, ())]
+    return any(any(r.changes.get(hook) or r.changes.get(IN_GRAPHS, ())) for r in regions)
 
 
 def copy_of(function: Any) -> Any:
@@ -345,33 +348,35 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
-def note_arrival(guests: Sequence[Guest], paused: Pausing, *, is_new: bool = True) -> None:
-    """Guests have been made, perhaps by a checkpointed function, or have come back from a pause."""
+def note_arrival(hooks: Sequence[RecomputedHook], paused: Pausing, *, is_new: bool = True) -> None:
+    """Hooks have been made, perhaps by a checkpointed function, or have come back from a pause."""
     if is_new and may_repeat():
         repeat = _thread.repeat
         for region in (*_regions_around(None), *([] if repeat is None else [repeat.region])):
-            region.own.update(guests)
+            region.own.update(hooks)
     if dynamo.is_in_use() and [*map(_region_of, waiting_recomputations())]:
         arrival = _Arrival(next(_clock), threading.current_thread(), paused)
-        _arrivals.update(dict.fromkeys(guests, arrival))
+        _arrivals.update(dict.fromkeys(hooks, arrival))
 
 
-def note_departure(guest: object, way_back: Callable[[], WayBack], *, for_all: bool = True) -> None:
-    """A guest is about to be removed or paused. Without `for_all`, reentrant regions let it go."""
-    if isinstance(guest, Guest) and (regions := _regions_of.get(guest)):
-        way = way_back()
+def note_departure(
+    hook: object, reinstaller: Callable[[], Reinstaller], *, for_all: bool = True
+) -> None:
+    """A hook is about to be removed or paused. Without `for_all`, reentrant regions let it go."""
+    if isinstance(hook, RecomputedHook) and (regions := _regions_of.get(hook)):
+        way = reinstaller()
         for region in [*regions]:
             if for_all or not region.is_reentrant:
-                region.ways_back.pop(guest, None)
-                region.ways_back[guest] = way
+                region.reinstallers.pop(hook, None)
+                region.reinstallers[hook] = way
 
 
 @contextmanager
-def _borrowing(guest: Guest, way_back: WayBack) -> Iterator[Guest | None]:
-    """Several devices may recompute at once, so the last one to finish takes the guest away."""
+def _borrowing(hook: RecomputedHook, reinstaller: Reinstaller) -> Iterator[RecomputedHook | None]:
+    """Several devices may recompute at once, so the last one to finish takes the hook away."""
     with lock:
-        if (present := _stand_ins.get(guest) or way_back.put_back()) is not None:
-            _stand_ins[guest] = present
+        if (present := _stand_ins.get(hook) or reinstaller.put_back()) is not None:
+            _stand_ins[hook] = present
             _borrowed[present] += 1
     try:
         yield present
@@ -380,21 +385,21 @@ def _borrowing(guest: Guest, way_back: WayBack) -> Iterator[Guest | None]:
             if present is not None and _borrowed[present] > 1:
                 _borrowed[present] -= 1
             elif present is not None:
-                way_back.take_away()
-                del _borrowed[present], _stand_ins[guest]
+                reinstaller.take_away()
+                del _borrowed[present], _stand_ins[hook]
 
 
-def insist_on(who: str, is_present: Callable[[], bool]) -> None:
-    """A guest has changed a value. Refuse a backward pass that may repeat the call without it.
+def refuse_if_removed(who: str, is_present: Callable[[], bool]) -> None:
+    """A hook has changed a value. Refuse a backward pass that may repeat the call without it.
 
     An autograd `Function` that calls modules may run them again in a way that we cannot join.
     """
     for node in enclosing_recomputations():
         if not isinstance(node, Recomputation):
-            node.register_prehook(partial(_insist, name_of(node), who, is_present))
+            node.register_prehook(partial(_require_presence, name_of(node), who, is_present))
 
 
-def _insist(node: str, who: str, is_present: Callable[[], bool], _: object) -> None:
+def _require_presence(node: str, who: str, is_present: Callable[[], bool], _: object) -> None:
     if not is_present():
         raise HookError(
             f"{node} may run a module again, but {who} has ended, so gradients would be wrong. "
@@ -402,12 +407,12 @@ def _insist(node: str, who: str, is_present: Callable[[], bool], _: object) -> N
         )
 
 
-def insist_on_entry(entry: Guest, table: Mapping[int, object]) -> None:
+def refuse_if_entry_is_removed(entry: RecomputedHook, table: Mapping[int, object]) -> None:
     """The same for a hook, which must still be in `table`."""
     if not is_dynamo_compiling() and not forward_ad_enabled():  # as it is inside a `Function`
         who = f"the hook {name_of(entry.users_function)}"
-        insist_on(who, partial(_holds, ref(table), ref(entry)))
+        refuse_if_removed(who, partial(_holds, ref(table), ref(entry)))
 
 
-def _holds(table: ref[Any], entry: ref[Guest]) -> bool:
+def _holds(table: ref[Any], entry: ref[RecomputedHook]) -> bool:
     return any(each is entry() for each in [*(table() or {}).values()])

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._context.recomputation import IN_GRAPHS, Guest, exchange_changes, is_checked
+from hookkit._context.recomputation import IN_GRAPHS, RecomputedHook, exchange_changes, is_checked
 from hookkit._errors import HookError
 from hookkit._torch import dynamo
 from hookkit._torch.checkpoints import early_stop_deferred
@@ -33,24 +33,24 @@ _MISSING = object()
 
 
 @dynamo.eager_unless_inlined
-def needs_check(guest: Guest) -> bool:
+def needs_check(hook: RecomputedHook) -> bool:
     """Whether the call under way is a recomputation, or may get one."""
     if is_dynamo_compiling():  # which guards on the answer, so other graphs get no operator
         return dynamo.read_at_each_run(_graphs, "key") is not None
-    return is_checked(guest)
+    return is_checked(hook)
 
 
 @dynamo.eager_unless_inlined
-def repeat_check(guest: Guest, module: object, given: Any) -> _Check | _TracedCheck:
+def repeat_check(hook: RecomputedHook, module: object, given: Any) -> _Check | _TracedCheck:
     """A context around one run of a user's function, which is handed `given`."""
-    check = _TracedCheck() if is_dynamo_compiling() else _Check(guest, module)
+    check = _TracedCheck() if is_dynamo_compiling() else _Check(hook, module)
     check.given(given)
     return check
 
 
 class _Check:
-    def __init__(self, guest: Guest, module: object) -> None:
-        self._guest, self._module, self._is_on = guest, module, True
+    def __init__(self, hook: RecomputedHook, module: object) -> None:
+        self._hook, self._module, self._is_on = hook, module, True
         self._context = early_stop_deferred()
         self._given: dict[str, tuple[Any, int]] = {}
         """By path, each item with the count of its writes."""
@@ -86,14 +86,14 @@ class _Check:
             for path in {**self._given, **items}
             if not _is_same(item := items.get(path, _MISSING), before.get(path, self))
         }
-        if (first := exchange_changes(self._guest, changes)) is None:
+        if (first := exchange_changes(self._hook, changes)) is None:
             return
         # What one run left alone may still be equal, as when only the other made a view of it.
         for path in {**first, **changes}:
             then = first[path] if path in first else _fingerprint(before.get(path, self))
             now = changes[path] if path in changes else _fingerprint(items.get(path, _MISSING))
             if not _agree(then, now):
-                _refuse(self._guest.describe(self._module))
+                _refuse(self._hook.describe(self._module))
 
 
 def _refuse(who: str) -> NoReturn:

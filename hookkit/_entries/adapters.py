@@ -5,8 +5,6 @@ Pickled modules name these classes and their attributes, so both stay as they ar
 
 from __future__ import annotations
 
-import copy
-import weakref
 from collections.abc import Mapping
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -15,20 +13,17 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._context.callers import Callers
 from hookkit._context.recomputation import (
-    Guest,
+    RecomputedHook,
     copy_of,
-    insist_on_entry,
-    is_repeating,
     may_repeat,
+    refuse_if_entry_is_removed,
     runs_now,
 )
 from hookkit._context.repeat_check import needs_check, repeat_check, tensors_among
-from hookkit._entries.handles import Handle
-from hookkit._entries.tables import Tables
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
-from hookkit._torch.dynamo import always_eager, inline_only
+from hookkit._stored import stored
+from hookkit._torch.dynamo import inline_only
 from hookkit._torch.tables import (
     FORWARD_HOOKS,
     PRE_HOOKS,
@@ -38,7 +33,7 @@ from hookkit._torch.tables import (
 from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 
-class _Adapter(Guest):
+class Adapter(RecomputedHook):
     """A callable of ours in one of torch's tables."""
 
     hook: AnyHook
@@ -77,11 +72,11 @@ class _Adapter(Guest):
                 result = self._run(module, *arguments)
                 check.gave((output if result is None else result, inputs))
         if result is not None:
-            insist_on_entry(self, getattr(module, table))
+            refuse_if_entry_is_removed(self, getattr(module, table))
         return result
 
 
-class ShortAdapter(_Adapter):
+class ShortAdapter(Adapter):
     """A pre-hook or forward hook of the short form, which torch could call by itself.
 
     Code that was written for torch looks through the tables for its hook, by class, attribute or
@@ -127,6 +122,7 @@ class ShortAdapter(_Adapter):
         return short_adapter, (), {"hook": self.hook}
 
 
+@stored
 def short_adapter() -> ShortAdapter:
     """Pickled modules name this function, so it stays as it is."""
     return object.__new__(ShortAdapter)
@@ -146,12 +142,13 @@ _TRACED_BY_KIND = FunctionType, MethodType, BuiltinFunctionType, partial, nn.Mod
 """Dynamo would take an adapter that claims to be one of these at its word."""
 
 
-class _LongAdapter(_Adapter):
+class _LongAdapter(Adapter):
     @property
     def __name__(self) -> NoReturn:
         raise NotScriptableError  # the first thing that `torch.jit.script` asks of a hook
 
 
+@stored
 class ForwardAdapter(_LongAdapter):
     """A forward hook of the long form."""
 
@@ -174,6 +171,7 @@ class ForwardAdapter(_LongAdapter):
             raise
 
 
+@stored
 class PreAdapter(_LongAdapter):
     """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
 
@@ -280,99 +278,3 @@ def checked_pair(hook: AnyHook, module: nn.Module, result: Any) -> tuple[Args, K
         "With with_kwargs=True a forward pre-hook must return None or a tuple of "
         "(new_args, new_kwargs)."
     )
-
-
-class Spent(PerCallHook):
-    """What a `TemporaryHook` becomes in a copy. It removes itself at the first chance."""
-
-    handle: Handle | None
-
-    @always_eager
-    def __call__(self, *_: object) -> None:
-        handle, self.handle = self.handle, None  # a later tool may be given the same id
-        if handle is not None:
-            handle.remove()
-
-    def for_call(self, module: nn.Module) -> None:
-        self()
-
-
-class TemporaryHook(PerCallHook):
-    """A hook that lasts for one block, and that a copy of the model must not inherit."""
-
-    __slots__ = ("copies", "key", "tables")
-    key: int
-    tables: Tables
-
-    copies: list[weakref.ref[Spent]]
-    """What it has become in deep copies, to be removed from them when the block ends."""
-
-    def listed(self) -> list[tuple[AnyHook, Handle]] | None:
-        """Its rows for `list_hooks`, if it does not stand for itself."""
-        return None
-
-    def dismiss(self) -> None:
-        """It is about to be removed by `remove_hooks`, and not by its owner."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Spent, (), {"handle": Handle(self.key, self.tables)}
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Spent:
-        place = "hookkit.spent", id(self.tables.pre), self.key
-        if place not in memo:  # a tool's two entries share an id
-            memo[place] = spent = Spent()
-            spent.handle = copy.deepcopy(Handle(self.key, self.tables), memo)
-            self.copies[:] = [*(each for each in self.copies if each()), weakref.ref(spent)]
-        found: Spent = memo[place]
-        return found
-
-
-def remove_from_copies(copies: list[weakref.ref[Spent]]) -> None:
-    while copies:
-        if (spent := copies.pop()()) is not None:
-            spent()
-
-
-class LocalHook(TemporaryHook):
-    """A user's hook that was registered inside `local()`."""
-
-    __slots__ = ("callers", "hook")
-    is_users = True
-
-    def __init__(self, hook: AnyHook, callers: Callers, tables: Tables, key: int) -> None:
-        self.hook, self.callers, self.tables, self.key = hook, callers, tables, key
-        self.copies = []
-
-    @property
-    def __name__(self) -> str:
-        return name_of(self.hook)
-
-    def has_caller(self) -> bool:
-        return self.callers.has_caller()
-
-    @always_eager
-    def for_call(self, module: nn.Module) -> AnyHook | None:
-        # In a recomputation, the table entry has been asked whether it ran the first time.
-        return self if is_repeating() or self.callers.has_caller() else None
-
-    @inline_only
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.hook(*args, **kwargs)
-
-
-class LocalTableHook(LocalHook):
-    """The same for a pre-hook or a forward hook, which torch runs without asking first."""
-
-    __slots__ = ()
-
-    @always_eager
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.hook(*args) if self.for_call(args[0]) else None
-
-
-def users_hook(entry: Any) -> AnyHook:
-    """The callable that was registered, without what hookkit put around it."""
-    while issubclass(type(entry), _Adapter | LocalHook):
-        entry = entry.hook
-    hook: AnyHook = entry
-    return hook

@@ -17,7 +17,6 @@ pair, with no hook in it, makes a compiled model notice any other hook on a plai
 from __future__ import annotations
 
 import inspect
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -28,17 +27,25 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from hookkit._context.recomputation import Guest, copy_of, insist_on_entry, may_repeat, runs_now
+from hookkit._context.recomputation import (
+    RecomputedHook,
+    copy_of,
+    may_repeat,
+    refuse_if_entry_is_removed,
+    runs_now,
+)
 from hookkit._context.repeat_check import needs_check, repeat_check
-from hookkit._entries.tables import AROUND_ID, HookGroup, Tables, lock
+from hookkit._entries.tables import AROUND_ID, HookGroup, Tables
 from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
 from hookkit._signature import forward_parameters, forward_signature
+from hookkit._stored import stored
 from hookkit._torch import dynamo, versions
-from hookkit._torch.tables import PRE_HOOKS, is_call_frame, reread_forward
+from hookkit._torch.tables import PRE_HOOKS, lock, module_that_called, reread_forward
 from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 
-class AroundEntry(Guest):
+@stored
+class AroundEntry(RecomputedHook):
     """One around hook. Pickled modules name this class and its state, so both stay as they are."""
 
     is_innermost = False
@@ -66,7 +73,7 @@ class _CheckedEntry(AroundEntry):
         self.entry, self.function = entry, entry.function
 
     @dynamo.inline_only
-    def run(self, module: nn.Module, forward: AnyHook, args: Args, kwargs: Kwargs) -> Any:
+    def call_hook(self, module: nn.Module, forward: AnyHook, args: Args, kwargs: Kwargs) -> Any:
         def checked_forward(*args: Any, **kwargs: Any) -> Any:
             check.gave(_all_by_name(module, args, kwargs))
             check.given(output := forward(*args, **kwargs))
@@ -77,7 +84,7 @@ class _CheckedEntry(AroundEntry):
         return result
 
 
-dynamo.inline_only_within(_CheckedEntry.run)
+dynamo.inline_only_within(_CheckedEntry.call_hook)
 
 
 @dynamo.eager_unless_inlined
@@ -92,6 +99,7 @@ def _all_by_name(module: nn.Module, args: Args, kwargs: Kwargs) -> object:
 _is_innermost = attrgetter("is_innermost")
 
 
+@stored
 class AroundHooks(HookGroup[AroundEntry]):
     """A module's around hooks, and the pre-hook entry that stands for them.
 
@@ -125,7 +133,7 @@ class AroundHooks(HookGroup[AroundEntry]):
                 ask = function.for_traced_call if is_dynamo_compiling() else function.for_call
                 function = ask(module)
             elif function is not None:
-                insist_on_entry(hook, self.by_id)
+                refuse_if_entry_is_removed(hook, self.by_id)
             if function is hook.function:
                 chosen.append(_CheckedEntry(hook) if needs_check(hook) else hook)
             elif function is not None:
@@ -215,6 +223,7 @@ class AroundHooks(HookGroup[AroundEntry]):
             )
 
 
+@stored
 class InstanceForward:
     """What `module.forward` is a method of. It does not keep the module alive.
 
@@ -310,10 +319,9 @@ class InstanceForward:
 
     def _caller(self) -> nn.Module:
         """With the hooks gone, no check is left to see that a shallow copy is calling."""
-        if not is_dynamo_compiling() and is_call_frame(frame := sys._getframe(3)):
-            caller: nn.Module = frame.f_locals["self"]
-            if getattr(caller.forward, "__self__", None) is self:
-                return caller
+        caller = None if is_dynamo_compiling() else module_that_called(3)
+        if caller is not None and getattr(caller.forward, "__self__", None) is self:
+            return caller
         return self._live_module()
 
     @dynamo.inline_only
@@ -353,7 +361,7 @@ class InstanceForward:
             function = hook.function
             if type(hook) is _CheckedEntry:
                 checked, hook = hook, hook.entry
-                output = checked.run(module, forward, args, kwargs)
+                output = checked.call_hook(module, forward, args, kwargs)
             elif kwargs:
                 output = function(module, forward, *args, **kwargs)
             elif len(args) == 1:  # which Python can call without building a new tuple

@@ -16,18 +16,20 @@ from typing_extensions import Self
 
 from hookkit._context.callers import Local
 from hookkit._context.recomputation import (
-    Guest,
+    RecomputedHook,
     has_changed_a_value,
     has_notes,
     note_arrival,
     note_departure,
 )
-from hookkit._entries import pauses as _pausing
+from hookkit._entries import pauses
 from hookkit._entries.around import notice_late_hook
 from hookkit._entries.pauses import Pause, PutBack, ids_after, move_before, remember_place
-from hookkit._entries.tables import WATCH_ID, HookGroup, Table, Tables, lock, new_id, retire_id
+from hookkit._entries.tables import WATCH_ID, HookGroup, Table, Tables, new_id, retire_id
 from hookkit._errors import UsageError, describe, name_of, run_checks_after_removal
+from hookkit._stored import stored
 from hookkit._torch.dynamo import after_hooks_changed, is_in_use
+from hookkit._torch.tables import lock
 
 
 class Handle(RemovableHandle):
@@ -70,20 +72,20 @@ class Handle(RemovableHandle):
         Pauses nest. A pause holds for every thread, and a hook removed during one stays removed.
         """
         tables = self._live_tables()
-        return _pausing.paused(tables.pre, self.id, partial(self._take_out, tables))
+        return pauses.paused(tables.pre, self.id, partial(self._take_out, tables))
 
     def _take_out(self, tables: Tables, pause: Pause) -> PutBack:
         key = self.id
         group = next((group for group in tables.groups() if key in group.by_id), None)
         put_back = _entries_of(tables, key) if group is None else _member_of(tables, group, key)
-        _leave_ways_back(tables, key, self._module)
+        _leave_reinstaller(tables, key, self._module)
         tables.remove(key)
 
         def resume() -> None:
             module = self._module() if self._module else None
             if put_back(not pause.was_removed) and module is not None:
                 notice_late_hook(module, tables, key)
-                if isinstance(entry := entry_of(tables, key), Guest):
+                if isinstance(entry := entry_of(tables, key), RecomputedHook):
                     note_arrival([entry], lambda _: self.paused(), is_new=False)
 
         return resume
@@ -101,7 +103,7 @@ class Handle(RemovableHandle):
     def _description(self) -> str:
         tables = self._live_tables()
         if (entry := entry_of(tables, self.id)) is None:
-            return f"a {'paused' if _pausing.is_paused(tables.pre, self.id) else 'removed'} hook"
+            return f"a {'paused' if pauses.is_paused(tables.pre, self.id) else 'removed'} hook"
         module = self._module() if self._module else None
         place = "" if module is None else f" on {describe(module)}"
         return f"the hook {name_of(getattr(entry, 'users_function', entry))}{place}"
@@ -121,11 +123,11 @@ ModuleRef = Callable[[], nn.Module | None] | None
 
 def remove_hook(tables: Tables, key: int, module: ModuleRef = None) -> None:
     """Remove a hook for good, also if it is paused."""
-    _pausing.note_removed(tables.pre, key)
+    pauses.note_removed(tables.pre, key)
     entry = entry_of(tables, key) if has_notes() else None
-    if isinstance(entry, Guest) and has_changed_a_value(entry):
+    if isinstance(entry, RecomputedHook) and has_changed_a_value(entry):
         entry.use_copy()
-    _leave_ways_back(tables, key, module)
+    _leave_reinstaller(tables, key, module)
     tables.remove(key)
 
 
@@ -141,18 +143,18 @@ def entry_of(tables: Tables, key: int) -> Any:
     return _home_of(tables, key)[0].get(key)
 
 
-def _leave_ways_back(tables: Tables, key: int, module: ModuleRef) -> None:
+def _leave_reinstaller(tables: Tables, key: int, module: ModuleRef) -> None:
     if has_notes():
         table, group = _home_of(tables, key)
         # A gradient hook is needed only for compiled code to save the same tensors, and in a
         # reentrant region it would even run.
         is_for_gradients = group is not None and group.key == WATCH_ID
         if is_in_use() or not is_for_gradients:
-            way_back = partial(_WayBack, tables, key, module)
-            note_departure(table.get(key), way_back, for_all=not is_for_gradients)
+            reinstaller = partial(_Reinstaller, tables, key, module)
+            note_departure(table.get(key), reinstaller, for_all=not is_for_gradients)
 
 
-class _WayBack:
+class _Reinstaller:
     """How a hook that is about to leave can return for a recomputation."""
 
     def __init__(self, tables: Tables, key: int, module: ModuleRef) -> None:
@@ -166,7 +168,7 @@ class _WayBack:
         elif group.key == WATCH_ID:  # graphs hold the hook itself, to which it must stay removed
             self._entry = copy.copy(self._entry)
 
-    def put_back(self) -> Guest | None:
+    def put_back(self) -> RecomputedHook | None:
         tables, key = self._tables, self._key
         if key in _home_of(tables, key)[0]:
             return None
@@ -184,11 +186,11 @@ class _WayBack:
         if (module := self._module() if self._module else None) is not None:
             notice_late_hook(module, tables, key)
         after_hooks_changed()
-        entry: Guest = table[key]
+        entry: RecomputedHook = table[key]
         return entry
 
     def take_away(self) -> None:
-        _leave_ways_back(self._tables, self._key, self._module)
+        _leave_reinstaller(self._tables, self._key, self._module)
         self._tables.remove(self._key)
         after_hooks_changed()
 
@@ -234,6 +236,7 @@ def _member_of(tables: Tables, group: HookGroup[Any], key: int) -> Callable[[boo
     return put_back
 
 
+@stored
 class TorchHandle(Handle):
     """For a hook that torch registered: an entry in one table, and flags in others."""
 
@@ -251,7 +254,7 @@ class TorchHandle(Handle):
 
     def remove(self) -> None:
         with lock:
-            _pausing.note_removed(self.hooks_dict_ref(), self.id)
+            pauses.note_removed(self.hooks_dict_ref(), self.id)
             RemovableHandle.remove(self)
             after_hooks_changed()
 
@@ -259,7 +262,7 @@ class TorchHandle(Handle):
         table = self.hooks_dict_ref()
         if table is None:
             return nullcontext()
-        return _pausing.paused(table, self.id, partial(self._take_from, table))
+        return pauses.paused(table, self.id, partial(self._take_from, table))
 
     def _take_from(self, table: Table, pause: Pause) -> PutBack:
         key = self.id
@@ -287,6 +290,7 @@ class TorchHandle(Handle):
         TorchHandle.__init__(self, *state)
 
 
+@stored
 class GroupHandle(Handle):
     """Removes and pauses several hooks together."""
 

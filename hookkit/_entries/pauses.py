@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hookkit._entries.tables import LAST_ID, WATCH_ID, Table, keep_last, lock
+from hookkit._entries.tables import LAST_ID, WATCH_ID, Table, keep_last
 from hookkit._torch.dynamo import after_hooks_changed
+from hookkit._torch.tables import lock
 
 PutBack = Callable[[], None]
 ListId = tuple[int, object]

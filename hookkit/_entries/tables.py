@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -15,7 +13,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import nn
 
-from hookkit._torch.tables import ALL_TABLES, FORWARD_TABLES, IS_REPLICA
+from hookkit._stored import stored
+from hookkit._torch.tables import ALL_TABLES, FORWARD_TABLES, IS_REPLICA, lock
 from hookkit._types import AnyHook
 
 Table = OrderedDict[int, Any]
@@ -38,16 +37,12 @@ _ids = itertools.count(WATCH_ID + 1)
 _get_tables = itemgetter(*FORWARD_TABLES)
 _OWNER = "_hookkit_tables_owner"
 
-lock = threading.RLock()
-"""Held while tables change."""
-
-if hasattr(os, "register_at_fork"):  # the thread that holds it does not exist in the child
-    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
-
 
 class HookGroup(ABC, Generic[H]):
     """Hooks of a kind that torch has no table for. They share entries, under one fixed id."""
 
+    is_hook_group = True
+    """For checkpoints, which let the group's entries run and ask each of its hooks instead."""
     key: ClassVar[int]
     by_id: OrderedDict[int, H]
     """The hooks, in running order."""
@@ -260,6 +255,7 @@ class _Reader:
         return values if len(values) < 2 else [value for _, value in self.items()]
 
 
+@stored
 def table_with_reader() -> Table:
     """Pickled modules name this function, so it stays as it is."""
     table: Table = OrderedDict()

@@ -5,6 +5,9 @@ Other libraries read, edit and copy these tables, so hooks kept anywhere else ge
 
 from __future__ import annotations
 
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from traceback import walk_tb
@@ -38,6 +41,12 @@ ORIGINAL_MODULE: Final = "_orig_mod"
 
 WRAPPED_MODULES: Final = ORIGINAL_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 """The same for `checkpoint_wrapper`, `offload_wrapper` and FSDP1 too."""
+
+lock = threading.RLock()
+"""Held while hookkit changes any hook table, or its notes on them."""
+
+if hasattr(os, "register_at_fork"):  # the thread that holds it does not exist in the child
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _GLOBAL_PRE = module_globals._global_forward_pre_hooks
 _GLOBAL_FORWARD = module_globals._global_forward_hooks
@@ -118,6 +127,13 @@ def is_compiled(module: nn.Module) -> bool:
 def is_call_frame(frame: FrameType) -> bool:
     """Whether this frame is torch's, running a module's hooks and its `forward`."""
     return frame.f_globals is _MODULE_GLOBALS and frame.f_code.co_name in ("inner", "_call_impl")
+
+
+def module_that_called(depth: int) -> nn.Module | None:
+    """The module whose call torch runs in the frame `depth` above the caller's, if it does."""
+    frame = sys._getframe(depth + 1)
+    module: nn.Module | None = frame.f_locals["self"] if is_call_frame(frame) else None
+    return module
 
 
 def kwargs_of_current_call() -> dict[str, Any]:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 
 from hookkit._errors import HookError
+from hookkit._stored import stored
 
 RUNNING = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
+@stored
 class TooOldError(HookError, AssertionError):
     """Also an `AssertionError`, which Dynamo lets through while it wraps others in its own."""
 

@@ -20,8 +20,7 @@ from hookkit._errors import HookError
 from hookkit._torch import versions
 from hookkit._torch.dynamo import break_graph
 from hookkit._torch.pytree import PYTREE_CLASSES, pytree_keys
-from hookkit._tree import graphs, state
-from hookkit._tree import traceable as records
+from hookkit._tree import graphs, state, traceable
 from hookkit._tree.blueprint import Builder, builder_from_state
 from hookkit._tree.state import is_instance_of, is_numpy
 
@@ -117,8 +116,8 @@ def builder_for(value: Any, contents: Contents, *, drop_graphs: bool = False) ->
         return graphs.builder_for(value, keys)
     # An older Dynamo, which can get here through a plain `map_leaves`, just breaks its graph.
     is_traced = is_dynamo_compiling() and versions.COMPILE.is_available
-    if is_traced and records.is_record(value, keys):
-        return partial(records.copy_with, value, keys)
+    if is_traced and traceable.is_record(value, keys):
+        return partial(traceable.copy_with, value, keys)
     if not _goes_by_pytree(value):
         if is_traced:
             break_graph(

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from hookkit._stored import stored
 
+
+@stored
 @dataclass(frozen=True)
 class NotCaptured:
-    """Stands for an object that could not be copied, such as a key-value cache. Pickles name it."""
+    """Stands for an object that could not be copied, such as a key-value cache."""
 
     type_name: str
 

@@ -13,6 +13,7 @@ There is a file for each tool, which stands on `hookkit._calls`. They share:
     _statistics/, _reports/    numbers, and the tables and plots that show them
 """
 
+from hookkit._stored import publish
 from hookkit.tools._anatomy.parts import Anatomy, anatomy
 from hookkit.tools._anatomy.path_list import list_paths
 from hookkit.tools._capture.capturing import capture
@@ -52,3 +53,5 @@ __all__ = [
     "skip",
     "sweep",
 ]
+
+publish({name: globals()[name] for name in __all__})

@@ -5,3 +5,5 @@ streams  whether a call adds to a residual stream
 stacks   which of those calls are the model's blocks
 mlps     which module in a block is its MLP
 """
+
+from hookkit._stored import __getattr__ as __getattr__  # older pickles name this module

@@ -11,13 +11,16 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
+from hookkit._torch.tables import has_forward
 from hookkit._torch.tensors import base_of
 from hookkit._tree.walk import leaves, leaves_under
 from hookkit._types import Args, Kwargs
 from hookkit.tools._inside.following import follow
 from hookkit.tools._inside.notes import Notes
-from hookkit.tools._runtime.requests import Client, Request
+from hookkit.tools._runtime.requests import Request
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 _ALWAYS_WEIGHTED = re.compile(r"linear|bilinear|conv.*|lstm.*|gru.*|rnn.*")
 _PRODUCT = re.compile(r".*(mm|matmul|einsum|tensordot).*")
@@ -102,8 +105,10 @@ def before(seeds: Iterable[Value], among: Callable[[Value], bool]) -> set[Value]
     return reached
 
 
-class Recorder:
-    """Fills a `Flow` from what `list_paths` is told too, for the calls on this thread."""
+class Recorder(Tool[None]):
+    """Fills a `Flow` from the operations that every module runs on this thread."""
+
+    name = "anatomy"
 
     def __init__(self, model: nn.Module) -> None:
         self.flow, self._model, self._thread = Flow(), model, threading.get_ident()
@@ -113,15 +118,15 @@ class Recorder:
         self._latest: Value | None = None
         """The latest result that is no weight."""
 
-    def follow(self, name: str, module: nn.Module, at_end: list[Callable[[], object]]) -> None:
-        follow(
-            module, Client("anatomy", name, 0, partial(self._requests, name, module), {}), at_end
-        )
+    def taps(self) -> Iterator[Tap]:
+        for name, module in self._model.named_modules():
+            if has_forward(module) and not isinstance(module, ScriptModule):
+                yield Tap(name, module, inside=follow)
 
-    def _requests(self, name: str, module: nn.Module) -> list[Request]:
+    def requests(self, module_call: Call[None]) -> list[Request]:
         if threading.get_ident() != self._thread:
             return []
-        call = FlowCall(name, module, 0, [])
+        call = FlowCall(module_call.name, module_call.module, 0, [])
         request = Request.for_everything(self._on_operation, partial(self._on_part, call))
         request.on_inputs = partial(self._begin, call)
         request.on_output = partial(self._end, call)

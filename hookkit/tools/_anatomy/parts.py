@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.jit import ScriptModule
 
 from hookkit._errors import SelectionError
 from hookkit._register import check_module
+from hookkit._stored import stored
 from hookkit._text import Rows
 from hookkit._torch import dynamo
-from hookkit._torch.tables import has_forward
-
-if TYPE_CHECKING:
-    from hookkit.tools._anatomy.flow import Flow, FlowCall
+from hookkit.tools._anatomy.flow import FlowCall, Recorder
+from hookkit.tools._anatomy.mlps import mlp_of
+from hookkit.tools._anatomy.stacks import StackFinder
+from hookkit.tools._runtime.block import Block
 
 _LEFT_OUT = {"attention": "(none found)", "mlp": "(none found)", "stream": "(not one tensor)"}
 
 
+@stored
 class BlockRow(NamedTuple):
     """One block. A part is `None` or empty where it could not be told for certain."""
 
@@ -77,12 +76,12 @@ def anatomy(model: nn.Module, /, *args: Any, **kwargs: Any) -> Anatomy:
     Raises:
         SelectionError: The model has no repeated residual blocks.
     """
-    from hookkit.tools._anatomy.mlps import mlp_of
-    from hookkit.tools._anatomy.stacks import StackFinder
-
     check_module(model)
     modules = dict(model.named_modules())
-    flow = _record(model, modules, lambda: model(*args, **kwargs))
+    recorder = Recorder(model)
+    with Block(recorder, is_quiet=True), dynamo.without_compiling(), torch.no_grad():
+        model(*args, **kwargs)
+    flow = recorder.flow
     finder = StackFinder(flow, modules)
     rows: dict[str, BlockRow] = {}
     for stack in finder.stacks():
@@ -100,22 +99,6 @@ def anatomy(model: nn.Module, /, *args: Any, **kwargs: Any) -> Anatomy:
             "those sums."
         )
     return Anatomy([*rows.values()])
-
-
-def _record(model: nn.Module, modules: dict[str, nn.Module], run: Callable[[], object]) -> Flow:
-    from hookkit.tools._anatomy.flow import Recorder
-
-    recorder, at_end = Recorder(model), list[Callable[[], object]]()
-    with ExitStack() as stack:
-        stack.callback(lambda: [undo() for undo in at_end[::-1]])
-        for name, module in modules.items():
-            if has_forward(module) and not isinstance(module, ScriptModule):
-                recorder.follow(name, module, at_end)
-        if dynamo.is_in_use():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        with torch.no_grad():
-            run()
-    return recorder.flow
 
 
 def _attentions_in(block: FlowCall) -> tuple[str, ...]:

@@ -6,22 +6,23 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hookkit._context.origins import Source
+from hookkit._stored import stored
 from hookkit._text import Rows
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.walk import leaves_under
 from hookkit._types import Args, Kwargs
+from hookkit.tools._inside.following import follow
 from hookkit.tools._numbers.plain import shape_of
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.requests import Request
 from hookkit.tools._runtime.selection import Choice, Where
-from hookkit.tools._runtime.tool import Call, Target, Tool, inside
-
-if TYPE_CHECKING:
-    from hookkit.tools._runtime.requests import Request, Source
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 _LONGEST_SOURCE = 90
 
@@ -43,6 +44,7 @@ def list_paths(
     return Block(_Listing(Choice(model, where)), shared=shared)
 
 
+@stored
 class PathRow(NamedTuple):
     """One tensor. `source` is the file, line and expression that made it, as `file:line: code`."""
 
@@ -52,6 +54,7 @@ class PathRow(NamedTuple):
     source: str
 
 
+@stored
 class PathList(Rows[PathRow]):
     """Each module's paths in the order in which it ran them, and the modules as they began."""
 
@@ -85,9 +88,9 @@ class _Listing(Tool[list[PathRow]]):
         self._table = PathList()
         return self._table
 
-    def targets(self) -> Iterator[Target]:
+    def taps(self) -> Iterator[Tap]:
         for name, module in self._choice.modules.items():
-            yield Target(name, module, inputs=True, inside=True)
+            yield Tap(name, module, inputs=True, inside=follow)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:
@@ -110,12 +113,10 @@ class _Listing(Tool[list[PathRow]]):
 
     def requests(self, call: Call[list[PathRow]]) -> Sequence[Request]:
         listeners = (partial(add, call.state, call.name) for add in (_add_operation, _add_part))
-        return [inside().Request.for_everything(*listeners)]
+        return [Request.for_everything(*listeners)]
 
 
 def _source_of(module: nn.Module) -> str:
-    from hookkit.tools._runtime.requests import Source
-
     return str(Source.of_function(type(module).forward) or "")
 
 

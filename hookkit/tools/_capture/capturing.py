@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -21,13 +22,14 @@ from hookkit._types import Args, Kwargs
 from hookkit.tools._capture.starting import GraphStarter
 from hookkit.tools._capture.stopping import Stopper
 from hookkit.tools._records.captures import Capture
-from hookkit.tools._records.observer import Find, Observed, Observer, Plan, resolve
+from hookkit.tools._records.observer import Find, ModulePaths, Observed, Observer, resolve
 from hookkit.tools._records.stores import Memory
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.passes import ModelPass, Outcome
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.place import Place
 from hookkit.tools._runtime.selection import Choice, Where
-from hookkit.tools._runtime.tool import Call, ModelPass, Outcome, Target
+from hookkit.tools._runtime.tool import Call, Tap
 from hookkit.tools._storage.writer import Destination, Writer
 
 
@@ -108,13 +110,13 @@ def capture(
             "stop=True ends the whole block at the first batch, so the folder would hold only that "
             'one. Pass stop="forward", which ends each call of the model.'
         )
-    choice, selection, plans = resolve(model, where, at, grads=grads)
+    choice, selection, paths_of = resolve(model, where, at, grads=grads)
     new_store: Callable[[], Memory | Writer]
     if to is None:
         new_store = partial(Memory, selection, None if device is None else torch.device(device))
     else:
         new_store = Destination(to, model, selection, resume=resume).open
-    tool = _Capturing(choice, plans, new_store, keep, grads=grads, detach=detach, stop=stop)
+    tool = _Capturing(choice, paths_of, new_store, keep, grads=grads, detach=detach, stop=stop)
     return Block(tool, shared=shared)
 
 
@@ -125,7 +127,7 @@ class _Capturing(Observer):
     def __init__(
         self,
         choice: Choice,
-        plans: dict[str, Plan],
+        paths_of: dict[str, ModulePaths],
         new_store: Callable[[], Memory | Writer],
         keep: Callable[..., Any] | None,
         *,
@@ -133,7 +135,7 @@ class _Capturing(Observer):
         detach: bool,
         stop: bool | str,
     ) -> None:
-        super().__init__(choice, plans, grads=grads, keep=keep, detach=detach)
+        super().__init__(choice, paths_of, grads=grads, keep=keep, detach=detach)
         self.model, self._new_store, self._stop = choice.model, new_store, stop
         self.is_traceable &= not stop
         self._starter = GraphStarter(choice.model) if grads else None
@@ -148,22 +150,23 @@ class _Capturing(Observer):
         if self._stop:
             self._stopper = Stopper(self, self._finish, each_call=self._stop == "forward")
         self.store = store = self._new_store()
-        self.is_open = store.is_recording = True
+        store.is_recording, self._resumed = True, set[str]()
         store.know_modules(self.choice.modules)
         return Capture(store)
 
-    def targets(self) -> Iterator[Target]:
-        targets = {target.module: target for target in super().targets()}
+    def taps(self) -> Iterator[Tap]:
+        taps = {tap.module: tap for tap in super().taps()}
         for name, calls in self.store.by_module.items():  # of a harvest that is resumed
-            targets[self.choice.modules[name]].first_number = calls[-1].number + 1
+            taps[self.choice.modules[name]].numbers = itertools.count(calls[-1].number + 1)
+            self._resumed.add(name)
         for helper in self._starter, self._stopper:
             if helper is not None:
-                helper.add_targets(targets)
-        return iter(targets.values())
+                helper.add_taps(taps)
+        return iter(taps.values())
 
     def end(self, error: BaseException | None) -> None:
         # Graphs may hold this tool, and with `detach=False` the records hold graphs.
-        store, self.is_open = vars(self).pop("store", None), False
+        store = vars(self).pop("store", None)
         while self._records:
             self._records.popitem()[1].model_pass = None
         if self._stopper is not None and self._stopper.catches(error):
@@ -177,7 +180,7 @@ class _Capturing(Observer):
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         stopper, self._stopper = self._stopper, None
-        super().conclude(error, ran)
+        super().conclude(error, None if ran is None else ran | self._resumed)
         return stopper is not None and stopper.catches(error)
 
     def begin_pass(self) -> int:
@@ -194,7 +197,7 @@ class _Capturing(Observer):
         if call.is_recomputation:
             return (self._records.get(key) or Observed(*key)) if call.is_matched else None
         record = Observed(*key)
-        if self.is_open and call.name in self.plans:
+        if self.is_open and call.name in self.paths_of:
             self.store.begun.add(call.name)
             record.within = None if call.model_pass is None else call.model_pass.number
             if self.grads or call.options.inside:
@@ -223,7 +226,7 @@ class _Capturing(Observer):
             output = self._starter.end_arguments(call, output)
         for path in call.options.outputs:
             self.take(call.state, path, output, path.text, is_new=not call.is_recomputation)
-        if not call.is_recomputation and call.name in self.plans:
+        if not call.is_recomputation and call.name in self.paths_of:
             self._finish(call)
             if self._stopper is not None:
                 self._stopper.after(call)

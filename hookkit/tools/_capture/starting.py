@@ -24,7 +24,7 @@ from hookkit.tools._capture.frozen import (
 from hookkit.tools._records.observer import NO_PATHS
 from hookkit.tools._runtime import paths
 from hookkit.tools._runtime.paths import Path
-from hookkit.tools._runtime.tool import Call, Target
+from hookkit.tools._runtime.tool import Call, Tap
 
 
 @dataclass
@@ -44,18 +44,16 @@ class GraphStarter:
         self._graphs = StartedGraphs(model)
         self._arguments: dict[Call[Any], _Arguments] = {}
 
-    def add_targets(self, targets: dict[nn.Module, Target]) -> None:
+    def add_taps(self, taps: dict[nn.Module, Tap]) -> None:
         """With integer inputs and frozen weights, a call's graph starts at an embedding."""
-        for target in [*targets.values()]:
-            target.inputs = True
-            if not (target.options.outputs or target.options.inside):
+        for tap in [*taps.values()]:
+            tap.inputs = True
+            if not (tap.options.outputs or tap.options.inside):
                 continue
-            for name, child in target.module.named_modules(prefix=target.name):
-                is_inside = isinstance(child, nn.Embedding) and child is not target.module
+            for name, child in tap.module.named_modules(prefix=tap.name):
+                is_inside = isinstance(child, nn.Embedding) and child is not tap.module
                 if is_inside and not has_trainable_weights(child):
-                    helper = targets.setdefault(
-                        child, Target(name, child, NO_PATHS, is_selected=False)
-                    )
+                    helper = taps.setdefault(child, Tap(name, child, NO_PATHS, is_selected=False))
                     helper.options = helper.options._replace(is_frozen_embedding=True)
 
     def end(self, error: BaseException | None) -> None:
@@ -65,17 +63,19 @@ class GraphStarter:
     def on_inputs(self, call: Call[Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         if not torch.is_grad_enabled() or call.in_graph:
             return None
-        plan = call.options
-        wanted = _input_leaves(plan.inputs, call.parameters, args, kwargs)
+        chosen = call.options
+        wanted = _input_leaves(chosen.inputs, call.parameters, args, kwargs)
         every = leaves_under("input", call.parameters.by_name(args, kwargs))
         given = [tensor for _, tensor in every]
         has_graph = any(tensor.requires_grad for tensor in given)
         # One output may feed another, and only a graph inside the call shows that.
-        if (plan.outputs or plan.inside) and not (has_graph or has_trainable_weights(call.module)):
+        if (chosen.outputs or chosen.inside) and not (
+            has_graph or has_trainable_weights(call.module)
+        ):
             wanted += every[:1]
         starts = self._graphs.start(wanted, call.name, given)
         # A position bias with a graph would make attention choose another kernel, for no gain.
-        needs_embeddings = bool(plan.outputs) or not (starts or has_graph)
+        needs_embeddings = bool(chosen.outputs) or not (starts or has_graph)
         self._arguments[call] = arguments = _Arguments(given, needs_embeddings, [*starts.values()])
         if not starts:
             return None
@@ -127,13 +127,13 @@ class GraphStarter:
 
     def break_if_frozen(self, call: Call[Any], side: str, value: Any) -> None:
         """From traced code, which cannot start a graph."""
-        plan = call.options
+        chosen = call.options
         if side == "input":
-            leaves = _input_leaves(plan.inputs, call.parameters, *value)
-        elif plan.is_frozen_embedding:
+            leaves = _input_leaves(chosen.inputs, call.parameters, *value)
+        elif chosen.is_frozen_embedding:
             leaves = leaves_under("output", value)
         else:
-            leaves = _output_leaves(plan.outputs, value)
+            leaves = _output_leaves(chosen.outputs, value)
         for _, tensor in leaves:
             if torch.is_grad_enabled() and is_frozen(tensor):
                 break_graph("hookkit starts a graph on a frozen model as plain Python")

@@ -13,7 +13,7 @@ from hookkit._torch.replicas import this_thread
 from hookkit._torch.tables import finish_interrupted_calls
 from hookkit._types import Args, Kwargs
 from hookkit.tools._records.observer import NO_PATHS, Observer
-from hookkit.tools._runtime.tool import Call, Target
+from hookkit.tools._runtime.tool import Call, Tap
 
 
 class Stop(BaseException):
@@ -43,28 +43,26 @@ class Stopper:
     def __init__(
         self, capture: Observer, finish: Callable[[Call[Any]], None], *, each_call: bool
     ) -> None:
-        self._model, self._names, self._scope = (
-            capture.choice.model,
-            {*capture.plans},
-            capture.scope,
-        )
+        self._model, self._names = capture.choice.model, {*capture.paths_of}
+        self._callers = capture.callers
         self._finish, self._each_call = finish, each_call
         self._progress = _Progress()
-        self._signals = {} if each_call else {self._scope.thread: Stop()}
+        self._signals = {} if each_call else {threading.get_ident(): Stop()}
         """By thread, the signal that something there is waiting to catch."""
         self.has_ended_block = False
 
-    def add_targets(self, targets: dict[nn.Module, Target]) -> None:
+    def add_taps(self, taps: dict[nn.Module, Tap]) -> None:
         if self._each_call:
-            unselected = Target("", self._model, NO_PATHS, is_selected=False)
-            targets.setdefault(self._model, unselected).around = "outermost"
+            unselected = Tap("", self._model, NO_PATHS, is_selected=False)
+            taps.setdefault(self._model, unselected).around = "outermost"
 
     def after(self, call: Call[Any]) -> None:
         """A selected module has returned."""
         self._progress.done.add(call.name)
         signal, replica = self._signals.get(threading.get_ident()), this_thread.replica
         for_caller = None if replica is None else self._signals.get(replica.batch.caller)
-        if not ((signal or for_caller) and self._has_all(call.outer) and self._scope.has_caller()):
+        is_awaited = (signal or for_caller) and self._has_all(call.outer)
+        if not (is_awaited and self._callers.is_in_own_block()):
             return
         for other in self._under_way(call.outer):
             if not (self._each_call and other.module is self._model):
@@ -98,7 +96,9 @@ class Stopper:
     def call_model(
         self, call: Call[Any], forward: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> Any:
-        if (thread := threading.get_ident()) in self._signals or not self._scope.has_caller():
+        if (
+            thread := threading.get_ident()
+        ) in self._signals or not self._callers.is_in_own_block():
             return forward(*args, **kwargs)
         try:
             self._signals[thread], self._progress.done = Stop(), set()

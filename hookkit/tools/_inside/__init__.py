@@ -7,7 +7,7 @@ torch function mode, which sees every operation. Nothing here knows a model or a
     operations  the mode: numbers the operations, and picks out the wanted ones
     ownership   whether an operation is the forward's own, or a child's, a hook's or ours
     attention   recognises each attention of a call, and takes it apart
-    audience    hands a value to the tools that want it, or tells them why they cannot have it
+    wanted    hands a value to the tools that want it, or tells them why they cannot have it
     names       what an operation and its arguments are called
     requests    what a tool asks for
     notes       what is known of each tensor, without keeping it alive

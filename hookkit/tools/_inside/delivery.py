@@ -19,7 +19,7 @@ from hookkit.tools._runtime.requests import EVERYTHING, Locate, Request
 _UNNUMBERED = re.compile(r"^attention\.(?=\D)")
 
 
-class Audience:
+class RequestsByPoint:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = requests
         self.listeners = [request for request in requests if request.point == EVERYTHING]
@@ -65,12 +65,12 @@ def pass_gradient(request: Request, path: str, grad: Tensor) -> None:
 
 
 def place_of(request: Request) -> str:
-    return f"{request.point!r} of {module_label(request.client.module_name)!r}"
+    return f"{request.point!r} of {module_label(request.module_name)!r}"
 
 
 def sentence(request: Request, problem: str) -> str:
     """`problem` goes on from the module's name: "has dropout inside ..."."""
-    return f"{request.client.tool}: {module_label(request.client.module_name)!r} {problem}"
+    return f"{request.tool}: {module_label(request.module_name)!r} {problem}"
 
 
 def refuse(requests: Iterable[Request], problem: str) -> None:
@@ -83,6 +83,6 @@ def refuse(requests: Iterable[Request], problem: str) -> None:
 
 def advise_once(request: Request, advice: str, key: object = None) -> None:
     """Warn, unless this tool already has."""
-    if request.client.notes.setdefault(key or advice, request) is request:
-        request.client.notes[key or advice] = None
+    if request.notes.setdefault(key or advice, request) is request:
+        request.notes[key or advice] = None
         warn(sentence(request, advice))

@@ -2,48 +2,50 @@
 
 An around hook, inside any others, runs `forward` under the mode. Each child gets a pair of hooks
 that take the mode away for the child's call, so that it runs as fast as ever and keeps any fused
-path. Whether an operation counts does not depend on those: see `ownership`.
+path. Whether an operation counts does not depend on those: see `_context/origins.py`.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary, ref
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from hookkit._context.origins import is_plain
-from hookkit._entries.adapters import Spent, TemporaryHook, remove_from_copies
-from hookkit._entries.around import AroundEntry
+from hookkit._context.origins import around_code, is_plain
+from hookkit._entries.around import AroundEntry, InstanceForward, around_hooks_in
 from hookkit._entries.handles import remove_hook
-from hookkit._entries.tables import Tables, lock
+from hookkit._entries.tables import Tables
+from hookkit._entries.temporary import Copies, remove_from_copies
 from hookkit._register import add_around_hook, free_id, open_tables, temporary_id
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.operations import insert_mode, remove_mode
-from hookkit._torch.tables import children_of, has_forward
+from hookkit._torch.tables import children_of, has_forward, lock
 from hookkit._types import AnyHook, Args
 from hookkit.tools._inside.delivery import refuse
 from hookkit.tools._inside.operations import FollowedCall
-from hookkit.tools._runtime.requests import EVERYTHING, Client, Request
+from hookkit.tools._runtime.hooks import ToolHook
+from hookkit.tools._runtime.requests import EVERYTHING, Request
+from hookkit.tools._runtime.tool import Tap
 
 
-def follow(module: nn.Module, client: Client, at_end: list[Callable[[], object]]) -> None:
-    """Serve `client` in each call of `module`, until what this adds to `at_end` is run."""
+def follow(tap: Tap) -> None:
+    """Attach a tap to the inside of its module's `forward`."""
     with lock:
-        follower = _followers.get(id(module)) or _Follower(module)
-        at_end.append(partial(follower.drop, client))
-        follower.add(client)
+        tables = open_tables(tap.module)
+        hooks = [entry.function for entry in around_hooks_in(tables).hooks]
+        known = [hook for hook in hooks if type(hook) is _UnderMode]
+        around = known[0] if known else _UnderMode(tables, free_id(tables), [])
+        tap.undo.append(partial(around.drop, tap))
+        around.add(tap)
 
 
-_rank = attrgetter("rank")
-_followers: WeakValueDictionary[int, _Follower] = WeakValueDictionary()
-"""By the id of their module. Its hooks keep one alive, so the two are freed together."""
+_rank = attrgetter("tool.rank")
 
 
 class _Calls(threading.local):
@@ -54,29 +56,57 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-class _Hook(TemporaryHook):
-    __slots__ = ("follower",)
+class _SharedHook(ToolHook):
+    """It only serves the taps' own hooks, so it is listed and removed as one entry."""
 
-    def __init__(self, follower: _Follower, tables: Tables, key: int) -> None:
-        self.follower, self.tables, self.key = follower, tables, key
-        self.copies = follower.copies
-
-    @property
-    def __name__(self) -> str:
-        return "+".join(dict.fromkeys(client.tool for client in self.follower.clients))
-
-
-class _Around(_Hook):
     __slots__ = ()
 
-    def __call__(self, *_: object) -> None:
-        raise NotImplementedError  # `for_call` gives what runs
+    def listed(self) -> None:
+        return None
+
+    def dismiss(self) -> None:
+        pass
+
+
+class _UnderMode(_SharedHook):
+    """The around hook of one module. It also installs and removes the hooks on its children."""
+
+    def __init__(self, tables: Tables, key: int, copies: Copies) -> None:
+        super().__init__(tables, key, copies)
+        self._entries: list[ToolHook] = []
+
+    def add(self, tap: Tap) -> None:
+        if not self._entries:
+            self._entries.append(self)
+            entry = AroundEntry(self)
+            entry.is_innermost = True
+            add_around_hook(tap.module, self.tables, self.key, entry)
+            for child in _called_children(tap.module, {}):
+                tables = open_tables(child)
+                place = tables, (key := temporary_id(tables)), self.copies
+                self._entries += (pair := (_BeforeChild(*place), _AfterChild(*place)))
+                tables.add(key, *pair, forward_always=True)
+        self._serve(sorted([*self.taps, tap], key=_rank))
+
+    def drop(self, tap: Tap) -> None:
+        with lock:
+            self._serve([other for other in self.taps if other is not tap])
+            while self._entries and not self.taps:
+                remove_hook(self._entries[-1].tables, self._entries[-1].key)
+                self._entries.pop()
+            if not self.taps:
+                remove_from_copies(self.copies)
+
+    def _serve(self, taps: list[Tap]) -> None:
+        for entry in self, *self._entries:
+            entry.taps = tuple(taps)
 
     def for_call(self, module: nn.Module) -> AnyHook | None:
         requests: list[Request] = []
-        for client in self.follower.clients:
-            for request in client.requests():
-                request.client = client
+        for tap in self.taps:
+            call, tool = tap.current(), tap.tool
+            for request in () if call is None else tool.requests(call):
+                request.tool, request.module_name, request.notes = tool.name, tap.name, tool.notes
                 requests.append(request)
         return _Run(requests) if requests else None
 
@@ -114,7 +144,7 @@ class _Run:
         return output
 
 
-class _BeforeChild(_Hook):
+class _BeforeChild(_SharedHook):
     __slots__ = ()
 
     @always_eager
@@ -128,7 +158,7 @@ class _BeforeChild(_Hook):
             call.away = child, remove_mode(call)
 
 
-class _AfterChild(_Hook):
+class _AfterChild(_SharedHook):
     __slots__ = ()
 
     @always_eager
@@ -142,39 +172,6 @@ class _AfterChild(_Hook):
                 insert_mode(call, below)
 
 
-class _Follower:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.clients: list[Client] = []
-        self.copies: list[ref[Spent]] = []
-        self._places: list[tuple[Tables, int]] = []
-
-    def add(self, client: Client) -> None:
-        self.clients = sorted([*self.clients, client], key=_rank)
-        if not self._places:
-            _followers[id(self.module)] = self
-            tables = open_tables(self.module)
-            self._places.append((tables, key := free_id(tables)))
-            entry = AroundEntry(_Around(self, tables, key))
-            entry.is_innermost = True
-            add_around_hook(self.module, tables, key, entry)
-            for child in _called_children(self.module, {}):
-                tables = open_tables(child)
-                self._places.append((tables, key := temporary_id(tables)))
-                before, after = _BeforeChild(self, tables, key), _AfterChild(self, tables, key)
-                tables.add(key, before, after, forward_always=True)
-
-    def drop(self, client: Client) -> None:
-        with lock:
-            self.clients = [other for other in self.clients if other is not client]
-            if not self.clients:
-                _followers.pop(id(self.module), None)
-                while self._places:
-                    remove_hook(*self._places[-1])
-                    self._places.pop()
-                remove_from_copies(self.copies)
-
-
 def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterable[nn.Module]:
     for child in children_of(module).values():
         if child is None or isinstance(child, ScriptModule):
@@ -184,3 +181,11 @@ def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterabl
         else:
             _called_children(child, found)
     return found
+
+
+# An operation's origin is told from the frames above it, of which these belong to around hooks.
+around_code.run_hook = InstanceForward.run.__code__
+around_code.run_forward = InstanceForward.run_forward.__code__
+[around_code.given_forward] = [
+    each for each in around_code.run_hook.co_consts if getattr(each, "co_name", None) == "forward"
+]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from hookkit._backward.nodes import unseen_write
 from hookkit._backward.values import watch_arguments
-from hookkit._context.origins import Origin, Runner, origin_of
+from hookkit._context.frames import Frame, callers_frame, own_frame
+from hookkit._context.origins import Origin, Runner, Source, origin_of
 from hookkit._errors import HookError, PathError
 from hookkit._signature import ForwardParameters
 from hookkit._text import module_label
@@ -46,7 +45,7 @@ from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._inside.attention.recogniser import STEPS, Recogniser
 from hookkit.tools._inside.delivery import (
-    Audience,
+    RequestsByPoint,
     advise_once,
     pass_gradient,
     place_of,
@@ -54,7 +53,7 @@ from hookkit.tools._inside.delivery import (
     sentence,
 )
 from hookkit.tools._inside.names import operation_name, parameters_of, written_argument
-from hookkit.tools._runtime.requests import Request, Source
+from hookkit.tools._runtime.requests import Request
 
 _MOST_PARTS_SHOWN = 24
 _QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device"}
@@ -69,12 +68,12 @@ class FollowedCall(TorchFunctionMode):
     """While a child runs: that child, and how many modes lay above this one."""
     is_finished = False
     """Whether all that was wanted has been reached, so that the rest can run with no mode."""
-    _frame: FrameType | None = None
+    _frame: Frame | None = None
 
     def __init__(self, module: nn.Module, requests: Sequence[Request]) -> None:
         self.module = module
-        self._audience = audience = Audience(requests)
-        self._names = {p.split(".")[1] for p in audience.by_point if p.startswith("ops.")}
+        self._wanted = wanted = RequestsByPoint(requests)
+        self._names = {p.split(".")[1] for p in wanted.by_point if p.startswith("ops.")}
         self._only_watches, self._has_graph, wants_attention = True, False, False
         for request in requests:
             if request.on_part is not None or request.point.startswith("attention."):
@@ -83,7 +82,7 @@ class FollowedCall(TorchFunctionMode):
                 self._only_watches = False
             if request.effect == "graph":
                 self._has_graph = True
-        self.attention = Recogniser(audience) if wants_attention else None
+        self.attention = Recogniser(wanted) if wants_attention else None
         self._counts: dict[str, int] = defaultdict(int)
         self._edited_views: list[tuple[Request, Callable[[], bool]]] = []
 
@@ -92,7 +91,7 @@ class FollowedCall(TorchFunctionMode):
     def run(self, forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if isinstance(self.module, HAVE_FUSED_PATHS) and self._must_stay_fused(args, kwargs):
             return forward(*args, **kwargs)
-        self._frame = sys._getframe()
+        self._frame = own_frame()
         try:
             insert_mode(self)
             output = forward(*args, **kwargs)
@@ -108,7 +107,7 @@ class FollowedCall(TorchFunctionMode):
         if not would_take_fused_path(self.module, tensors):
             return False
         remedy = "Call torch.backends.mha.set_fastpath_enabled(False) to run it so throughout."
-        requests = [each for at_point in self._audience.by_point.values() for each in at_point]
+        requests = [each for at_point in self._wanted.by_point.values() for each in at_point]
         if tensors[0].is_nested:
             if requests:
                 raise HookError(
@@ -128,7 +127,7 @@ class FollowedCall(TorchFunctionMode):
         return False
 
     def _check_at_end(self) -> None:
-        audience, attention = self._audience, self.attention
+        wanted, attention = self._wanted, self.attention
         for request, was_written in self._edited_views:
             if was_written():
                 refuse(
@@ -139,10 +138,10 @@ class FollowedCall(TorchFunctionMode):
                 )
         if attention is not None and (failure := attention.first_failure()) is not None:
             raise self._missing(*failure)
-        for point, requests in audience.by_point.items():
-            if point not in audience.reached and point.startswith("ops."):
+        for point, requests in wanted.by_point.items():
+            if point not in wanted.reached and point.startswith("ops."):
                 raise self._missing(requests[0], "")
-        for listener in audience.listeners:
+        for listener in wanted.listeners:
             if listener.on_part is not None and attention is not None:
                 for part in attention.found():
                     listener.on_part(*part)
@@ -151,7 +150,7 @@ class FollowedCall(TorchFunctionMode):
         ops = [f"ops.{n}.0" + f" to {c - 1}" * (c > 1) for n, c in self._counts.items() if c]
         parts = [] if self.attention is None else [path for path, _, _ in self.attention.found()]
         return PathError(
-            f"This call of {module_label(request.client.module_name)!r} has nothing at "
+            f"This call of {module_label(request.module_name)!r} has nothing at "
             f"{request.point!r}{reason}. Its paths are "
             f"{', '.join(['input', *ops, *parts[:_MOST_PARTS_SHOWN], 'output'])}. What its "
             "children compute is at their own paths, and hookkit.list_paths shows them all."
@@ -179,13 +178,13 @@ class FollowedCall(TorchFunctionMode):
         name, attention = operation_name(func), self.attention
         if name in _QUESTIONS and name not in self._names:
             return func(*args, **kwargs)
-        caller = sys._getframe(1)
+        caller = callers_frame()
         if self._has_graph and _only_counts(name, args, kwargs):
             args, kwargs = map_leaves(Tensor.detach, (args, kwargs))
         if (
             (attention is not None and name in STEPS)
             or name in self._names
-            or self._audience.listeners
+            or self._wanted.listeners
             or func is multi_head_attention_forward
         ):
             result = self._operation(self._origin(func, caller), func, types, args, kwargs)
@@ -198,7 +197,7 @@ class FollowedCall(TorchFunctionMode):
             attention.notice(name, args, kwargs, result)
         return result
 
-    def _origin(self, func: Any, caller: FrameType) -> Origin:
+    def _origin(self, func: Any, caller: Frame) -> Origin:
         origin = origin_of(self.module, caller, self._frame, through_graphs=is_flex_kernel(func))
         if self.attention is not None:
             if origin.runner is Runner.KERNEL:
@@ -208,12 +207,12 @@ class FollowedCall(TorchFunctionMode):
         return origin
 
     def _operation(self, origin: Origin, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        name, audience = operation_name(func), self._audience
+        name, wanted = operation_name(func), self._wanted
         if origin.runner is Runner.OTHER:
             return func(*args, **kwargs)
         if origin.runner is Runner.KERNEL:
             result = func(*args, **kwargs)
-            listeners = [each for each in audience.listeners if each.sees_kernels]
+            listeners = [each for each in wanted.listeners if each.sees_kernels]
             _tell(listeners, f"ops.{name}", origin.source, (args, kwargs), result, 0)
             return result
         if origin.in_checkpoint:  # also in a recomputation, which makes its inner regions anew
@@ -231,28 +230,28 @@ class FollowedCall(TorchFunctionMode):
 
         point, first_node = f"ops.{name}.{self._counts[name]}", next_node_number()
         self._counts[name] += 1
-        if point not in audience.by_point:
+        if point not in wanted.by_point:
             result = run(*args, **kwargs)
         else:
             self._advise_if_moved(point, origin.source)
             if self._only_watches and name != "setitem":  # which needs no names for the arguments
-                result = audience.visit(point, "output", run(*args, **kwargs))
+                result = wanted.visit(point, "output", run(*args, **kwargs))
             else:
                 result = self._wanted_operation(point, func, run, args, kwargs)
-            if len(audience.reached) == len(audience.by_point):
-                self.is_finished = not (self.attention or audience.listeners or self._has_graph)
-        _tell(audience.listeners, point, origin.source, (args, kwargs), result, first_node)
+            if len(wanted.reached) == len(wanted.by_point):
+                self.is_finished = not (self.attention or wanted.listeners or self._has_graph)
+        _tell(wanted.listeners, point, origin.source, (args, kwargs), result, first_node)
         return result
 
     def _wanted_operation(self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs) -> Any:
-        audience, parameters = self._audience, parameters_of(func, len(args))
+        wanted, parameters = self._wanted, parameters_of(func, len(args))
         given = parameters.by_name(args, kwargs)
         target = written_argument(func, given)
-        named = audience.visit(point, "input", given, partial(_locate_argument, parameters))
+        named = wanted.visit(point, "input", given, partial(_locate_argument, parameters))
         if target is not None and named[target] is not given[target]:
             # The caller counts on the write reaching its own tensor.
             named = named | {target: _overwrite(given[target], named[target])}
-        edits = audience.at(point, "edit")
+        edits = wanted.at(point, "edit")
 
         def call(arguments: Kwargs) -> Any:
             if target is not None and edits:
@@ -267,17 +266,17 @@ class FollowedCall(TorchFunctionMode):
             return arguments[target] if result is None and target is not None else result
 
         operation: Callable[[Kwargs], Any] = call
-        for request in audience.by_point[point]:
+        for request in wanted.by_point[point]:
             if request.on_gradient is not None and request.side == "input":
                 hook = partial(pass_gradient, request)
                 operation = partial(watch_arguments, operation, hook=hook, name=place_of(request))
         first_node = next_node_number()
         result = operation(named)
-        final = audience.visit(point, "output", result, made_since=first_node)
+        final = wanted.visit(point, "output", result, made_since=first_node)
         if self.attention is not None:
             self.attention.replace(result, final)
         if target is None:
-            for request in audience.by_point[point]:
+            for request in wanted.by_point[point]:
                 if request.effect == "edit":
                     self._note_edited_views(request, given, named, result, final)
             return final
@@ -286,9 +285,8 @@ class FollowedCall(TorchFunctionMode):
         return None if operation_name(func) == "setitem" else final
 
     def _advise_if_moved(self, point: str, source: Source) -> None:
-        for request in self._audience.by_point[point]:
-            client = request.client
-            first = client.notes.setdefault((client.module_name, point), source)
+        for request in self._wanted.by_point[point]:
+            first = request.notes.setdefault((request.module_name, point), source)
             if (first.code.co_filename, first.line) != (source.code.co_filename, source.line):
                 advise_once(
                     request,
@@ -315,7 +313,7 @@ class FollowedCall(TorchFunctionMode):
 
     def _repeat_in_recomputation(self) -> None:
         """Such a region is recomputed with no call of the module, so no hook would put us back."""
-        attention, key = self.attention, self._audience
+        attention, key = self.attention, self._wanted
         live = [request for request in key.requests if request.effect != "watch"]
         for region in enclosing_recomputations(until=self._frame) if live else ():
             if isinstance(region, Recomputation) and key not in region.contexts:
@@ -338,13 +336,13 @@ def _follow_again(
     module: nn.Module,
     requests: Sequence[Request],
     counts: dict[str, int],
-    resume: Callable[[Audience], Recogniser],
+    resume: Callable[[RequestsByPoint], Recogniser],
 ) -> Iterator[None]:
     """For the recomputation of a region, before which so many operations ran."""
     call = FollowedCall(module, requests)
     call._counts = counts.copy()
     if call.attention is not None:
-        call.attention = resume(call._audience)
+        call.attention = resume(call._wanted)
     try:
         insert_mode(call)
         yield

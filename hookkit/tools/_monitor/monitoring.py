@@ -60,8 +60,8 @@ def monitor(
         raise UsageError(f"by must be the number of one dimension, such as -1, but got {by!r}.")
     if scaler is not None and not callable(getattr(scaler, "scale", None)):
         raise UsageError(f"scaler must be a torch.GradScaler, but got {scaler!r}.")
-    choice, _, plans = resolve(model, where, at, grads=grads)
-    tool = _Monitoring(choice, plans, grads=grads, keep=keep)
+    choice, _, paths_of = resolve(model, where, at, grads=grads)
+    tool = _Monitoring(choice, paths_of, grads=grads, keep=keep)
     tool.store = Statistics(choice.modules, None if by is None else operator.index(by), scaler)
     tool.optimizer = None if optimizer is None else own_optimizer(optimizer, model)
     return Monitor(tool)
@@ -76,10 +76,10 @@ class Monitor(GroupHandle):
         self._tally = Tally() if tool is None else tool.store.tally
         self._block = block = None if tool is None else Block(tool, shared=True)
         if block is not None:
-            block.start(None)
+            block.start(has_block=False)
             self._handles = [TapHandle(block.taps)]
-            if block.local is not None:
-                block.local.members[self.id] = block.end, partial(tool.callers.report, tool.name)
+            if (local := tool.callers.local) is not None:
+                local.members[self.id] = block.end, partial(tool.callers.report, tool.name)
 
     def read(self, all_ranks: bool = False) -> Reading:
         """A table of all calls since the last read. The statistics then start afresh.
@@ -118,8 +118,8 @@ class Monitor(GroupHandle):
         if (block := self._block) is not None:
             block.end(error)
             self._handles = []
-            if block.local is not None:
-                block.local.members.pop(self.id, None)
+            if self._tool is not None and (local := self._tool.callers.local) is not None:
+                local.members.pop(self.id, None)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if self._block is not None and self._block.is_entered:
@@ -149,7 +149,6 @@ class _Monitoring(Observer):
     _steps: Steps | None = None
 
     def start(self) -> None:
-        self.is_open = True
         if self.optimizer is not None:
             self._steps = Steps(self.optimizer, self.choice.modules, self.store.tally, self._is_on)
 
@@ -163,7 +162,7 @@ class _Monitoring(Observer):
     def end(self, error: BaseException | None) -> None:
         if self._steps is not None:
             self._steps.remove()
-        self.is_open, self._steps, self.optimizer = False, None, None
+        self._steps = self.optimizer = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:

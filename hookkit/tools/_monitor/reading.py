@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from hookkit._stored import stored
 from hookkit._text import Rows, module_label, printable
 from hookkit.tools._monitor.tally import PARAMETERS
 from hookkit.tools._records import figures
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 4
 
 
+@stored
 class ReadingRow(NamedTuple):
     """One leaf in one phase. The figures are those of all its finite elements, over all calls.
 
@@ -41,6 +43,8 @@ class Reading(Rows[ReadingRow]):
     """Values in the order of the forward pass, then gradients and updates as they came."""
 
     _columns = ReadingRow._fields
+    _left_out: Sequence[str] = ()
+    """Why some values have no row. A reading that 0.2 pickled has only this default."""
 
     def __init__(self, rows: Sequence[ReadingRow], left_out: Sequence[str] = ()) -> None:
         super().__init__(rows)

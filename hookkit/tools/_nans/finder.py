@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.tables import is_compiled
 from hookkit._tree.walk import is_under, leaves_under
 from hookkit._types import AnyHook, Args, Kwargs
+from hookkit.tools._inside.following import follow
 from hookkit.tools._nans.extremes import (
     Extremes,
     Found,
@@ -37,11 +38,9 @@ from hookkit.tools._nans.extremes import (
     tensors_in,
 )
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.requests import Request
 from hookkit.tools._runtime.selection import WHY_UNSEEN, select
-from hookkit.tools._runtime.tool import Call, Target, Tool, inside
-
-if TYPE_CHECKING:
-    from hookkit.tools._runtime.requests import Request
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 
 @always_eager
@@ -122,10 +121,10 @@ class _NanFinder(Tool[_Check]):
                 hook = torch.utils.hooks.unserializable_hook(partial(self._on_weight_grad, name))  # type: ignore[no-untyped-call]
                 self._weight_hooks.append(weight.register_hook(hook))  # type: ignore[no-untyped-call]
 
-    def targets(self) -> Iterator[Target]:
+    def taps(self) -> Iterator[Tap]:
         gradients: list[Kind] = ["long"] if self._has_backward else []
         for name, module in self._modules.items():
-            yield Target(name, module, inputs=True, gradients=gradients, inside=self._has_ops)
+            yield Tap(name, module, None, True, gradients, follow if self._has_ops else None)
 
     def end(self, error: BaseException | None) -> None:
         for handle in getattr(self, "_weight_hooks", ()):
@@ -159,7 +158,7 @@ class _NanFinder(Tool[_Check]):
     def requests(self, call: Call[_Check]) -> Sequence[Request]:
         operations = call.state.operations
         assert operations is not None
-        return [inside().Request.for_everything(partial(operations.add, self._has_backward))]
+        return [Request.for_everything(partial(operations.add, self._has_backward))]
 
     def on_output(self, call: Call[_Check], output: Any) -> None:
         if not call.is_recomputation:

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._backward import Layout
 from hookkit._context.repeat_check import needs_check, repeat_check
 from hookkit._errors import HookError, UsageError, add_note, name_of
+from hookkit._stored import stored
 from hookkit._text import module_label
 from hookkit._torch.dynamo import break_graph
 from hookkit._torch.operations import outside_dispatch_modes, outside_modes
@@ -312,6 +313,7 @@ class Edit:
         return map_leaves(laid_out, old if isinstance(old, tuple) and type(new) is tuple else new)
 
 
+@stored
 class _NotATensorError(HookError, TypeError, AttributeError):
     pass
 

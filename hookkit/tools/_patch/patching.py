@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
 from hookkit._types import Args, Dataclass, Kwargs, M, R, TypedModule, UntypedModule
+from hookkit.tools._inside.following import follow
 from hookkit.tools._patch.edit import Edit, checked_index, run_edit
 from hookkit.tools._patch.recorded import Recorded
 from hookkit.tools._records.captures import Capture
@@ -24,11 +25,9 @@ from hookkit.tools._runtime import paths
 from hookkit.tools._runtime.block import Block
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.place import Place, call_with_place
+from hookkit.tools._runtime.requests import Request
 from hookkit.tools._runtime.selection import WHY_UNSEEN, Choice, Several, Where
-from hookkit.tools._runtime.tool import Call, Target, Tool, inside
-
-if TYPE_CHECKING:
-    from hookkit.tools._runtime.requests import Request
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 Calls: TypeAlias = int | Iterable[int] | slice | None
 Constant: TypeAlias = Tensor | complex | tuple[Any, ...] | list[Any] | Mapping[Any, Any] | Dataclass
@@ -235,11 +234,11 @@ class Patch(Tool[None]):
         self._applied: set[str] = set()
         self._last_number: int | None = None
 
-    def targets(self) -> Iterator[Target]:
-        is_inside = bool(self.at.point)
-        is_input = self.at.side == "input" and not is_inside
+    def taps(self) -> Iterator[Tap]:
+        inside = follow if self.at.point else None
+        is_input = self.at.side == "input" and not inside
         for name, module in self.choice.modules.items():
-            yield Target(name, module, self._recorded.get(name), inputs=is_input, inside=is_inside)
+            yield Tap(name, module, self._recorded.get(name), is_input, inside=inside)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None and self._calls != frozenset():
@@ -290,7 +289,7 @@ class Patch(Tool[None]):
             edit = partial(self._new_value, call)
             return paths.replace_at(root, within, call.name, edit, self.at.point)
 
-        return [inside().Request(self.at.point, self.at.side, "edit", visit)]
+        return [Request(self.at.point, self.at.side, "edit", visit)]
 
     def _new_value(self, call: Call[None], old: Any) -> Any:
         if self._index is not None:

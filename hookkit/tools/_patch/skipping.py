@@ -22,7 +22,7 @@ from hookkit.tools._records.captures import Capture
 from hookkit.tools._runtime import paths
 from hookkit.tools._runtime.block import Block
 from hookkit.tools._runtime.selection import WHY_UNSEEN, Choice, Where
-from hookkit.tools._runtime.tool import Call, Target, Tool
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 
 @always_eager
@@ -74,9 +74,9 @@ class _Skip(Tool[None]):
     def start(self) -> None:
         self._has_skipped = False
 
-    def targets(self) -> Iterator[Target]:
+    def taps(self) -> Iterator[Tap]:
         for name, module in self._choice.modules.items():
-            yield Target(name, module, self._recorded.get(name), inputs=True, around="innermost")
+            yield Tap(name, module, self._recorded.get(name), inputs=True, around="innermost")
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:

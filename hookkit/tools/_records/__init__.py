@@ -1,1 +1,3 @@
 """The tables and figures that the tools return."""
+
+from hookkit._stored import __getattr__ as __getattr__  # older pickles name this module

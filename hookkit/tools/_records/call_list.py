@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hookkit._stored import stored
 from hookkit._tree.containers import register_container
 
 
@@ -59,6 +60,7 @@ class CallList(list[Any]):
             self._read = None
 
 
+@stored
 def first_calls(capture: Any, name: str, count: int) -> list[Any]:
     """Pickles name this function. The folder may have grown since."""
     calls: list[Any] = capture.calls(name)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from hookkit._errors import HookError, SelectionError
+from hookkit._stored import stored
 from hookkit._text import module_label, printable
 from hookkit._torch.tables import children_of
 from hookkit._tree.walk import leaves
@@ -155,6 +156,7 @@ _number, _grads, _withheld = map(attrgetter, ["number", "grads", "withheld"])
 _MOST_SHOWN = 12
 
 
+@stored
 class _AbsentError(SelectionError, KeyError):
     __str__ = Exception.__str__  # a KeyError would print its message in quotes
 
@@ -307,6 +309,7 @@ class Capture(Mapping[str, Any], Generic[Held]):
         return self._records.value(record, path)
 
 
+@stored
 class Gradients(Capture[Any]):
     """Its keys are the modules that a gradient has reached. Pickles name this class."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -18,22 +18,22 @@ from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.transforms import has_hidden_batch
 from hookkit._tree.walk import Leaves, leaves_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
+from hookkit.tools._inside.following import follow
 from hookkit.tools._records.captures import At, Record, Selection
 from hookkit.tools._records.stores import Store, detached
 from hookkit.tools._runtime import paths
+from hookkit.tools._runtime.passes import ModelPass
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.place import Place, call_with_place
+from hookkit.tools._runtime.requests import Request
 from hookkit.tools._runtime.selection import Choice, Modules, Where
-from hookkit.tools._runtime.tool import Call, ModelPass, Target, Tool, inside
-
-if TYPE_CHECKING:
-    from hookkit.tools._runtime.requests import Request
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 Paths = str | Sequence[str]
 T = TypeVar("T")
 
 
-class Plan(NamedTuple):
+class ModulePaths(NamedTuple):
     """The paths of one module, by where they are found."""
 
     inputs: tuple[Path, ...]
@@ -43,22 +43,22 @@ class Plan(NamedTuple):
     """Whether a graph may have to start at its output, for the sake of a module around it."""
 
 
-NO_PATHS = Plan((), (), ())
+NO_PATHS = ModulePaths((), (), ())
 
 
-def _plan_for(at: At) -> Plan:
+def _sorted_paths(at: At) -> ModulePaths:
     texts: Any = at if isinstance(at, list) and at else [at]
     parsed = [*dict.fromkeys(map(paths.parse, texts))]
     inputs, outputs = (
         tuple(path for path in parsed if path.side == side and not path.point)
         for side in ("input", "output")
     )
-    return Plan(inputs, outputs, tuple(path for path in parsed if path.point))
+    return ModulePaths(inputs, outputs, tuple(path for path in parsed if path.point))
 
 
 def resolve(
     model: nn.Module, where: Sequence[Where], at: Paths | Mapping[Any, Paths], *, grads: bool
-) -> tuple[Choice, Selection, dict[str, Plan]]:
+) -> tuple[Choice, Selection, dict[str, ModulePaths]]:
     """The modules and paths that a user's `where` and `at` stand for."""
     if isinstance(at, Mapping) and (where or not at):
         raise UsageError(
@@ -70,25 +70,25 @@ def resolve(
     )
     choice: Choice | None = None
     wanted: dict[nn.Module, At] = {}
-    plans: dict[nn.Module, Plan] = {}
+    paths_of: dict[nn.Module, ModulePaths] = {}
     for ones, given in choices:
         each: Any = list(given) if isinstance(given, list | tuple) else given
-        plan, part = _plan_for(each), Choice(model, ones)
+        chosen, part = _sorted_paths(each), Choice(model, ones)
         found, choice = part.modules, part if choice is None else choice.joined(part)
         again = {module: wanted[module] for module in wanted.keys() & found.values()}
         wanted |= dict.fromkeys(found.values(), each)
-        plans |= dict.fromkeys(found.values(), plan)
+        paths_of |= dict.fromkeys(found.values(), chosen)
         for module, earlier in again.items():
             if earlier != each:
                 wanted[module] = [*dict.fromkeys(_as_list(earlier) + _as_list(each))]
-                plans[module] = _plan_for(wanted[module])
+                paths_of[module] = _sorted_paths(wanted[module])
     assert choice is not None
     modules, names, others = choice.modules, choice.by_every_name, {}
     if len(names) > len(modules):
         first = {module: name for name, module in modules.items()}
         others = {name: first[module] for name, module in names.items() if name not in modules}
     selection = Selection(_by_name(modules, wanted), others, grads)
-    return choice, selection, _by_name(modules, plans)
+    return choice, selection, _by_name(modules, paths_of)
 
 
 def _by_name(modules: Modules, by_module: dict[nn.Module, T]) -> dict[str, T]:
@@ -120,14 +120,14 @@ Find = Callable[[], Observed | None]
 
 
 class Observer(Tool[Observed]):
-    """Gives `store` the values at `plans`' paths, and with `grads` their gradients."""
+    """Gives `store` the values at `paths_of`' paths, and with `grads` their gradients."""
 
     store: Store
 
     def __init__(
         self,
         choice: Choice,
-        plans: dict[str, Plan],
+        paths_of: dict[str, ModulePaths],
         *,
         grads: bool,
         keep: Callable[..., Any] | None = None,
@@ -135,12 +135,11 @@ class Observer(Tool[Observed]):
     ) -> None:
         if keep is not None and not callable(keep):
             raise UsageError(f"keep must be a function of a tensor, but got {keep!r}.")
-        self.choice, self.plans, self.grads = choice, plans, grads
+        self.choice, self.paths_of, self.grads = choice, paths_of, grads
         self.keep, self.detach, self._keeps_all = keep, detach, keep is None and detach
         self.wants_model_inputs = keep is not None and requires_two_arguments(keep)
         self.model = choice.model if self.wants_model_inputs else None
-        self.is_traceable = detach and not any(plan.inside for plan in plans.values())
-        self.is_open = False
+        self.is_traceable = detach and not any(chosen.inside for chosen in paths_of.values())
 
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
         """`root`, perhaps with a graph started at the `value` that it has at a path."""
@@ -152,11 +151,11 @@ class Observer(Tool[Observed]):
     def finder(self, record: Observed) -> Find:
         return lambda: record if self.is_open else None
 
-    def targets(self) -> Iterator[Target]:
+    def taps(self) -> Iterator[Tap]:
         for name, module in self.choice.modules.items():
-            inputs, outputs, inner, _ = plan = self.plans[name]
+            inputs, outputs, inner, _ = chosen = self.paths_of[name]
             sides = _SIDES[bool(inputs), bool(outputs)] if self.grads else ()
-            yield Target(name, module, plan, bool(inputs), sides, bool(inner))
+            yield Tap(name, module, chosen, bool(inputs), sides, follow if inner else None)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:
@@ -214,14 +213,14 @@ class Observer(Tool[Observed]):
     def requests(self, call: Call[Observed]) -> Sequence[Request]:
         found, find, hooked = [], self.finder(call.state), set()
         first_run = None if call.is_recomputation else backward_pass_id()
-        effect = "graph" if self.grads or not self.detach else "watch"
+        effect: Literal["graph", "watch"] = "graph" if self.grads or not self.detach else "watch"
         for path in call.options.inside:
             hook = None
             if self.grads and (path.point, path.side) not in hooked:
                 hooked.add((path.point, path.side))
                 hook = partial(_GradientTaker(self, find, path.point, path.side), None)
             visit = partial(self._visit, call.name, find, path, first_run)
-            request = inside().Request(path.point, path.side, effect, visit, hook)
+            request = Request(path.point, path.side, effect, visit, hook)
             request.withhold = partial(self._withhold_value, find, path)
             found.append(request)
         return found
@@ -330,7 +329,7 @@ class _GradientTaker:
     def withhold(self, reason: str) -> None:
         """The engine calls this in place of raising, if the gradient would be wrong."""
         if (record := self._find()) is not None:
-            plan = self._observer.plans[record.module]
-            for path in *plan.inputs, *plan.outputs, *plan.inside:
+            chosen = self._observer.paths_of[record.module]
+            for path in *chosen.inputs, *chosen.outputs, *chosen.inside:
                 if (path.point, path.side) == (self._point, self._side):
                     self._observer.store.withhold(record, "backward", path.text, reason)

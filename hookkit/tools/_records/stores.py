@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from hookkit._errors import UsageError
+from hookkit._stored import stored
 from hookkit._text import module_label
 from hookkit._torch.transforms import is_wrapper, usable_here
 from hookkit._tree.copies import snapshot
-from hookkit._tree.placeholder import NotCaptured as NotCaptured  # where pickles find it
 from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
 from hookkit.tools._numbers.plain import stream_of
 from hookkit.tools._records.captures import Record, Records, Selection
-from hookkit.tools._runtime.tool import Outcome
+from hookkit.tools._runtime.passes import Outcome
 
 Reduce = Callable[[Tensor, str], Any]
 """Gives what to keep of the tensor at a path. The result may share the model's memory."""
@@ -193,6 +193,7 @@ class Memory(Recording):
         return from_pickle, (2, tuple(self.selection), calls, self.passes)
 
 
+@stored
 def from_pickle(
     version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]], passes: int = 0
 ) -> Memory:

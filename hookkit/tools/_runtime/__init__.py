@@ -1,14 +1,23 @@
-"""One account of calls, which every tool stands on.
+"""What every tool stands on: its block, its calls, the choice of modules, and paths.
 
-A tool says what it wants of each module, and what it does with a value. This part does the rest:
+A tool says what it wants of each module, and what it does with a value. This part puts the hooks
+in place, numbers the calls, keeps other threads and recomputations apart, and cleans up.
 
-    tool      what a tool is, and the `Call` that it is handed
-    paths     reading and replacing the value at a path
-    account   which calls are under way: their numbers, the model's pass, recomputation, replicas
-    traced    the same account, kept from inside a compiled graph
-    stations  the entries in a module's hook tables, which all tools there share
-    block     the `with` block: installs all or nothing, and cleans up after any exception
+Read in this order:
 
-Hooks too need to know whose call it is and what a checkpoint repeats, so those two questions are
-answered further down, in `_callers` and `_recomputation`.
+    tool        `Tool`, `Tap` and `Call`: what a tool fills in, and how one call reaches it
+    block       the `with` block, which installs all of a tool or none of it
+    hooks       the entries in torch's hook tables, which hand each call to the taps
+    attaching   putting a tap into those tables, taking it out, and pausing it
+    passes      which calls belong to one call of the model
+    traced      how a compiled graph reports its calls with no graph break
+    selection, paths, place, requests     which modules, which value in a call, and where that is
+
+The words:
+
+    tap     one tool on one module
+    call    one call of one module, as one tool sees it
+    pass    one call of the model, with all the calls inside it
+    path    a value in a call, such as `output.0`. A point is the part of a path that names an
+            operation or a part of an attention, such as `ops.add.0`.
 """

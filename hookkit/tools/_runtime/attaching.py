@@ -1,43 +1,30 @@
-"""Putting taps on modules.
+"""Putting a tap into a module's hook tables, taking it out, and pausing it.
 
-Tools that stand next to each other in a module's hook tables share one pair of entries, a station.
-So requests that come and go on other threads seldom change the tables, and a compiled model runs
-the same graph for each: the graph depends only on the taps that serve its own caller.
+A tap's place in the tables decides which value it sees. From the first to run to the last:
 
-    edits          other hooks and tools that watch          tools that take gradients     the watch
-    FIRST_ID       in the order of registration              LAST_ID                       WATCH_ID
+    FIRST_ID    tools that edit, so that every hook sees the edited value
+    any id      users' hooks, and tools that watch, in the order of registration
+    LAST_ID     tools that take gradients, so that a value and its gradient are of one tensor
+    WATCH_ID    the gradient engine
 """
 
 from __future__ import annotations
 
-import sys
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import nn
-from torch.compiler import is_dynamo_compiling
-
+from hookkit._backward import GradientHook
 from hookkit._context.recomputation import (
-    Guest,
+    RecomputedHook,
     has_notes,
-    may_repeat,
     note_arrival,
     note_departure,
-    takes_part,
 )
-from hookkit._entries import adapters as _adapters
-from hookkit._entries.adapters import (
-    PreAdapter,
-    Spent,
-    TemporaryHook,
-    remove_from_copies,
-    users_hook,
-)
+from hookkit._entries.adapters import PreAdapter
 from hookkit._entries.around import AroundEntry, notice_late_hook
 from hookkit._entries.handles import Handle, remove_hook
 from hookkit._entries.pauses import move_before
@@ -48,207 +35,70 @@ from hookkit._entries.tables import (
     WATCH_ID,
     Table,
     Tables,
-    lock,
     new_id,
     tables_of,
 )
+from hookkit._entries.temporary import remove_from_copies, users_hook
 from hookkit._register import add_around_hook, add_gradient_hook, free_id, open_tables, temporary_id
 from hookkit._torch import dynamo
 from hookkit._torch.parallel import converts_for_parallelism
-from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._runtime.account import Tap
-from hookkit.tools._runtime.tool import inside
-from hookkit.tools._runtime.traced import Channel
+from hookkit._torch.tables import lock
+from hookkit.tools._runtime.hooks import AfterCall, AroundCall, BeforeCall, OnGradients, ToolHook
+from hookkit.tools._runtime.tool import Tap
 
-if TYPE_CHECKING:
-    from hookkit._backward import Kind
-    from hookkit.tools._runtime.requests import Request
-
-_rank = attrgetter("account.rank")
-
-
-class _Entry(TemporaryHook):
-    """An entry for some taps, which are replaced as a whole: other threads may be reading them."""
-
-    __slots__ = ("taps",)
-    taps: tuple[Tap, ...]
-
-    def __init__(
-        self, tables: Tables, key: int, copies: list[weakref.ref[Spent]], taps: tuple[Tap, ...]
-    ) -> None:
-        self.taps, self.tables, self.key, self.copies = taps, tables, key, copies
-
-    @property
-    def __name__(self) -> str:
-        return "+".join(tap.__name__ for tap in self.taps)
-
-    def listed(self) -> list[tuple[Any, Handle]]:
-        shown = [tap for tap in self.taps if tap.target.is_selected]
-        return [(tap, TapHandle([tap])) for tap in shown]
-
-    def dismiss(self) -> None:
-        for tap in self.taps:
-            remove(tap)
-            tap.account.tool.on_dismissal(tap.target.name)
-
-    def likeness(self) -> object:
-        return {tap.account.tool.likeness() for tap in self.taps}
-
-    @property
-    @dynamo.eager_unless_inlined
-    def channels(self) -> tuple[Channel, ...]:
-        """Of the taps that serve the call that begins now."""
-        return tuple([Channel.of(tap) for tap in self.taps if tap.serves()])
-
-    def traced_channels(self, module: nn.Module) -> tuple[Channel, ...]:
-        dynamo.note_hooked_trace(module)
-        channels: tuple[Channel, ...] = dynamo.read_at_each_run(self, "channels")
-        return channels
-
-
-class _Before(_Entry):
-    """It has the short form, which needs no adapter, if no tap of its station wants arguments."""
-
-    __slots__ = ()
-
-    @dynamo.eager_unless_inlined
-    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> Any:
-        result = None
-        if is_dynamo_compiling():
-            for channel in self.traced_channels(module):
-                if (new := channel.trace_inputs(args, kwargs or {})) is not None:
-                    args, kwargs = result = new
-            return result
-        frame: Any = sys._getframe(1)
-        while frame.f_globals is _ADAPTERS:
-            frame = frame.f_back
-        arguments, in_region = None if kwargs is None else (args, kwargs), may_repeat()
-        for tap in self.taps:
-            if takes_part(tap) if in_region else tap.has_caller():
-                arguments = tap.open(module, arguments, frame, in_region) or arguments
-        return arguments
-
-
-_ADAPTERS = vars(_adapters)
-
-
-class _After(_Entry):
-    __slots__ = ("before",)
-    before: _Before
-
-    @dynamo.eager_unless_inlined
-    def __call__(self, module: nn.Module, args: Args, output: Any) -> Any:
-        result = None
-        if is_dynamo_compiling():
-            for channel in self.traced_channels(module):
-                if (new := channel.trace_output(output)) is not None:
-                    output = result = new
-            return result
-        for tap in self.taps:
-            if (new := tap.close(output, sys._getframe(1))) is not None:
-                output = result = new
-        return result
-
-
-class _OnGradients(_Entry):
-    __slots__ = ("kind",)
-    kind: Kind
-
-    def __call__(self, *_: object) -> None:
-        raise NotImplementedError  # `for_call` gives what runs
-
-    def for_call(self, module: nn.Module) -> AnyHook | None:
-        [tap] = self.taps
-        call = tap.current()
-        return None if call is None else tap.account.tool.gradient_hook(call, self.kind)
-
-    def for_traced_call(self, module: nn.Module) -> AnyHook | None:
-        channels = self.traced_channels(module)
-        return channels[0].trace_gradient_hook(self.kind) if channels else None
-
-
-class _Around(_Entry):
-    __slots__ = ()
-
-    def __call__(self, *_: object) -> None:
-        raise NotImplementedError  # `for_call` gives what runs
-
-    def for_call(self, module: nn.Module) -> AnyHook | None:
-        [tap] = self.taps
-        call = tap.current()
-        return None if call is None else _AroundCall(tap.account.tool.around, call)
-
-    def for_traced_call(self, module: nn.Module) -> AnyHook | None:
-        channels = self.traced_channels(module)
-        if channels and not channels[0].is_traceable:
-            dynamo.break_graph("hookkit runs this tool, with these options, as plain Python")
-        return _AroundCall(channels[0].tool.around, channels[0].call) if channels else None
-
-
-class _AroundCall:
-    may_return_none = True
-
-    def __init__(self, around: Callable[..., Any], call: object) -> None:
-        self.around, self.call = around, call
-
-    @dynamo.inline_only
-    def __call__(self, module: nn.Module, forward: AnyHook, /, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self.call, forward, args, kwargs)
+_rank = attrgetter("tool.rank")
 
 
 def attach(tap: Tap, *, in_old_place: bool = False) -> None:
-    """Each step first notes how it is undone, so that Ctrl-C at any line leaves nothing behind."""
-    target, module = tap.target, tap.target.module
-    tables = open_tables(module)
-    _join_station(tap, tables, tap.earlier if in_old_place else None)
-    for kind in target.gradients:
-        from hookkit._backward import GradientHook  # large, and many programs never need it
+    """Put a tap on its module.
 
-        hook = _OnGradients(tables, free_id(tables), [], (tap,))
+    Each step first notes how it is undone, so that Ctrl-C at any line leaves nothing behind.
+    """
+    module = tap.module
+    tables = open_tables(module)
+    _join_pair(tap, tables, tap.earlier if in_old_place else None)
+    for kind in tap.gradients:
+        hook = OnGradients(tables, free_id(tables), [], (tap,))
         hook.kind = kind
-        tap.detach.append(partial(_remove, hook))
+        tap.undo.append(partial(_remove, hook))
         add_gradient_hook(tables, hook.key, GradientHook(hook, kind))
         notice_late_hook(module, tables, hook.key)
         if in_old_place and (watch := tables.group(WATCH_ID)) is not None:
             later = [key for key in watch.by_id if key not in {hook.key, *tap.earlier}]
             move_before(watch.by_id, hook.key, later)
             watch.changed()
-    if target.around is not None:
-        around = _Around(tables, free_id(tables), [], (tap,))
+    if tap.around is not None:
+        around = AroundCall(tables, free_id(tables), [], (tap,))
         entry = AroundEntry(around)
-        entry.is_innermost = target.around == "innermost"
-        tap.detach.append(partial(_remove, around))
+        entry.is_innermost = tap.around == "innermost"
+        tap.undo.append(partial(_remove, around))
         add_around_hook(module, tables, around.key, entry, prepend=True)
-    if target.inside:
-        account, requests = tap.account, partial(_requests, tap)
-        client = inside().Client(tap.__name__, target.name, account.rank, requests, account.notes)
-        inside().follow(module, client, tap.detach)
+    if tap.inside is not None:
+        tap.inside(tap)
 
 
-def _requests(tap: Tap) -> Sequence[Request]:
-    call = tap.current()
-    return () if call is None else tap.account.tool.requests(call)
+def _join_pair(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
+    """Add the tap to a pre-hook and a forward hook, which other tools may have put there.
 
-
-def _join_station(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
-    """`earlier` has the ids that stood before the tap, if it is coming back from a pause."""
-    edits, is_long = tap.account.tool.edits, tap.wants_arguments
-    if edits or tap.target.gradients:
+    `earlier` has the ids that stood before the tap, if it is coming back from a pause.
+    """
+    edits, is_long = tap.tool.edits, tap.inputs or tap.gives_inputs
+    if edits or tap.gradients:
         key, earlier, is_long = FIRST_ID if edits else LAST_ID, None, True
     elif earlier is None and tables.forward:
         key = _shareable_id(tables, is_long)
     else:
         key = temporary_id(tables)
     after = tables.forward.get(key)
-    if type(after) is _After:
-        tap.detach.append(partial(_leave_station, tap, after))
+    if type(after) is AfterCall:
+        tap.undo.append(partial(_leave_pair, tap, after))
         after.taps = after.before.taps = tuple(sorted([*after.taps, tap], key=_rank))
     else:
         if after is not None:
-            after()  # a `Spent`, in a copy that was made inside a block
-        after = _After(tables, key, [], (tap,))
-        after.before = pre = _Before(tables, key, after.copies, after.taps)
-        tap.detach.append(partial(_leave_station, tap, after))
+            after()  # a `LeftoverHook`, in a copy that was made inside a block
+        after = AfterCall(tables, key, [], (tap,))
+        after.before = pre = BeforeCall(tables, key, after.copies, after.taps)
+        tap.undo.append(partial(_leave_pair, tap, after))
         tables.add(
             key, _adapted(pre) if is_long else pre, after, pre_kwargs=is_long, forward_always=True
         )
@@ -259,20 +109,20 @@ def _join_station(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
     if edits:
         _move_first(tables.pre)
         _move_first(tables.forward)
-    if tap.account.may_be_compiled:
-        notice_late_hook(tap.target.module, tables, key)
+    if tap.tool.may_be_compiled:
+        notice_late_hook(tap.module, tables, key)
 
 
-def _adapted(before: _Before) -> PreAdapter:
+def _adapted(before: BeforeCall) -> PreAdapter:
     adapter = PreAdapter(before, merges=False)
     adapter.is_ours = True
     return adapter
 
 
 def _shareable_id(tables: Tables, is_long: bool) -> int:
-    """That of a station with no hook behind it, or else a new one."""
+    """The id of a pair of tools' hooks that no other hook follows, or else a new id."""
     key = _last_id(tables.forward)
-    is_last = key == _last_id(tables.pre) and type(tables.forward.get(key)) is _After
+    is_last = key == _last_id(tables.pre) and type(tables.forward.get(key)) is AfterCall
     return key if is_last and (key in tables.pre_kwargs or not is_long) else temporary_id(tables)
 
 
@@ -293,7 +143,7 @@ def _move_first(table: Table) -> None:
             table.move_to_end(key, last=False)
 
 
-def _leave_station(tap: Tap, after: _After) -> None:
+def _leave_pair(tap: Tap, after: AfterCall) -> None:
     others = () if after.taps == (tap,) else tuple([each for each in after.taps if each is not tap])
     after.taps = after.before.taps = others
     if not after.taps:
@@ -303,34 +153,38 @@ def _leave_station(tap: Tap, after: _After) -> None:
             remove_from_copies(after.copies)
 
 
-def _remove(entry: _Entry) -> None:
+def _remove(entry: ToolHook) -> None:
     remove_hook(entry.tables, entry.key)
     remove_from_copies(entry.copies)
 
 
 def detach(tap: Tap) -> None:
+    """Take a tap off its module. A checkpoint in which it ran is told how to put it back."""
     if has_notes():
-        note_departure(tap, partial(_WayBack, tap))
-    while tap.detach:
-        tap.detach[-1]()
-        tap.detach.pop()
+        note_departure(tap, partial(_Reinstaller, tap))
+    while tap.undo:
+        tap.undo[-1]()
+        tap.undo.pop()
     if tap.is_removed:
-        tap.channel = None
+        tap.traced = None
 
 
 def remove(tap: Tap) -> None:
+    """Take a tap off for good."""
     tap.is_removed = True
     detach(tap)
 
 
-class _WayBack:
+class _Reinstaller:
+    """Puts a tap back on its module while a checkpoint recomputes."""
+
     def __init__(self, tap: Tap) -> None:
         self._tap = tap
 
-    def put_back(self) -> Guest | None:
-        if self._tap.detach:
+    def put_back(self) -> RecomputedHook | None:
+        if self._tap.undo:
             return None
-        self._tap.account.may_be_compiled = dynamo.is_in_use()
+        self._tap.tool.may_be_compiled = dynamo.is_in_use()
         attach(self._tap)
         dynamo.after_hooks_changed()
         return self._tap
@@ -355,11 +209,11 @@ class TapHandle(Handle):
 
     def paused(self) -> AbstractContextManager[None]:
         for tap in self._taps:
-            tap.account.was_paused = True
+            tap.tool.was_paused = True
         return _paused([*self._taps])
 
     def _description(self) -> str:
-        return ", ".join(f"{tap.__name__} on {tap.target.name!r}" for tap in self._taps)
+        return ", ".join(f"{tap.__name__} on {tap.name!r}" for tap in self._taps)
 
 
 def paused_tap(tap: Tap) -> AbstractContextManager[None]:
@@ -383,18 +237,20 @@ def _paused(taps: list[Tap]) -> Iterator[None]:
         with lock:
             for tap in paused:
                 tap.pauses -= 1
-                if not (tap.pauses or tap.is_removed or tap.detach):
-                    tap.account.may_be_compiled = dynamo.is_in_use()
+                if not (tap.pauses or tap.is_removed or tap.undo):
+                    tap.tool.may_be_compiled = dynamo.is_in_use()
                     attach(tap, in_old_place=True)
-            note_arrival([tap for tap in paused if tap.detach], paused_tap, is_new=False)
+            note_arrival([tap for tap in paused if tap.undo], paused_tap, is_new=False)
 
 
 def _ids_before(tap: Tap) -> set[int]:
+    """The ids of the hooks that run before the tap, in any of its module's lists."""
+
     def is_before(item: tuple[int, Any]) -> bool:
         entry = users_hook(getattr(item[1], "users_function", item[1]))
-        return not (isinstance(entry, _Entry) and tap in entry.taps)
+        return not (isinstance(entry, ToolHook) and tap in entry.taps)
 
-    tables = tables_of(tap.target.module)
+    tables = tables_of(tap.module)
     lists = tables.pre, tables.forward, *(group.by_id for group in tables.groups())
     entries = [takewhile(is_before, [*table.items()]) for table in lists]
     return {key for each in entries for key, _ in each}

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
+import copy
+import itertools
 from operator import eq
 from typing import Any, NoReturn
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from hookkit._context.callers import Callers, Local, Scope, current_local
+from hookkit._context.callers import Callers
 from hookkit._context.exiting import SureExit
-from hookkit._context.recomputation import has_changed_a_value, has_notes, note_arrival
-from hookkit._entries.tables import lock
+from hookkit._context.recomputation import copy_of, has_changed_a_value, has_notes, note_arrival
 from hookkit._errors import UsageError, run_checks_after_removal, warn
+from hookkit._stored import stored
 from hookkit._text import module_label
 from hookkit._torch import dynamo
-from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward
-from hookkit.tools._runtime.account import Account, Tap
-from hookkit.tools._runtime.attaching import attach, paused_tap, remove
-from hookkit.tools._runtime.tool import Target, Tool
+from hookkit._torch.engine import backward_pass_id
+from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward, lock
+from hookkit.tools._runtime.attaching import TapHandle, attach, paused_tap, remove
+from hookkit.tools._runtime.passes import Passes
+from hookkit.tools._runtime.tool import Tap, Tool
+
+_ranks = itertools.count()
 
 
 class Block(SureExit):
@@ -28,40 +32,42 @@ class Block(SureExit):
     _was_entered = True  # for `__del__`, if Ctrl-C strikes before `__init__` is through
 
     def __init__(self, tool: Tool[Any], *, shared: bool = False, is_quiet: bool = False) -> None:
-        """`is_quiet` is for a block around our own call: other callers are no surprise there."""
-        self._is_quiet = is_quiet
-        self._tool, self._is_shared, self._was_entered = tool, shared, False
+        """`is_quiet` is for a block around our own call, where other callers are no surprise."""
+        self._tool, self._is_shared, self._is_quiet = tool, shared, is_quiet
+        self._function: Any = None
         self.taps: list[Tap] = []
-        self.local: Local | None = None
-        self._account: Account | None = None
+        self._callers: Callers | None = None
+        """Set from the block's start until it has been reported on."""
+        self._selected: list[str] = []
         self._ran: set[str] = set()
+        self._has_ended = self._was_entered = False
 
     @dynamo.always_eager
     def __enter__(self) -> Any:
-        try:
-            return self.start(Scope())
-        except BaseException:
-            self._was_entered = True
-            raise
+        return self.start(has_block=True)
 
-    def start(self, scope: Scope | None) -> Any:
-        """With no `scope`, the tool lasts until `end` and belongs to no block of code."""
-        tool, self._was_entered = self._tool, True
+    def start(self, *, has_block: bool) -> Any:
+        """Install the tool. Without `has_block` there is no `with`, and it lasts until `end`."""
+        name, self._was_entered = self._tool.name, True
         if self.is_entered:
-            raise UsageError(f"This {tool.name}() is in use. Call {tool.name}() again to nest it.")
-        try:  # all of it, so that Ctrl-C at any line leaves nothing behind
-            self.local, self._scope, self._account = current_local(), scope, None
-            self.is_entered = True
-            served = self.local if self._is_shared else scope
-            tool.callers = Callers(served, was_chosen=self.local is not None)
-            self._account = account = Account(tool, tool.callers)
-            if scope is not None:
-                tool.scope = scope
-                scope.open()
+            raise UsageError(f"This {name}() is in use. Call {name}() again to nest it.")
+        if self._has_ended:  # a checkpoint may yet need the earlier tool as it ended
+            self._tool = copy.copy(self._tool)
+            self._tool.function = self._function
+        tool, self._function = self._tool, self._tool.function
+        tool.rank = next(_ranks) + (not tool.edits) * (1 << 62)
+        tool.backward_pass, tool.may_be_compiled = backward_pass_id(), dynamo.is_in_use()
+        tool.innermost, tool.notes, tool.passes, tool.was_paused = {}, {}, None, False
+        tool.handle_of = TapHandle
+        tool.callers = self._callers = Callers.of_tool(has_block=has_block, shared=self._is_shared)
+        try:  # all the rest, so that Ctrl-C at any line leaves nothing behind
+            self.is_entered = tool.is_open = True
+            tool.callers.open()
             result = tool.start()
-            self.taps = _taps_for(account)
+            self.taps = self._all_taps()
             with dynamo.no_compilation(), lock:
                 for tap in self.taps:
+                    tap.tool = tool
                     attach(tap)
             note_arrival(self.taps, paused_tap)
             return result
@@ -69,43 +75,61 @@ class Block(SureExit):
             self.end(error)
             raise
 
+    def _all_taps(self) -> list[Tap]:
+        """The tool's own, and one for each module whose call would be a pass of the model."""
+        tool = self._tool
+        taps = {tap.module: tap for tap in tool.taps()}
+        self._selected = names = [tap.name for tap in taps.values() if tap.is_selected]
+        if tool.model is not None:
+            tool.passes = Passes(tool.begin_pass, tool.end_pass, len(names))
+            for name, module in _modules_that_hold(tool.model, names):
+                # Each call of `torch.compile`'s wrapper reaches the module that it wraps.
+                is_wrapper = ORIGINAL_MODULE in children_of(module)
+                if module not in taps and not (is_wrapper and name not in names):
+                    taps[module] = Tap(name, module, is_selected=False)
+                    taps[module].is_wanted = False
+                if module in taps:
+                    taps[module].spans_pass = True
+                    taps[module].gives_inputs = tool.wants_model_inputs and not is_wrapper
+        return [*taps.values()]
+
     def end(self, error: BaseException | None = None) -> None:
         if not self.is_entered:
             return
-        if self._scope is not None:
-            self._scope.close()
-        self._ran = {
-            tap.target.name
-            for tap in self.taps
-            if tap.latest is not None or tap.target.first_number
-        }
+        tool = self._tool
+        tool.callers.close()
+        self._ran = {tap.name for tap in self.taps if tap.latest is not None}
         with dynamo.no_compilation(), lock:
             for tap in reversed(self.taps):
                 remove(tap)
             dynamo.after_hooks_changed()
         try:
-            if self._account is not None:
-                self._account.close(error)
-                if self._tool.edits and has_notes() and any(map(has_changed_a_value, self.taps)):
-                    self._account.tool = self._tool.for_recomputations()
+            # This thread's calls end here. Another's may outlast the block, and go unheard.
+            tool.current_call(None)
+            passes, tool.passes = tool.passes, None
+            if passes is not None:
+                passes.close(error)
+            if tool.edits and has_notes() and any(map(has_changed_a_value, self.taps)):
+                tool.function = copy_of(tool.function)
         finally:
-            self.is_entered, self.taps = False, []
-            self._tool.end(error)
+            self.is_entered = tool.is_open = False
+            self.taps, self._has_ended = [], True
+            tool.end(error)
 
     def after_end(self, error: BaseException | None) -> bool:
-        account, self._account = self._account, None
-        if account is None:
+        tool, callers, self._callers = self._tool, self._callers, None
+        if callers is None:
             return False
         run_checks_after_removal(error)
-        callers = account.callers
         if error is None and not self._is_quiet:
-            names = ", ".join(repr(module_label(name)) for name in account.selected[:3])
-            calls = f"calls of {names}{' and others' * (len(account.selected) > 3)}"
-            callers.report(self._tool.name, calls, edits=self._tool.edits)
-        is_explained = account.was_paused or (callers.has_passed_over and not callers.has_served)
-        return self._tool.conclude(error, None if error or is_explained else self._ran)
+            names = ", ".join(repr(module_label(name)) for name in self._selected[:3])
+            calls = f"calls of {names}{' and others' * (len(self._selected) > 3)}"
+            callers.report(tool.name, calls, edits=tool.edits)
+        # A pause, or calls that were all another's, explain by themselves why a module did not run.
+        is_explained = tool.was_paused or (callers.has_passed_over and not callers.has_served)
+        return tool.conclude(error, None if error or is_explained else self._ran)
 
-    # --- Slips --------------------------------------------------------------------------------
+    # --- Using the block as if it were its result ---------------------------------------------
 
     def __getitem__(self, key: object) -> NoReturn:
         raise self._not_the_result()
@@ -128,33 +152,18 @@ class Block(SureExit):
             warn(f"{name}(...) was never entered, so it did nothing. Write `with {name}(...):`.")
 
 
+@stored
 class _NotTheResultError(UsageError, AttributeError):
     """Also an `AttributeError`, so that code that merely looks for an attribute carries on."""
 
 
-def _taps_for(account: Account) -> list[Tap]:
-    taps = {target.module: Tap(account, target) for target in account.tool.targets()}
-    account.selected = names = [tap.target.name for tap in taps.values() if tap.target.is_selected]
-    if (model := account.tool.model) is not None:
-        for name, module in _modules_that_hold(model, names):
-            is_wrapper = ORIGINAL_MODULE in children_of(module)  # all its calls reach the next one
-            if module not in taps and not (is_wrapper and name not in names):
-                taps[module] = Tap(
-                    account, Target(name, module, is_selected=False), is_target=False
-                )
-            if module in taps:
-                taps[module].is_anchor = True
-                taps[module].gives_inputs = account.tool.wants_model_inputs and not is_wrapper
-    return [*taps.values()]
-
-
 def _modules_that_hold(model: nn.Module, names: list[str]) -> list[tuple[str, nn.Module]]:
     """The model, and each part of it that can be called and has all of `names` inside it."""
-    # All names share what the first and the last in sorted order do.
+    # All names share the segments that the first and the last in sorted order share.
     ends = [pick(name + "." for name in names).split(".")[:-1] for pick in (min, max)]
-    shared = [first for first, _ in takewhile(lambda pair: eq(*pair), zip(*ends, strict=False))]
+    shared = itertools.takewhile(lambda pair: eq(*pair), zip(*ends, strict=False))
     found = [("", model)]
-    for key in filter(None, shared):
+    for key in filter(None, (first for first, _ in shared)):
         name, module = found[-1]
         child: Any = children_of(module)[key]
         found.append((f"{name}.{key}" if name else key, child))

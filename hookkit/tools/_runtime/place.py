@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from hookkit._errors import HookError
 from hookkit._signature import forward_parameters
-from hookkit.tools._runtime.tool import ModelPass
+from hookkit._stored import stored
+from hookkit.tools._runtime.passes import ModelPass
 
 
 class Place(NamedTuple):
@@ -58,6 +59,7 @@ class _Inputs(dict[str, Any]):
         return self.defaults[name]
 
 
+@stored
 class NoSuchInputError(HookError, KeyError):
     __str__ = Exception.__str__  # a KeyError would print its message in quotes
 

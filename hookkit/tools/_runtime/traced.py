@@ -1,4 +1,4 @@
-"""Keeping the account from inside a compiled graph, with no graph break.
+"""Reporting calls to a tool from inside a compiled graph, with no graph break.
 
 While Dynamo traces a tool's hook, the hook adds one operator to the graph:
 
@@ -34,12 +34,11 @@ from hookkit._torch.checkpoints import saved_tensor_hooks
 from hookkit._torch.operations import outside_modes
 from hookkit._tree.constants import put_together, take_apart
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._runtime.account import Tap
-from hookkit.tools._runtime.tool import Call
+from hookkit.tools._runtime.tool import Call, Tap
 
 _MOST_OFFLOADED = 1024
 """How many runs we keep for graphs that hold only a copy of their key. We cannot see those die."""
-_RUNS_PER_CHANNEL = 1 << 32
+_RUNS_PER_TAP = 1 << 32
 
 
 class _Thread(threading.local):
@@ -48,36 +47,40 @@ class _Thread(threading.local):
     """The call that a graph reported last, which is the one that asks for gradients."""
 
 
-class Channel:
-    """The way from a graph to one tap. Dynamo guards on all that traced code reads of it."""
+class TracedTap:
+    """A tap as traced code sees it.
+
+    Dynamo guards on all that traced code reads. So this holds only what is alike for all taps that
+    may share a graph, such as those of one tool on a model's layers.
+    """
 
     def __init__(self, tap: Tap) -> None:
         _define_operator()
-        tool, target = tap.account.tool, tap.target
+        tool = tap.tool
         self.tap, self.tool, self.thread = tap, tool, _Thread()
-        self.is_traceable = tool.is_traceable or not tap.is_target
-        self.edits, self.watches = (tap.is_target and tool.edits is each for each in (True, False))
-        self.has_inputs = target.inputs
+        self.is_traceable = tool.is_traceable or not tap.is_wanted
+        self.edits, self.watches = (tap.is_wanted and tool.edits is each for each in (True, False))
+        self.has_inputs = tap.inputs
         self.has_model_inputs = tap.gives_inputs
-        self.call: Call[Any] = Call("", target.module, target.options)
+        self.call: Call[Any] = Call("", tap.module, tap.options)
         """What a traced edit is handed. It has no name or number, which would tie the graph."""
-        self.call.tap = None
-        self.call.parameters = forward_parameters(target.module)
-        self.offloaded: deque[_Run] = deque(maxlen=_MOST_OFFLOADED)
-        self.number, self.run_numbers = next(_channel_numbers), itertools.count()
-        _channels[self.number] = self
+        self.call.tap = tap
+        self.call.parameters = forward_parameters(tap.module)
+        self.offloaded: deque[_GraphRun] = deque(maxlen=_MOST_OFFLOADED)
+        self.number, self.run_numbers = next(_tap_numbers), itertools.count()
+        _traced_taps[self.number] = self
 
     @staticmethod
-    def of(tap: Tap) -> Channel:
-        tap.channel = channel = tap.channel or Channel(tap)
-        return channel
+    def of(tap: Tap) -> TracedTap:
+        tap.traced = traced = tap.traced or TracedTap(tap)
+        return traced
 
     @property
     @dynamo.eager_unless_inlined
     def key(self) -> Tensor:
-        """For this thread's next run."""
+        """The tensor by which this thread's next run of a graph says which tap it reports to."""
         if (key := self.thread.key) is None:
-            run = _Run(self)
+            run = _GraphRun(self)
             with torch.inference_mode(False), outside_modes():
                 self.thread.key = key = torch.tensor(run.number, device="cpu")
             vars(key.untyped_storage())["hookkit_run"] = run  # so it lives while a graph needs it
@@ -128,18 +131,18 @@ def _new_message(event: str, details: Any) -> int:
 
 # --- Run by the graph -------------------------------------------------------------------------
 
-_channel_numbers = itertools.count()
-_channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
-_runs: weakref.WeakValueDictionary[int, _Run] = weakref.WeakValueDictionary()
+_tap_numbers = itertools.count()
+_traced_taps: weakref.WeakValueDictionary[int, TracedTap] = weakref.WeakValueDictionary()
+_runs: weakref.WeakValueDictionary[int, _GraphRun] = weakref.WeakValueDictionary()
 
 
-class _Run:
-    """What one value of a key stands for."""
+class _GraphRun:
+    """The runs of a graph that were given one key. It keeps their grad hooks for backward."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, traced: TracedTap) -> None:
         self.hooks: dict[int, AnyHook | None] = {}
         """The grad hooks of the run's calls, by the message that asked for each."""
-        self.number = channel.number * _RUNS_PER_CHANNEL + next(channel.run_numbers)
+        self.number = traced.number * _RUNS_PER_TAP + next(traced.run_numbers)
         _runs[self.number] = self
 
 
@@ -150,35 +153,37 @@ def _define_operator() -> None:
 
 
 def _receive(key: Tensor, message: int, tensors: list[Tensor], numbers: list[int]) -> None:
+    """The body of the operator: hand what a graph reports to the tap that `key` stands for."""
     number: Any = key.tolist()
-    if (channel := _channels.get(number // _RUNS_PER_CHANNEL)) is None:  # the block has ended
+    if (traced := _traced_taps.get(number // _RUNS_PER_TAP)) is None:  # the block has ended
         return
-    (event, details), tap = _messages[message], channel.tap
+    (event, details), tap = _messages[message], traced.tap
     if (run := _runs.get(number)) is None:
         if event == "gradient" and not tap.is_removed:
             raise HookError(
-                f"{tap.__name__}: this gradient of {module_label(tap.target.name)!r} is for a "
+                f"{tap.__name__}: this gradient of {module_label(tap.name)!r} is for a "
                 f"compiled call that {_MOST_OFFLOADED} others have followed, under saved-tensor "
                 "hooks such as save_on_cpu. Run backward sooner, or run the model uncompiled."
             )
         return
     if event == "inputs":
         arguments = put_together(details, tensors, numbers)
-        tap.open(tap.target.module, arguments, dynamo.frame_of_compiled_call(), may_repeat(), True)
-        channel.thread.latest = tap.current()
+        tap.open(tap.module, arguments, dynamo.frame_of_compiled_call(), may_repeat(), True)
+        traced.thread.latest = tap.current()
     elif event == "output":
-        channel.thread.latest = tap.current()
+        traced.thread.latest = tap.current()
         tap.close(put_together(details, tensors, numbers), None)
     elif event == "bind":
-        _bind(run, channel, message, details)
+        _bind(run, traced, message, details)
     elif (hook := run.hooks.get(details[0])) is not None:
         hook(None, details[1], tensors[0])
 
 
-def _bind(run: _Run, channel: Channel, message: int, kind: Any) -> None:
+def _bind(run: _GraphRun, traced: TracedTap, message: int, kind: Any) -> None:
+    """Make the grad hook for the call that was just reported, and use up the key."""
     if message not in run.hooks:  # or else a checkpoint inside the graph is being recomputed
-        call = channel.thread.latest
-        run.hooks[message] = None if call is None else channel.tool.gradient_hook(call, kind)
-        channel.thread.key = None
+        call = traced.thread.latest
+        run.hooks[message] = None if call is None else traced.tool.gradient_hook(call, kind)
+        traced.thread.key = None
         if saved_tensor_hooks():  # `save_on_cpu` keeps a copy of the key, and lets go of ours
-            channel.offloaded.append(run)
+            traced.offloaded.append(run)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from hookkit._errors import HookError, import_extra, warn
+from hookkit._stored import stored
 from hookkit.tools._records.captures import Capture, Record, Selection
 from hookkit.tools._records.stores import Recording
 from hookkit.tools._storage import layout
@@ -43,6 +44,7 @@ def load(folder: str | os.PathLike[str], *, rank: int | None = None) -> Capture:
     return Capture(records)
 
 
+@stored
 def reopen(folder: str, identity: str | None) -> FolderRecords:
     """Pickles name this function, so it stays as it is."""
     records = FolderRecords(Path(folder), read_manifest(Path(folder)))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hookkit._errors import HookError, PathError, UsageError, import_extra
+from hookkit._stored import stored
 from hookkit._text import module_label
 from hookkit._torch.operations import outside_modes
 from hookkit._torch.transforms import outside_transforms
@@ -37,6 +38,7 @@ _EVENT_BYTES = 8 * 2**20
 _SHARD_SECONDS = 10  # of work that a kill may cost, beyond the model's call under way
 
 
+@stored
 class WriteError(HookError, OSError):
     """A capture could not be written."""
 

@@ -13,3 +13,5 @@ neighbours  shows whether other hooks and tools can be given a batch of many cel
 routes      shows whether the experts of a mixture have one capacity for the whole batch
 guards      puts back what a sweep changes, wherever Ctrl-C strikes
 """
+
+from hookkit._stored import __getattr__ as __getattr__  # older pickles name this module

@@ -11,7 +11,8 @@ from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch.state import with_own_state
 from hookkit.tools._runtime.block import Block
-from hookkit.tools._runtime.tool import ModelPass, Tool
+from hookkit.tools._runtime.passes import ModelPass
+from hookkit.tools._runtime.tool import Tool
 from hookkit.tools._sweep.batches import copy_of, repeated
 from hookkit.tools._sweep.cells import Cells
 from hookkit.tools._sweep.guards import Mode

@@ -18,9 +18,10 @@ from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit.tools._patch.edit import Edit
 from hookkit.tools._patch.patching import Patch
+from hookkit.tools._runtime.passes import ModelPass
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.selection import Choice
-from hookkit.tools._runtime.tool import Call, ModelPass, Target
+from hookkit.tools._runtime.tool import Call, Tap
 from hookkit.tools._sweep.batches import copy_of, is_repeated, shapes_of
 from hookkit.tools._sweep.checks import SHORTCUT, ShortcutError, distance
 
@@ -92,8 +93,8 @@ class Cells(Patch):
         self._only, self._role = None, Cells._edit_in_turn
         return self
 
-    def targets(self) -> Iterator[Target]:
-        return (target for target in super().targets() if self._only in (None, target.name))
+    def taps(self) -> Iterator[Tap]:
+        return (tap for tap in super().taps() if self._only in (None, tap.name))
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         silent = [name for name in self.choice.modules if name not in self.sites]

@@ -17,8 +17,7 @@ from hookkit._torch.tables import has_global_forward_hooks
 from hookkit._torch.tensors import write_detector
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
-from hookkit.tools._runtime.account import Tap
-from hookkit.tools._runtime.tool import Call, Target, Tool
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 from hookkit.tools._sweep.guards import Mode
 
 _NAMES = "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __format__ __repr__"
@@ -33,7 +32,7 @@ class Neighbours:
         modules, hooked = dict(model.named_modules()), {}
         for name, kind, hook, _ in list_hooks(model):
             if isinstance(hook, Tap):
-                self._may_edit |= hook.account.tool.edits
+                self._may_edit |= hook.tool.edits
             elif kind in ("forward_pre", "forward"):
                 hooked[name] = modules[name]
             else:
@@ -68,8 +67,8 @@ class _Side(Tool[None]):
     ) -> None:
         self._modules, self.seen = modules, seen
 
-    def targets(self) -> Iterator[Target]:
-        return (Target(name, module, inputs=True) for name, module in self._modules.items())
+    def taps(self) -> Iterator[Tap]:
+        return (Tap(name, module, inputs=True) for name, module in self._modules.items())
 
     def on_inputs(self, call: Call[None], args: Args, kwargs: Kwargs) -> None:
         self.on_output(call, (args, kwargs))

@@ -13,7 +13,7 @@ from torch.jit import ScriptModule
 from hookkit._torch.tables import has_forward, weights_under
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch.state import hidden_state
-from hookkit.tools._runtime.tool import Call, Target, Tool
+from hookkit.tools._runtime.tool import Call, Tap, Tool
 from hookkit.tools._sweep.batches import copy_of, repeated
 
 
@@ -37,8 +37,8 @@ class _Around(Tool[None]):
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = dict.fromkeys(modules)
 
-    def targets(self) -> Iterator[Target]:
-        return (Target("", module, around="outermost") for module in self._modules)
+    def taps(self) -> Iterator[Tap]:
+        return (Tap("", module, around="outermost") for module in self._modules)
 
 
 class Timeline(_Around):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hookkit._context.origins import Source
 from hookkit._torch.operations import (
     flex_scores,
     has_dispatch_modes,
@@ -27,7 +28,6 @@ from hookkit._torch.operations import (
 from hookkit._types import ATTENTION_PARTS
 from hookkit.tools._inside.attention.forms import Folds, Form, with_values
 from hookkit.tools._inside.attention.parts import Parts
-from hookkit.tools._runtime.requests import Source
 
 _BY_FORMULA = "scores", "probs"
 _SCORES_AT_ONCE = 1 << 18

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hookkit._context.origins import Source
 from hookkit._torch.operations import outside_dispatch_modes
 from hookkit.tools._inside.attention.forms import Form
-from hookkit.tools._inside.delivery import Audience, refuse
-from hookkit.tools._runtime.requests import Request, Source
+from hookkit.tools._inside.delivery import RequestsByPoint, refuse
+from hookkit.tools._runtime.requests import Request
 
 _AS_IT_IS = Form()
 
 
 class Parts:
-    def __init__(self, audience: Audience, number: int) -> None:
-        self._audience, self.number = audience, number
+    def __init__(self, wanted: RequestsByPoint, number: int) -> None:
+        self._wanted, self.number = wanted, number
         self.found: dict[str, tuple[Source, Sequence[int]]] = {}
         """Where each part is computed, and its shape."""
         self.doubts: dict[str, str] = {}
@@ -27,10 +28,10 @@ class Parts:
         return f"attention.{self.number}.{part}"
 
     def wants(self, part: str) -> bool:
-        return self._point(part) in self._audience.by_point
+        return self._point(part) in self._wanted.by_point
 
     def requests(self, parts: Sequence[str], *effects: str) -> list[Request]:
-        return [each for part in parts for each in self._audience.at(self._point(part), *effects)]
+        return [each for part in parts for each in self._wanted.at(self._point(part), *effects)]
 
     def is_live(self, *parts: str) -> bool:
         """Whether the model must go on with what the tools give back, for an edit or a gradient."""
@@ -47,7 +48,7 @@ class Parts:
         # What is only watched must save nothing for backward: a recomputation would not repeat it.
         with outside_dispatch_modes(), torch.set_grad_enabled(is_live and torch.is_grad_enabled()):
             shown = form.show(tensor)
-            new = self._audience.visit(self._point(part), "output", shown)
+            new = self._wanted.visit(self._point(part), "output", shown)
             return form.restore(new) if is_live and new is not shown else tensor
 
     def doubt(self, parts: Sequence[str], reason: str) -> None:
@@ -64,9 +65,9 @@ class Parts:
 class Attentions(list[Parts]):
     """Those that a call has begun, in order."""
 
-    def __init__(self, audience: Audience) -> None:
-        self.audience = audience
+    def __init__(self, wanted: RequestsByPoint) -> None:
+        self.wanted = wanted
 
     def begin(self) -> Parts:
-        self.append(Parts(self.audience, len(self)))
+        self.append(Parts(self.wanted, len(self)))
         return self[-1]

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hookkit._context.origins import RUN_THE_MODELS_OPERATION, Source
 from hookkit._torch.operations import is_flex_kernel
 from hookkit._tree.walk import leaves
 from hookkit._types import ATTENTION_PARTS, Args, Kwargs
@@ -16,28 +17,31 @@ from hookkit.tools._inside.attention.fused import Flex, ScaledDotProduct
 from hookkit.tools._inside.attention.parts import Attentions
 from hookkit.tools._inside.attention.products import OPERANDS
 from hookkit.tools._inside.attention.written import Operation, WrittenOut
-from hookkit.tools._inside.delivery import Audience
+from hookkit.tools._inside.delivery import RequestsByPoint
 from hookkit.tools._inside.names import parameters_of
-from hookkit.tools._runtime.requests import Request, Source
+from hookkit.tools._runtime.requests import Request
 
 STEPS = {*OPERANDS, "softmax", "scaled_dot_product_attention", "flex_attention"}
 """The operations that `step` wants to run."""
 
-RUN_THE_MODELS_OPERATION = {
-    id(f.__code__) for f in (Operation.run, ScaledDotProduct.call, Flex.call)
-}
-"""The ids of their code. Whatever else this package computes is hookkit's own arithmetic."""
+# Whatever else this package computes is hookkit's own arithmetic, and has no path.
+RUN_THE_MODELS_OPERATION.update(
+    id(function.__code__) for function in (Operation.run, ScaledDotProduct.call, Flex.call)
+)
 
 _UNSURE = ": hookkit cannot recognise it for certain, since "
 
 
 class Recogniser:
     def __init__(
-        self, audience: Audience, earlier: int = 0, unsplit: frozenset[int] | None = frozenset()
+        self,
+        wanted: RequestsByPoint,
+        earlier: int = 0,
+        unsplit: frozenset[int] | None = frozenset(),
     ) -> None:
         """`earlier` attentions came before the part of the call that is to be followed."""
-        self._audience, self.folds = audience, Folds(unsplit)
-        self.attentions = Attentions(audience)
+        self._wanted, self.folds = wanted, Folds(unsplit)
+        self.attentions = Attentions(wanted)
         for _ in range(earlier):
             self.attentions.begin()
         self._written = WrittenOut(self.attentions, self.folds)
@@ -48,7 +52,7 @@ class Recogniser:
         """Whether what has run so far is needed to recognise what is to come."""
         return self._written.is_under_way() or self.folds.any_alive()
 
-    def from_here(self) -> Callable[[Audience], Recogniser]:
+    def from_here(self) -> Callable[[RequestsByPoint], Recogniser]:
         """Makes one for a recomputation that begins at this point of the call."""
         return partial(Recogniser, earlier=len(self.attentions), unsplit=self.folds.unsplit)
 
@@ -101,7 +105,7 @@ class Recogniser:
     def first_failure(self) -> tuple[Request, str] | None:
         """At the end of the call: a request that did not get the right value, and why."""
         count = len(self.attentions)
-        for point, requests in self._audience.by_point.items():
+        for point, requests in self._wanted.by_point.items():
             kind, number, part = point.split(".")
             for request in requests if kind == "attention" else ():
                 if count > 1 and request.point != point:

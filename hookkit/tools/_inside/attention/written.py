@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hookkit._context.origins import Source
 from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.tensors import owner_of
 from hookkit._types import ATTENTION_PARTS
@@ -26,7 +27,6 @@ from hookkit.tools._inside.attention.forms import REORDERINGS, Fold, Folds, Form
 from hookkit.tools._inside.attention.parts import Attentions, Parts
 from hookkit.tools._inside.attention.products import OPERANDS, Product, factors_of, form_for
 from hookkit.tools._inside.notes import Notes
-from hookkit.tools._runtime.requests import Source
 
 _CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
 
@@ -176,7 +176,7 @@ class WrittenOut:
             if lead is not None and not scores.is_relative:
                 number = max(self._next_number, len(self._attentions))
                 self._next_number = number + 1
-                scores.offered = parts = Parts(self._attentions.audience, number)
+                scores.offered = parts = Parts(self._attentions.wanted, number)
                 factors = []
                 for part, side, letter in ("query", at, query), ("key", 1 - at, key):
                     shape = *lead, product.sizes[letter], product.sizes[product.inner]
