@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -45,6 +46,14 @@ def no_compilation() -> AbstractContextManager[object]:
 def without_compiling() -> AbstractContextManager[object]:
     """For calls whose hooks and shapes change each time, and would use up the compilations."""
     return torch.compiler.set_stance("force_eager") if is_in_use() else nullcontext()
+
+
+def stance_restorer() -> Callable[[], None]:
+    """A function that undoes any later `without_compiling`, also one that Ctrl-C has cut short."""
+    if not is_in_use():
+        return lambda: None
+    evaluator = sys.modules["torch._dynamo.eval_frame"]
+    return partial(evaluator._set_stance, evaluator._stance)
 
 
 # --- Frames that Dynamo leaves alone ----------------------------------------------------------

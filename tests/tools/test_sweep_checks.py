@@ -314,6 +314,8 @@ def test_a_tensor_as_the_edit(shape, over, is_clear, kind, estimate):
 
 
 def test_ctrl_c_as_any_block_ends():
+    compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling())[1], backend="eager")
+    assert compiled(torch.ones(2))
     """A signal can arrive as `__exit__` begins, before any `try` in it."""
     model, x = batch_norm(), torch.randn(2, 5, 4)
     before = copy.deepcopy(model.state_dict())
@@ -339,6 +341,7 @@ def test_ctrl_c_as_any_block_ends():
         assert not isinstance(torch.overrides._get_current_function_mode(), Mode)
         assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert moment > 20
+    assert compiled(x)
 
 
 def is_the_sweeps(frame):

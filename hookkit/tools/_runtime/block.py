@@ -44,7 +44,11 @@ class Block(SureExit):
 
     @dynamo.always_eager
     def __enter__(self) -> Any:
-        return self.start(has_block=True)
+        try:
+            return self.start(has_block=True)
+        except BaseException:
+            self._was_entered = True  # even if Ctrl-C struck before `start` could say so
+            raise
 
     def start(self, *, has_block: bool) -> Any:
         """Install the tool. Without `has_block` there is no `with`, and it lasts until `end`."""

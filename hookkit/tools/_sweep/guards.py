@@ -7,14 +7,15 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hookkit._context.exiting import SureExit
+from hookkit._torch.dynamo import stance_restorer
 from hookkit._torch.operations import insert_mode, remove_mode
 
 
 class StateKept(SureExit):
-    """The grad mode, and the buffers: in training mode, each call moves a batch norm's."""
+    """The grad mode, whether torch compiles, and the buffers, which a batch norm may move."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._had_grad = torch.is_grad_enabled()
+        self._had_grad, self._restore_stance = torch.is_grad_enabled(), stance_restorer()
         self._kept = [
             (module, name, buffer, buffer.clone())
             for module in model.modules()
@@ -27,6 +28,7 @@ class StateKept(SureExit):
 
     def end(self, error: BaseException | None) -> None:
         torch.set_grad_enabled(self._had_grad)
+        self._restore_stance()
         for module, name, buffer, values in self._kept:
             if getattr(module, name, None) is not buffer:
                 setattr(module, name, buffer)
