@@ -1,4 +1,15 @@
-"""Typed hooks for PyTorch modules that see every argument, output and gradient."""
+"""Typed hooks for PyTorch modules that see every argument, output and gradient.
+
+To read the source, start with the hook pipeline in this folder:
+
+    _module      `HookMixin`, which gives a module typed calls and the `register_*` methods
+    _pipeline    one call of such a module: pre-hooks, `forward`, forward hooks
+    _register    the `register_*` functions, which work on any module
+    _signature   which form a hook has, read from its parameters
+
+`_entries/` has what those put into torch's hook tables, `_backward/` the backward and grad hooks,
+and `tools/` a folder for each tool. Each folder's `__init__.py` says how to read it.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

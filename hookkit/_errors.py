@@ -112,6 +112,7 @@ checks_after_removal: list[Callable[[], None]] = []
 
 
 def run_checks_after_removal(error: BaseException | None = None) -> None:
+    """Run the checks that the removal of hooks has put off. After an `error` they are dropped."""
     if error is not None:  # a pass that failed has no results to doubt
         checks_after_removal.clear()
     while checks_after_removal:
@@ -126,7 +127,7 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def _caller_of_backward() -> FrameType | None:
-    """On a device, hooks run in a thread of the engine, while the user's waits inside autograd."""
+    """The user's frame that waits in `backward()`, while a device's thread runs the hooks."""
     stacks = sys._current_frames()
     del stacks[threading.get_ident()]
     waiting = (top for top in stacks.values() if top.f_globals is vars(torch.autograd.graph))
@@ -141,7 +142,10 @@ def name_of(thing: object) -> str:
 
 
 def describe(module: object) -> str:
-    """What a message calls a module. It does not know its name, but its sizes tell it apart."""
+    """A module as a message shows it, such as `Linear(in_features=3, ...)`.
+
+    It has no name itself.
+    """
     if not isinstance(module, torch.nn.Module):
         return str(getattr(module, "description", "a module that no longer exists"))
     details = ""
@@ -171,6 +175,7 @@ class MissingExtraError(HookError, ImportError):
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or raise an error that names the extra which has it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -101,6 +101,7 @@ def remove_hooks(model: nn.Module) -> None:
 
 
 def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any], Handle]]:
+    """The kind, callable and handle of each hook on this one module, in running order."""
     tables = tables_of(module)
 
     def entries(kind: str, table: Table, *flags: Table) -> Iterator[Any]:

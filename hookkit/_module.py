@@ -1,4 +1,4 @@
-"""The mixin, and the module that has it."""
+"""`HookMixin`, which gives a module class typed calls and hookkit's methods."""
 
 from __future__ import annotations
 
@@ -273,6 +273,7 @@ class HookMixin(nn.Module):
         return _register.register_grad_hook(cast(M, self), hook, prepend=prepend, inputs=inputs)
 
     def _replicate_for_data_parallel(self) -> Self:
+        """Give a `DataParallel` replica its own tables, where torch shares the original's."""
         replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
         unshare_tables(replica)
         if (around := tables_of(replica).pre.get(AROUND_ID)) is not None:
@@ -280,6 +281,7 @@ class HookMixin(nn.Module):
         return replica
 
     def __prepare_scriptable__(self) -> nn.Module:
+        """Refuse `torch.jit.script` of a module whose hooks TorchScript would drop."""
         # torch has better advice for a lazy module, whose pre-hook goes away at its first call.
         is_lazy = isinstance(self, LazyModuleMixin) and self.has_uninitialized_params()
         hooks = [] if is_lazy else hooks_on(self)
@@ -298,13 +300,14 @@ torch's method, so that `local()` does not confine it and `remove_hooks` does no
 
 
 def _by_torch(register: Any, module: Any, hook: object, options: dict[str, bool]) -> Handle:
+    """Register a hook with torch's own method `register`, and give one of our handles for it."""
     _register.check_module(module)
     _register.open_tables(module)
     return as_handle(register(module, hook, **options))
 
 
 def _has_plain_call(cls: type[HookMixin]) -> bool:
-    """Whether no class in `cls`'s ancestry has a `__call__` that the pipeline would skip."""
+    """Whether our `__call__` may serve `cls`: no base has one of its own, which ours would skip."""
     calls = [
         vars(base).get("__call__") for base in cls.__mro__ if base not in (HookMixin, nn.Module)
     ]

@@ -1,4 +1,10 @@
-"""One call of a module with the mixin: pre-hooks, around hooks and `forward`, forward hooks."""
+"""One call of a module with the mixin: pre-hooks, around hooks and `forward`, forward hooks.
+
+The hooks live in torch's own tables, and `Module.__call__` would run them rightly. This file only
+does the same faster. Whenever torch must see the call itself, as under a tracer or the profiler,
+the call is handed to torch. What is mirrored here is `_call_impl` in
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py
+"""
 
 from __future__ import annotations
 
@@ -29,11 +35,13 @@ _NONE_LEFT: Iterator[AnyHook] = iter(())
 
 
 def make_call(owner: type[Any]) -> Callable[..., Any]:
-    """A `__call__` that does what `Module.__call__` does, for instances of exactly `owner`.
+    """Make the `__call__` of the class `owner`, which does what `Module.__call__` does.
 
-    It is one function, and reaches through the adapters, because a Python call costs as much as a
-    hook, and so does an empty `**kwargs`. Each table is copied first, since hooks and other
-    threads may change it. A single forward hook, the commonest case, needs no copy and no order.
+    It is one long function that reaches through our adapters to the users' hooks, because each
+    further Python call costs as much as a hook, and so does passing an empty `**kwargs`.
+
+    Each table is copied before it is run, since a hook or another thread may change it. A single
+    forward hook, which is the commonest case, needs no copy.
     """
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +126,12 @@ def make_call(owner: type[Any]) -> Callable[..., Any]:
 
 
 def _flagged(table: Table, flags: Table) -> Callable[[AnyHook], bool]:
-    """Says of each hook without an adapter, in turn, whether torch gave it `with_kwargs=True`."""
+    """Make a function that says whether torch registered a hook with `with_kwargs=True`.
+
+    torch keeps that flag by id, while the loop above has only the hooks. One callable may be
+    registered twice with different flags, so the function is to be asked about each hook once, in
+    running order.
+    """
     if min(flags, default=FIRST_ID) >= FIRST_ID:  # every flag is ours, and so has an adapter
         return _never
     answers: dict[int, deque[bool]] = defaultdict(deque)
@@ -134,6 +147,7 @@ def _never(hook: AnyHook) -> bool:
 def _run_always_call_hooks(
     module: nn.Module, not_run: Iterable[AnyHook], args: Args, kwargs: Kwargs, output: Any
 ) -> None:
+    """After an error, run the hooks among `not_run` that have `always_call=True`, as torch does."""
     tables = tables_of(module)
     entries = [*tables.forward.items()]
     already_run = Counter(id(hook) for _, hook in entries) - Counter(map(id, not_run))

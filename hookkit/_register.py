@@ -1,4 +1,9 @@
-"""Registering hooks on any module."""
+"""The `register_*` functions, which put a hook on any module.
+
+Each reads the hook's form from its signature, wraps it in an entry from `_entries/`, and adds that
+to the module's tables. Most of this file is overloads, which let a type checker compare a hook with
+`forward`.
+"""
 
 from __future__ import annotations
 
@@ -356,7 +361,12 @@ def _register(
     as_local: type[LocalHook],
     home: int = 0,
 ) -> Handle:
-    """What all kinds share: an id, `local()`, compiled models, and leaving nothing half done."""
+    """Do what all kinds of hook share, around the `add` that puts this kind into the tables.
+
+    That is to choose an id, to confine the hook to an enclosing `local()`, and to tell checkpoints
+    and compiled models of it. If a step fails, the hook is removed again. `home` is the position in
+    `Tables` of the table that the handle shows to torch.
+    """
     local = current_local()
     with lock:
         tables = open_tables(module)
@@ -424,7 +434,7 @@ def check_module(module: object) -> None:
 
 
 def open_tables(module: nn.Module) -> Tables:
-    """The tables to register in, which no other module shares."""
+    """The module's tables, ready to register in. A replica first gets a copy of the shared ones."""
     if isinstance(module, ScriptModule):
         raise HookError(
             f"{module.original_name} is a TorchScript module, which runs no Python hooks. "
@@ -436,12 +446,15 @@ def open_tables(module: nn.Module) -> Tables:
 
 
 def free_id(tables: Tables) -> int:
-    """A new id. A module that was loaded from a file may hold any."""
+    """An id that none of this module's hooks has. One that was loaded from a file may have any."""
     return new_id(tables.pre, tables.forward, *(group.by_id for group in tables.groups()))
 
 
 def temporary_id(tables: Tables) -> int:
-    """An id for a tool's entries. It is used again, so that compiled graphs are too."""
+    """The lowest id that is free for a tool's hooks.
+
+    A new id each time would make Dynamo recompile.
+    """
     key = FIRST_ID + 1
     while key in tables.pre or key in tables.forward or is_paused(tables.pre, key):
         key += 1

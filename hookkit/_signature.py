@@ -86,6 +86,7 @@ def check_around_hook(hook: AnyHook, module: nn.Module) -> None:
 
 
 def _takes_required(hook: Signature, forward: Signature) -> bool:
+    """Whether an around hook accepts what `forward` requires, and insists on nothing else."""
     parameters = forward.parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind in _NAMED]
     positional = [None for p in required if p.kind in _POSITIONAL]
@@ -108,6 +109,7 @@ _NAMED = (*_POSITIONAL, Parameter.KEYWORD_ONLY)
 
 
 def _signature_of(hook: AnyHook) -> Signature | None:
+    """The parameters that a call of `hook` fills, or `None` if Python cannot tell."""
     target = hook.forward if isinstance(hook, nn.Module) else hook
     try:
         # A decorator's wrapper speaks for itself, unless it only passes `*args` on.
@@ -172,7 +174,10 @@ class ForwardParameters(NamedTuple):
         return named | kwargs
 
     def locate(self, named: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:
-        """`path` with a name in place of a number. A default that it names is added to `named`."""
+        """Rewrite a path such as `input.0` to go by name, as in `input.x`.
+
+        If the caller left that argument out, its default is added to `named`. Both are returned.
+        """
         name, dot, rest = path.partition(".")[2].partition(".")
         if name not in named and name.isdecimal() and int(name) < len(self.in_order):
             name = self.in_order[int(name)]

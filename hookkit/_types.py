@@ -75,7 +75,7 @@ class Dataclass(Protocol):
 
 
 class Anything(Protocol):
-    """A value of unknown type. Only a parameter that is `object` or `Any` takes it."""
+    """A type that no class has. Only a parameter annotated `object` or `Any` accepts it."""
 
     def __no_class_has_this__(self) -> None: ...
 
@@ -93,7 +93,11 @@ ATTENTION_PARTS = "query", "key", "value", "scores", "probs", "heads"
 
 
 class PerCallHook:
-    """A backward, grad or around hook that is asked, as each call begins, what serves that call."""
+    """A hook that decides anew for each call of its module what is to run, if anything.
+
+    The tools' hooks are such, and so are those from inside `local()`, since they serve only some
+    callers.
+    """
 
     __slots__ = ()
     is_users = False
@@ -166,7 +170,7 @@ class BindingPreHook(Protocol[M_contra]):
 
 
 class BindingForwardHook(Protocol[M_contra, R]):
-    """The same for `lambda m, a, o, name=name: ...`."""
+    """`lambda m, a, o, name=name: ...`, which mypy refuses as a `Callable` of three."""
 
     def __call__(
         self, module: M_contra, args: Args, output: R, bound: Any = ..., /

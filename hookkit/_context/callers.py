@@ -73,10 +73,11 @@ class _Scope:
         return self._frame in frames(sys._current_frames()[replica.batch.caller])
 
     def _was_handed_over(self) -> bool:
-        """Whether the generator copied this context, as for `to_thread`, and not its consumer.
+        """Whether this context was copied by the generator, as for `to_thread`, or by its consumer.
 
-        Both have the mark, and Python does not say who made a copy. But a consumer runs only while
-        the generator stands at a `yield`, and it waits for a pool rather than start a thread.
+        Both copies have the block's mark, and Python does not say who made a copy. But a consumer
+        runs only while the generator stands at a `yield`, and it waits for a pool where a generator
+        would start a thread of its own.
         """
         if self in _handed_over.get():
             return True
@@ -106,7 +107,11 @@ def _open_scopes() -> tuple[_Scope, ...]:
 
 
 def _marked_scopes() -> tuple[_Scope, ...]:
-    """A device runs a backward pass on a thread of its own, for the code that started it."""
+    """The blocks that are marked in this context.
+
+    A device runs backward on a thread of its own, so there they are those of the code that called
+    `backward()`.
+    """
     if (scopes := _entered.get()) or backward_pass_id() == -1:
         return scopes
     context = context_of_backward_pass()
@@ -140,6 +145,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 def _is_in_pool() -> bool:
+    """Whether this code runs on a worker of a thread pool, as Starlette's generators do."""
     return any(_package_of(f).startswith(("concurrent.futures", "anyio")) for f in frames())
 
 
@@ -166,7 +172,7 @@ _OR_LOCAL = (
 
 
 class Callers:
-    """The callers that one hook or tool serves, and who has come."""
+    """Whose calls one hook or tool serves, and a note of whether it served and passed over any."""
 
     def __init__(self, local: Local | None) -> None:
         """Those inside `local`, or with `None` everyone."""
@@ -196,10 +202,11 @@ class Callers:
         return self._own_block is not None and self._own_block.has_caller()
 
     def includes_this_one(self) -> bool:
+        """Whether the running code is served. Unlike `has_caller`, it notes nothing."""
         return self._scope is None or self._scope.has_caller()
 
     def has_caller(self) -> bool:
-        """`includes_this_one`, for a call that is to be noted."""
+        """Whether the call that begins now is served. The answer is noted for `report`."""
         if self._scope is None or self._scope.has_caller():
             self.has_served = True
             return True
@@ -210,7 +217,11 @@ class Callers:
         return False
 
     def report(self, who: str, calls: str = "calls", *, edits: bool = False) -> None:
-        """At the end: tell of callers that the user may have meant to be served."""
+        """Warn or raise, as a block ends, about callers that its user may have meant to be served.
+
+        A plain thread does not inherit a block. An edit that missed one has given unedited results,
+        so for a tool that `edits` that is an error.
+        """
         outside = f"came from outside its block, as from another thread or task. {_REMEDIES}"
         if self.has_passed_over and not self.has_served:
             message = f"{who} served no call: the {calls} {outside}"
@@ -225,6 +236,7 @@ class Callers:
 
 
 def _caller_has_a_block() -> bool:
+    """Whether the running code is inside any tool's block or any `local()`."""
     return any(scope.has_caller() for scope in (*_open_scopes(), *_all_open))
 
 
@@ -258,6 +270,8 @@ def local() -> AbstractContextManager[None]:
 
 
 class _LocalBlock(SureExit):
+    """What `local()` gives. At its end it removes the hooks and monitors that were added in it."""
+
     _scope: Local
 
     @always_eager

@@ -50,5 +50,6 @@ class SureExit:
         __exit__ = _Exit()
 
     def _after_interrupt(self) -> None:
+        """End a block whose `with` statement is over though its `__exit__` never got through."""
         self._guard = None
         self.end(KeyboardInterrupt())

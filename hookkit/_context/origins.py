@@ -1,7 +1,12 @@
-"""Whether an operation is a `forward`'s own.
+"""Whether an operation is a `forward`'s own, and on which line of it.
 
-The mode also sees what hooks, children and hookkit compute meanwhile. Counting any of that would
-shift the numbers whenever someone adds a hook, so the frames in between are looked at.
+Paths such as `ops.add.0` are found by a torch function mode, which also sees what hooks, children
+and hookkit compute meanwhile. Counting any of that would shift the numbers whenever someone adds a
+hook. So the frames between the operation and the start of `forward` are looked at:
+
+    forward -> helper -> torch.add               the forward's own
+    forward -> child's call -> ... torch.add     the child's
+    forward -> child's call -> hook -> torch.add     a hook's
 """
 
 from __future__ import annotations
@@ -70,6 +75,8 @@ class Runner(Enum):
 
 
 class Origin(NamedTuple):
+    """Whose code ran one operation, and where in the model's source that is."""
+
     runner: Runner
     source: Source
     in_checkpoint: bool
@@ -107,15 +114,17 @@ _DISPATCH = "__torch_function__", "handle_torch_function"
 
 
 def is_plain(module: nn.Module) -> bool:
+    """Whether a module has neither children nor weights, as a `Softmax` or a `Dropout` has."""
     return not children_of(module) and next(weights_under(module), None) is None
 
 
 def origin_of(
     module: nn.Module, top: FrameType, start: FrameType | None, *, through_graphs: bool
 ) -> Origin:
-    """Of the operation that the frame `top` runs. `start` is the frame that called `forward`.
+    """Find the origin of the operation that the frame `top` runs, during a call of `module`.
 
-    `through_graphs` is for `flex_attention`, whose operator torch always calls from a small graph.
+    `start` is the frame that called `forward`. `through_graphs` is for `flex_attention`, whose
+    operator torch always calls from a small compiled graph, which must not count as a kernel.
     """
     if _is_direct(top, start):
         return Origin(Runner.FORWARD, Source(top.f_code, top.f_lineno, top.f_lasti), False)
@@ -177,7 +186,7 @@ def origin_of(
 
 
 def _is_direct(frame: FrameType, start: FrameType | None) -> bool:
-    """The usual case, told quickly: only the model's own functions lie in between."""
+    """Whether only the model's own functions lie between `frame` and `start`, as is usual."""
     if frame.f_code.co_name in _DISPATCH or frame.f_code.co_filename.startswith(_LIBRARIES):
         return False
     above = frame.f_back
@@ -195,7 +204,7 @@ _OTHER = Origin(Runner.OTHER, _NOWHERE, False)
 
 
 def _runner_through(module: nn.Module, called: Any, running: CodeType, so_far: Runner) -> Runner:
-    """The operation comes from inside a call of the module `called`, which is running some code."""
+    """Whose operation it is, given that it comes from the code `running` in a call of `called`."""
     if running is not _code_of(called.forward) and running.co_filename != _AROUND:
         return Runner.OTHER  # one of its hooks
     if called not in children_of(module).values() and called not in module.modules():
@@ -210,5 +219,6 @@ def _code_of(function: Any) -> CodeType | None:
 
 
 def _wrapped_code(module: nn.Module) -> CodeType | None:
+    """The code of the class's `forward`, if a library has wrapped that in the module's dict."""
     inner = getattr(getattr(module.forward, "__self__", None), "inner", None)
     return _code_of(type(module).forward) if hasattr(inner, "__wrapped__") else None

@@ -3,7 +3,7 @@
     with hook:                        the region notes that the hook ran in it
         y = checkpoint(block, x)
     other = register(...)             the hook's removal left the region a way to put it back
-    y.backward()                      it is back while the region runs again, and `other` sits out
+    y.backward()                      it is back for the recomputation, and `other` is not run
 
 A region is the code that one checkpoint covers. Each of our hooks, and each tool on one module, is
 a `RecomputedHook`, and asks `takes_part` as a call begins. In a region's first run that goes by the
@@ -46,21 +46,21 @@ from hookkit._types import PerCallHook
 
 
 class RecomputedHook:
-    """Something of ours that runs in a module's calls."""
+    """A hook, or a tool on one module, that a checkpoint repeats if it ran the first time."""
 
     __slots__ = ()
 
     @property
     def users_function(self) -> object:
-        """What the user gave to be run."""
+        """The function that the user registered."""
         raise NotImplementedError
 
     def describe(self, module: object) -> str:
-        """What a message calls it."""
+        """The hook on `module`, as the start of a sentence in an error."""
         return f"The hook {name_of(self.users_function)} on {describe(module)}"
 
     def use_copy(self) -> None:
-        """It has ended. From here on, run a copy of the user's function."""
+        """Swap the user's function for `copy_of` it. This is called as the hook is removed."""
 
     def has_caller(self) -> bool:
         """Whether it serves the code that is running now."""
@@ -70,7 +70,10 @@ class RecomputedHook:
     @property
     @eager_unless_inlined
     def runs_now(self) -> bool:
-        """A table entry asks this. Outside checkpoints, a local hook looks at the caller itself."""
+        """Whether the hook runs in the call that begins now, as far as checkpoints decide that.
+
+        Outside checkpoints it is always true, and a hook from `local()` looks at its caller itself.
+        """
         return not may_repeat() or self._only_serves_others() or takes_part(self)
 
     def _only_serves_others(self) -> bool:
@@ -95,43 +98,43 @@ def runs_now(hook: RecomputedHook) -> bool:
 
 
 class Reinstaller(Protocol):
-    """How a hook that has left returns for a while."""
+    """Puts a hook that was removed or paused back on its module, for one recomputation."""
 
     def put_back(self) -> RecomputedHook | None:
-        """Gives what is now in the tables, or `None` if the hook was there again anyway."""
+        """Add the hook again, and give its entry. Give `None` if it is on the module anyway."""
 
     def take_away(self) -> None: ...
 
 
-class Checkpoint:
-    """What we know of one checkpointed region."""
+class Region:
+    """What we have noted of one checkpointed region: which hooks ran in it, and what they did."""
 
     def __init__(self, *, is_reentrant: bool) -> None:
         self.is_reentrant = is_reentrant
         self.moment = next(_clock)
         self.notes: WeakKeyDictionary[RecomputedHook, list[Any] | None] = WeakKeyDictionary()
-        """The hooks that it met: `None` for one that sat out. A tool adds a note for each call."""
+        """The hooks that it met, with `None` if one did not run. A tool notes each call here."""
         self.own: WeakSet[RecomputedHook] = WeakSet()
-        """Those that the region's own code made. It makes them again, so we do not."""
+        """The hooks that the region's own code added. It adds them again, so we do not."""
         self.reinstallers: dict[RecomputedHook, Reinstaller] = {}
         self.changes: WeakKeyDictionary[RecomputedHook, list[Any]] = WeakKeyDictionary()
         """What each run of a user's function changed, for `_repeat_check`."""
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        """Around each recomputation."""
+        """A context for one recomputation, in which the module has the hooks of the first run."""
         outer = _thread.repeat
         with ExitStack() as stack:
             # The last to leave comes back first, and so each finds the neighbours that it had.
             for hook, reinstaller in reversed([*self.reinstallers.items()]):
-                if (present := stack.enter_context(_borrowing(hook, reinstaller))) is not None:
+                if (present := stack.enter_context(_reinstalling(hook, reinstaller))) is not None:
                     self.notes.setdefault(present, self.notes.get(hook))
             repeat = _Repeat(self)
-            for hook, arrival in [] if self.is_reentrant else self._latecomers():
-                if arrival.is_waiting_for_us():
+            for hook, arrival in [] if self.is_reentrant else self._added_since():
+                if arrival.can_be_paused():
                     stack.enter_context(arrival.paused(hook))
                 else:
-                    repeat.in_the_way.add(hook)
+                    repeat.could_not_pause.add(hook)
             try:
                 _thread.repeat = repeat
                 yield
@@ -141,29 +144,31 @@ class Checkpoint:
         if self.is_reentrant and not keeps_graph():
             self.reinstallers.clear()
 
-    def _latecomers(self) -> list[tuple[RecomputedHook, _Arrival]]:
+    def _added_since(self) -> list[tuple[RecomputedHook, _Arrival]]:
+        """The hooks that were added to any module after this region's first run."""
         with lock:
             late = [(g, at) for g, at in [*_arrivals.items()] if at.moment > self.moment]
         return [(hook, at) for hook, at in late if not (hook in self.notes or hook in self.own)]
 
 
-Pausing = Callable[[Any], AbstractContextManager[None]]
+Pauser = Callable[[Any], AbstractContextManager[None]]
 """Takes one hook out of the tables for a while."""
 
 
 class _Arrival(NamedTuple):
-    """Of a hook that came while compiled regions may have been waiting for their backward pass.
+    """When, and by whom, a hook was added while compiled regions may have awaited backward.
 
-    To sit out is not enough there. Any entry in a module's tables makes Dynamo order a graph's
-    inputs differently, and the tensors that it saves with them. So the hook must leave.
+    It is not enough there that the hook does not run. Any entry in a module's tables makes Dynamo
+    order a graph's inputs differently, and the tensors that it saves with them. So the hook is
+    paused for the recomputation.
     """
 
     moment: int
     thread: threading.Thread
-    paused: Pausing
+    paused: Pauser
 
-    def is_waiting_for_us(self) -> bool:
-        """Whether the thread that brought the hook is not relying on it meanwhile."""
+    def can_be_paused(self) -> bool:
+        """False if the thread that added the hook may be calling the module right now."""
         is_device = not any(f.f_globals is vars(torch.autograd.graph) for f in frames())
         return is_device or self.thread is threading.current_thread() or not self.thread.is_alive()
 
@@ -171,12 +176,12 @@ class _Arrival(NamedTuple):
 class _Repeat:
     """One recomputation that is under way."""
 
-    def __init__(self, region: Checkpoint) -> None:
+    def __init__(self, region: Region) -> None:
         self.region = region
         self.calls: Counter[RecomputedHook] = Counter()
         self.checks: Counter[RecomputedHook] = Counter()
-        self.in_the_way: set[RecomputedHook] = set()
-        """Latecomers that could not be asked to leave."""
+        self.could_not_pause: set[RecomputedHook] = set()
+        """Hooks that were added after the first run, and that another thread still relies on."""
 
 
 class _Thread(threading.local):
@@ -186,21 +191,22 @@ class _Thread(threading.local):
 _thread = _Thread()
 _clock = itertools.count()
 _arrivals: WeakKeyDictionary[RecomputedHook, _Arrival] = WeakKeyDictionary()
-_regions_of: WeakKeyDictionary[RecomputedHook, WeakSet[Checkpoint]] = WeakKeyDictionary()
-_borrowed: Counter[RecomputedHook] = Counter()
+_regions_of: WeakKeyDictionary[RecomputedHook, WeakSet[Region]] = WeakKeyDictionary()
+_reinstalled: Counter[RecomputedHook] = Counter()
 """The hooks that are back, each for so many recomputations."""
 _stand_ins: dict[RecomputedHook, RecomputedHook] = {}
 """What is in the tables for each hook that is back. That is mostly the hook itself."""
 
 
 def may_repeat() -> object:
-    """A quick test for a checkpoint or a recomputation. If it is false, `takes_part` is needless.
+    """A quick test of whether the running code may be in a checkpoint or in a recomputation.
 
-    A non-reentrant one has hooks for saved tensors. A reentrant one is an autograd `Function`,
-    which turns forward-mode AD off. So does inference mode, under which we take it for none.
+    A non-reentrant checkpoint has hooks for saved tensors. A reentrant one is an autograd
+    `Function`, which turns forward-mode AD off. Inference mode turns that off too, and we then
+    assume no checkpoint. If the result is false, `takes_part` need not be asked.
     """
     return (
-        _borrowed
+        _reinstalled
         or saved_tensor_hooks() is not None
         or backward_pass_id() != -1
         or not (forward_ad_enabled() or is_inference_mode_enabled())
@@ -208,7 +214,10 @@ def may_repeat() -> object:
 
 
 def has_notes() -> bool:
-    """Whether any region has noted a hook that still exists."""
+    """Whether a checkpoint that may yet be recomputed has met any hook.
+
+    If not, removal is simple.
+    """
     return bool(_regions_of)
 
 
@@ -224,13 +233,13 @@ def takes_part(hook: RecomputedHook) -> bool:
         answer = repeat.region.notes[hook] is not None
     elif repeat is not None and hook not in repeat.region.own:
         answer = _is_never_noted() and _has_caller(hook)
-        if hook in repeat.in_the_way and dynamo.is_in_compiled_call(Recomputation.__call__):
-            after_backward_pass(_refuse_latecomer)
+        if hook in repeat.could_not_pause and dynamo.is_in_compiled_call(Recomputation.__call__):
+            after_backward_pass(_refuse_added_hook)
     elif repeat is None and backward_pass_id() != -1 and in_torch_recomputation():
         answer = _is_never_noted() and _has_caller(hook)  # no hook ran in this region
     else:
         answer = _has_caller(hook)
-    # To compiled code it matters that a hook is there, even if it sits out.
+    # To compiled code it matters that a hook is there, even if it does not run.
     for region in _regions_around(hook) if answer or dynamo.is_in_use() else ():
         if region.notes.get(hook) is None:
             region.notes[hook] = [] if answer else None
@@ -239,7 +248,7 @@ def takes_part(hook: RecomputedHook) -> bool:
     return answer
 
 
-def _refuse_latecomer() -> NoReturn:
+def _refuse_added_hook() -> NoReturn:
     raise HookError(
         "Another thread added a hook or tool to a compiled module between a checkpoint's forward "
         "pass and its recomputation, which then saved other tensors. The gradients are wrong. Add "
@@ -248,35 +257,43 @@ def _refuse_latecomer() -> NoReturn:
 
 
 def _is_never_noted() -> bool:
-    """Under inference mode a reentrant region cannot be told cheaply, so such calls are as new."""
+    """Whether this call is under inference mode, and so is treated as new in both runs.
+
+    There a reentrant checkpoint cannot be told cheaply from none.
+    """
     return is_inference_mode_enabled() and saved_tensor_hooks() is None
 
 
 def _has_caller(hook: RecomputedHook) -> bool:
-    return hook not in _borrowed and hook.has_caller()
+    """Whether a hook serves the running code.
+
+    One that is back for a recomputation serves no other.
+    """
+    return hook not in _reinstalled and hook.has_caller()
 
 
-def _region_of(recomputation: Recomputation) -> Checkpoint:
-    if Checkpoint not in recomputation.contexts:
-        recomputation.contexts[Checkpoint] = Checkpoint(is_reentrant=recomputation.is_reentrant)
-    region: Any = recomputation.contexts[Checkpoint]
+def _region_of(recomputation: Recomputation) -> Region:
+    if Region not in recomputation.contexts:
+        recomputation.contexts[Region] = Region(is_reentrant=recomputation.is_reentrant)
+    region: Any = recomputation.contexts[Region]
     return region  # type: ignore[no-any-return]
 
 
-def _regions_around(hook: RecomputedHook | None) -> list[Checkpoint]:
+def _regions_around(hook: RecomputedHook | None) -> list[Region]:
+    """The regions whose first run the caller is in, but for those whose own code made `hook`."""
     found = [_region_of(r) for r in enclosing_recomputations() if isinstance(r, Recomputation)]
     return [region for region in found if hook is None or hook not in region.own]
 
 
 def note_call(hook: RecomputedHook, note: object) -> None:
-    """Leave `note` for each recomputation of this call."""
+    """Keep `note` about a tool's call, for `next_note` to give in its recomputation."""
     for region in _regions_around(hook):
         region.notes[hook] = notes = region.notes.get(hook) or []
         notes.append(note)
 
 
 def next_note(hook: RecomputedHook) -> Any:
-    """The note of the call that is now being repeated, or `None`."""
+    """The note that `note_call` kept for the call which is now being repeated, or `None`."""
     repeat = _thread.repeat
     notes = [] if repeat is None else repeat.region.notes.get(hook) or []
     if repeat is None or repeat.calls[hook] >= len(notes):
@@ -306,7 +323,7 @@ def exchange_changes(hook: RecomputedHook, changes: Any) -> Any:
 
 
 def has_changed_a_value(hook: RecomputedHook) -> bool:
-    """Whether it did so in a region that may yet be recomputed."""
+    """Whether `hook` changed a value in any region that may yet be recomputed."""
     regions = [*_regions_of.get(hook, ())]
     return any(any(r.changes.get(hook) or r.changes.get(IN_GRAPHS, ())) for r in regions)
 
@@ -348,8 +365,13 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
-def note_arrival(hooks: Sequence[RecomputedHook], paused: Pausing, *, is_new: bool = True) -> None:
-    """Hooks have been made, perhaps by a checkpointed function, or have come back from a pause."""
+def note_arrival(hooks: Sequence[RecomputedHook], paused: Pauser, *, is_new: bool = True) -> None:
+    """Note that `hooks` have been added, or without `is_new` that their pause has ended.
+
+    A checkpointed function that adds hooks will add them again when it is recomputed, so we must
+    not. And compiled regions that ran earlier need `paused`, to take each hook out while they
+    recompute.
+    """
     if is_new and may_repeat():
         repeat = _thread.repeat
         for region in (*_regions_around(None), *([] if repeat is None else [repeat.region])):
@@ -362,7 +384,10 @@ def note_arrival(hooks: Sequence[RecomputedHook], paused: Pausing, *, is_new: bo
 def note_departure(
     hook: object, reinstaller: Callable[[], Reinstaller], *, for_all: bool = True
 ) -> None:
-    """A hook is about to be removed or paused. Without `for_all`, reentrant regions let it go."""
+    """Before `hook` is taken out, give each region in which it ran the means to put it back.
+
+    Without `for_all`, reentrant regions are left out.
+    """
     if isinstance(hook, RecomputedHook) and (regions := _regions_of.get(hook)):
         way = reinstaller()
         for region in [*regions]:
@@ -372,27 +397,33 @@ def note_departure(
 
 
 @contextmanager
-def _borrowing(hook: RecomputedHook, reinstaller: Reinstaller) -> Iterator[RecomputedHook | None]:
-    """Several devices may recompute at once, so the last one to finish takes the hook away."""
+def _reinstalling(
+    hook: RecomputedHook, reinstaller: Reinstaller
+) -> Iterator[RecomputedHook | None]:
+    """Keep a removed hook on its module within a `with` block, which gives its entry.
+
+    Several devices may recompute at once, so the last one to finish takes it away again.
+    """
     with lock:
         if (present := _stand_ins.get(hook) or reinstaller.put_back()) is not None:
             _stand_ins[hook] = present
-            _borrowed[present] += 1
+            _reinstalled[present] += 1
     try:
         yield present
     finally:
         with lock:
-            if present is not None and _borrowed[present] > 1:
-                _borrowed[present] -= 1
+            if present is not None and _reinstalled[present] > 1:
+                _reinstalled[present] -= 1
             elif present is not None:
                 reinstaller.take_away()
-                del _borrowed[present], _stand_ins[hook]
+                del _reinstalled[present], _stand_ins[hook]
 
 
 def refuse_if_removed(who: str, is_present: Callable[[], bool]) -> None:
-    """A hook has changed a value. Refuse a backward pass that may repeat the call without it.
+    """Make backward raise if it may repeat this call after the edit `who` has ended.
 
-    An autograd `Function` that calls modules may run them again in a way that we cannot join.
+    That is for an autograd `Function` that calls modules, as home-made checkpoints do. It may run
+    them again in a way of its own, where we cannot put a hook back.
     """
     for node in enclosing_recomputations():
         if not isinstance(node, Recomputation):
@@ -408,7 +439,7 @@ def _require_presence(node: str, who: str, is_present: Callable[[], bool], _: ob
 
 
 def refuse_if_entry_is_removed(entry: RecomputedHook, table: Mapping[int, object]) -> None:
-    """The same for a hook, which must still be in `table`."""
+    """`refuse_if_removed` for a user's hook, which counts as there while it is in `table`."""
     if not is_dynamo_compiling() and not forward_ad_enabled():  # as it is inside a `Function`
         who = f"the hook {name_of(entry.users_function)}"
         refuse_if_removed(who, partial(_holds, ref(table), ref(entry)))

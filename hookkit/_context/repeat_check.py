@@ -49,6 +49,8 @@ def repeat_check(hook: RecomputedHook, module: object, given: Any) -> _Check | _
 
 
 class _Check:
+    """The check of one run of one function, in plain Python. It is a context around that run."""
+
     def __init__(self, hook: RecomputedHook, module: object) -> None:
         self._hook, self._module, self._is_on = hook, module, True
         self._context = early_stop_deferred()
@@ -68,13 +70,17 @@ class _Check:
 
     @dynamo.always_eager
     def given(self, value: Any) -> None:
-        """The function is handed `value`."""
+        """Note `value` as the function gets it, with the count of writes to each tensor."""
         items = _items_of(value) if self._is_on else {}
         self._given = {path: (item, _writes_to(item)) for path, item in items.items()}
 
     @dynamo.always_eager
     def gave(self, value: Any) -> None:
-        """The model goes on with `value` in its place."""
+        """Note how `value`, with which the model goes on, differs from what the function was given.
+
+        In a recomputation, raise a `HookError` unless it differs in the same way as in the first
+        run.
+        """
         if not self._is_on:
             return
         items = _items_of(value)
@@ -106,6 +112,7 @@ def _refuse(who: str) -> NoReturn:
 
 
 def _items_of(value: Any) -> dict[str, Any]:
+    """Each tensor and scalar in `value` by its path. Any other object is there as its class."""
     items = {}
     with suppress(HookError):  # a model may pass a container that holds itself
         for path, item in all_paths(value, ""):
@@ -115,6 +122,7 @@ def _items_of(value: Any) -> dict[str, Any]:
 
 @dynamo.eager_unless_inlined
 def tensors_among(value: Any) -> list[Any]:
+    """The tensors in a structured value, also in one that holds itself."""
     items = dict(leaves(value)) if is_dynamo_compiling() else _items_of(value)
     return [item for item in items.values() if isinstance(item, Tensor)]
 
@@ -145,6 +153,7 @@ class _Fingerprint(NamedTuple):
 
 
 def _fingerprint(item: Any) -> Any:
+    """A small stand-in for `item`, which `_agree` can compare with that from another run."""
     if not isinstance(item, Tensor):
         return item
     if (inner := inner_tensors(item)) is not None:  # a `DTensor`, for one
@@ -181,6 +190,7 @@ def _weights(device: torch.device) -> Tensor:
 
 
 def _agree(first: Any, second: Any) -> bool:
+    """Whether two results of `_fingerprint` stand for equal values, up to rounding."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         with outside_modes():
             return torch.equal(first, second)
@@ -232,7 +242,10 @@ class _TracedCheck:
 
 @cache
 def _define_operator() -> Tensor:
-    """Gives its first argument. A tensor on the CPU keeps the operator out of CUDA graphs."""
+    """Define the operator, and give the tensor to pass as its first argument.
+
+    That tensor is on the CPU, which keeps the operator out of CUDA graphs.
+    """
     dynamo.define_effect("check_repeat", "Tensor key, Tensor[] changed", _check_in_graph)
     with torch.inference_mode(False), outside_modes():
         return torch.zeros((), device="cpu")

@@ -1,6 +1,8 @@
-"""The table entries that stand in for a hook.
+"""The entries that stand in torch's tables for a user's pre-hook or forward hook.
 
-Pickled modules name these classes and their attributes, so both stay as they are.
+An adapter calls the hook in its form, names it in a note if it raises, and asks checkpoints whether
+it is to run. The mixin's `__call__` reaches through adapters when none of that is needed. Pickled
+modules hold adapters' attributes, so those keep their names.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 
 class Adapter(RecomputedHook):
-    """A callable of ours in one of torch's tables."""
+    """A callable of ours in one of torch's tables, which runs the user's `hook`."""
 
     hook: AnyHook
 
@@ -47,6 +49,7 @@ class Adapter(RecomputedHook):
 
     @inline_only
     def _run(self, module: nn.Module, *arguments: Any) -> Any:
+        """Call the hook. An error from it gets a note that names the hook and the module."""
         try:
             return self.hook(module, *arguments)
         except Exception as error:
@@ -77,10 +80,11 @@ class Adapter(RecomputedHook):
 
 
 class ShortAdapter(Adapter):
-    """A pre-hook or forward hook of the short form, which torch could call by itself.
+    """Runs a pre-hook or forward hook of the short form, which torch could call by itself.
 
-    Code that was written for torch looks through the tables for its hook, by class, attribute or
-    equality, and TorchScript reads a hook's source. To those it passes for the hook.
+    The adapter passes for the hook: it has the hook's class and attributes, and equals it. Code
+    that was written for torch needs that. `remove_weight_norm`, for one, looks for its hook in the
+    table with `isinstance`, and TorchScript reads a hook's source.
     """
 
     def __init__(self, hook: AnyHook) -> None:
@@ -124,7 +128,10 @@ class ShortAdapter(Adapter):
 
 @stored
 def short_adapter() -> ShortAdapter:
-    """Pickled modules name this function, so it stays as it is."""
+    """An empty `ShortAdapter` for a pickle to fill.
+
+    The class itself would claim to be the hook's.
+    """
     return object.__new__(ShortAdapter)
 
 
@@ -173,7 +180,11 @@ class ForwardAdapter(_LongAdapter):
 
 @stored
 class PreAdapter(_LongAdapter):
-    """A pre-hook of the long form. It `merges` a returned dict, or else follows torch's rules."""
+    """Runs a pre-hook of the long form, `(module, args, kwargs)`.
+
+    With `merges`, a dict that the hook returns is merged into the keyword arguments. Without, as
+    under `with_kwargs=True`, it replaces them as in torch.
+    """
 
     has_warned_of_shape = False
     is_ours = False
@@ -197,6 +208,7 @@ class PreAdapter(_LongAdapter):
         return self.interpret(module, args, kwargs, result)
 
     def _call_in_short_form(self, module: nn.Module, args: Args) -> Args:
+        """Run the hook when torch has lost its `with_kwargs` flag, and passes no `kwargs`."""
         kwargs = kwargs_of_current_call()
         args, new_kwargs = self(module, args, kwargs) or (args, kwargs)
         if new_kwargs is not kwargs:
@@ -228,7 +240,7 @@ class PreAdapter(_LongAdapter):
     def _interpret_odd_pair(
         self, module: nn.Module, args: Args, kwargs: Kwargs, result: Args
     ) -> tuple[Args, Kwargs]:
-        """Something other than a tuple, and then a dict."""
+        """Interpret a result of two items, of which the second is a dict and the first no tuple."""
         if result[1] is not kwargs:
             if not _ends_in_dict(args):
                 self._warn_if_meant_as_kwargs(module, result[1])
@@ -266,6 +278,7 @@ def _ends_in_dict(value: Args) -> bool:
 
 
 def _is_given(result: Args, args: Args) -> bool:
+    """Whether the hook returned the very `args` that it got, which only look like a pair."""
     return isinstance(result[0], tuple) and isinstance(args[0], tuple) and result is args
 
 

@@ -46,7 +46,7 @@ from hookkit._types import AnyHook, Args, Kwargs, PerCallHook
 
 @stored
 class AroundEntry(RecomputedHook):
-    """One around hook. Pickled modules name this class and its state, so both stay as they are."""
+    """One around hook in its module's group. Pickled modules hold its attributes."""
 
     is_innermost = False
     """Whether it stays inside all others, as the one that follows a `forward`'s operations must."""
@@ -101,10 +101,7 @@ _is_innermost = attrgetter("is_innermost")
 
 @stored
 class AroundHooks(HookGroup[AroundEntry]):
-    """A module's around hooks, and the pre-hook entry that stands for them.
-
-    Pickled modules name this class and its state, so both stay as they are.
-    """
+    """A module's around hooks, and also the pre-hook that stands for them in its tables."""
 
     key = AROUND_ID
 
@@ -177,12 +174,12 @@ class AroundHooks(HookGroup[AroundEntry]):
         raise NotScriptableError  # the first thing that `torch.jit.script` asks of a hook
 
     def likeness(self) -> object:
-        """Equal for the same hooks, registered anew."""
+        """A value that stays equal if the same hooks are removed and registered again."""
         return [getattr(hook.function, "__code__", type(hook.function)) for hook in self.hooks]
 
     @dynamo.eager_unless_inlined
     def __call__(self, module: nn.Module, args: Args) -> None:
-        """The check, as a pre-hook."""
+        """As a pre-hook, see that the module's `forward` is still ours, and mend it if not."""
         if getattr(module, PRE_HOOKS).get(AROUND_ID) is not self:
             self._warn_of_copy(module)
         elif is_dynamo_compiling():
@@ -195,6 +192,7 @@ class AroundHooks(HookGroup[AroundEntry]):
             reread_forward(module)
 
     def _is_served(self, module: nn.Module) -> bool:
+        """Whether the `forward` that torch is about to call will run these hooks."""
         own = getattr(module.forward, "__self__", None)
         if type(own) is not InstanceForward:
             # With no hooks, it is enough that Dynamo has noticed the other `forward`.
@@ -225,13 +223,15 @@ class AroundHooks(HookGroup[AroundEntry]):
 
 @stored
 class InstanceForward:
-    """What `module.forward` is a method of. It does not keep the module alive.
+    """Runs a module's around hooks. One of its methods is the `forward` in the module's dict.
 
-    A method it is, since Dynamo guards on a method's code but on the identity of any other object.
-    Pickled modules name this class, its state and `forward`, so they stay as they are.
+    It has to be a method. Dynamo guards on a method's code, but on the identity of any other
+    callable, and would then compile again for each new hook. It holds the module weakly, as the
+    module holds it. Pickled modules hold its state and the name `forward`.
     """
 
     def bind(self, module: nn.Module, group: AroundHooks, inner: AnyHook | None) -> None:
+        """Tie this object to `module`. It is no `__init__`, so that a pickle can do it too."""
         self.module = weakref.ref(module)
         self.group = group
         self.inner = inner
@@ -271,7 +271,10 @@ class InstanceForward:
         return MethodType(forward, self)
 
     def _with_same_signature(self) -> AnyHook:
-        """`generate` and `Trainer` read the signature, to learn which arguments a model takes."""
+        """A function with the signature of the real `forward`, to serve as `__wrapped__`.
+
+        `generate` and `Trainer` read that signature to learn which arguments a model takes.
+        """
         if self.is_plain_method:
             return self.cls.forward
 
@@ -287,6 +290,7 @@ class InstanceForward:
         return stand_in
 
     def class_forward(self) -> AnyHook:
+        """The `forward` that the module's class declares, bound to the module."""
         module = self._live_module()
         found = _declared_forward(type(module))
         forward: AnyHook = (
@@ -304,6 +308,7 @@ class InstanceForward:
 
     @dynamo.inline_only
     def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run the around hooks that serve this call, and inside them the real `forward`."""
         if is_dynamo_compiling():
             dynamo.refuse_if_too_old()
         module = self.module()
@@ -318,7 +323,11 @@ class InstanceForward:
         return self.run(module, hooks, args, kwargs)
 
     def _caller(self) -> nn.Module:
-        """With the hooks gone, no check is left to see that a shallow copy is calling."""
+        """The module that is being called, once the hooks have been removed.
+
+        A shallow copy made earlier still has this `forward`, and no pre-hook is left to give it its
+        own.
+        """
         caller = None if is_dynamo_compiling() else module_that_called(3)
         if caller is not None and getattr(caller.forward, "__self__", None) is self:
             return caller
@@ -326,7 +335,7 @@ class InstanceForward:
 
     @dynamo.inline_only
     def run_forward(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """What `forward` was before."""
+        """Call what `module.forward` was before we replaced it, with no hook."""
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         if self.takes_module:
@@ -410,7 +419,7 @@ def is_detour(forward: object) -> bool:
 
 
 def _remove_forwards(module: nn.Module) -> None:
-    """Leave the module's dict as it was. A library may have moved our `forward` to another name."""
+    """Take our `forward` out of the module's dict, also if a library has renamed it there."""
     state = module.__dict__
     for name, value in [*state.items()]:
         own = value.__self__ if type(value) is MethodType else None
@@ -428,7 +437,13 @@ def around_hooks_in(tables: Tables) -> AroundHooks:
 
 
 def notice_late_hook(module: nn.Module, tables: Tables, key: int) -> None:
-    """Make code that Dynamo has compiled for a plain module stop serving it, while it has `key`."""
+    """Make a model that is already compiled notice the new hook `key` on this module.
+
+    By default Dynamo has no guard on an empty hook table, so the old graph would run on without the
+    hook. It does guard on `forward` being absent from the module's dict, so we put ours there. See
+    `skip_nnmodule_hook_guards` in
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_dynamo/config.py
+    """
     is_guarded = hasattr(type(module), "_guards_on_own_hooks") and versions.COMPILE.is_available
     if not is_guarded and dynamo.is_in_use():
         group = around_hooks_in(tables)

@@ -75,6 +75,7 @@ class Handle(RemovableHandle):
         return pauses.paused(tables.pre, self.id, partial(self._take_out, tables))
 
     def _take_out(self, tables: Tables, pause: Pause) -> PutBack:
+        """Take the hook out of its table for a pause, and give the function that puts it back."""
         key = self.id
         group = next((group for group in tables.groups() if key in group.by_id), None)
         put_back = _entries_of(tables, key) if group is None else _member_of(tables, group, key)
@@ -91,6 +92,7 @@ class Handle(RemovableHandle):
         return resume
 
     def _live_tables(self) -> Tables:
+        """The module's tables. If the module is gone, empty ones, so that removal does nothing."""
         tables = [reference() for reference in self._tables]
         return Tables._make([OrderedDict() if table is None else table for table in tables])
 
@@ -132,7 +134,7 @@ def remove_hook(tables: Tables, key: int, module: ModuleRef = None) -> None:
 
 
 def _home_of(tables: Tables, key: int) -> tuple[Table, HookGroup[Any] | None]:
-    """The list that a hook is in, and the group whose list that is."""
+    """The ordered dict that holds the hook `key`, and the group that owns it, if one does."""
     for group in tables.groups():
         if key in group.by_id:
             return group.by_id, group
@@ -140,10 +142,12 @@ def _home_of(tables: Tables, key: int) -> tuple[Table, HookGroup[Any] | None]:
 
 
 def entry_of(tables: Tables, key: int) -> Any:
+    """What stands for the hook `key` in its table or group, or `None` if it is not there."""
     return _home_of(tables, key)[0].get(key)
 
 
 def _leave_reinstaller(tables: Tables, key: int, module: ModuleRef) -> None:
+    """Before a hook is taken out, tell the checkpoints in which it ran how to put it back."""
     if has_notes():
         table, group = _home_of(tables, key)
         # A gradient hook is needed only for compiled code to save the same tensors, and in a
@@ -155,7 +159,7 @@ def _leave_reinstaller(tables: Tables, key: int, module: ModuleRef) -> None:
 
 
 class _Reinstaller:
-    """How a hook that is about to leave can return for a recomputation."""
+    """Puts a removed or paused hook back in its old place, while a checkpoint recomputes."""
 
     def __init__(self, tables: Tables, key: int, module: ModuleRef) -> None:
         self._tables, self._key, self._module = tables, key, module
@@ -196,13 +200,17 @@ class _Reinstaller:
 
 
 def _entries_adder(tables: Tables, key: int) -> Callable[[], None]:
-    """A function that adds this id's entries again, with their flags."""
+    """A function that adds the entries with this id again, with the flags that they have now."""
     flags = {name: key in getattr(tables, name) for name in Tables._fields if "_" in name}
     return partial(tables.add, key, tables.pre.get(key), tables.forward.get(key), **flags)
 
 
 def _entries_of(tables: Tables, key: int) -> Callable[[bool], bool]:
-    """A function that adds this id's entries again if told to, and says whether it has."""
+    """Prepare to pause a pre-hook or forward hook.
+
+    The result ends the pause. It is told whether the hook is still wanted, and says whether it has
+    put the hook back.
+    """
     add = _entries_adder(tables, key)
     homes = [table for table in (tables.pre, tables.forward) if key in table]
     places = [remember_place((id(table), None), table, key) for table in homes]
@@ -218,7 +226,10 @@ def _entries_of(tables: Tables, key: int) -> Callable[[bool], bool]:
 
 
 def _member_of(tables: Tables, group: HookGroup[Any], key: int) -> Callable[[bool], bool]:
-    """The same for a hook in a group. By then the module may have another group, or none."""
+    """`_entries_of` for an around, backward or grad hook, which stands in a group.
+
+    When the pause ends the module may have a new group, or none, since an empty group is removed.
+    """
     hook = group.by_id[key]
     function = hook.function  # removal makes the hook forget it
     restore = remember_place((id(tables.pre), group.key), group.by_id, key)
@@ -238,7 +249,7 @@ def _member_of(tables: Tables, group: HookGroup[Any], key: int) -> Callable[[boo
 
 @stored
 class TorchHandle(Handle):
-    """For a hook that torch registered: an entry in one table, and flags in others."""
+    """Our handle for a hook that torch registered in `table`, with its flags in `flags`."""
 
     def __init__(self, id: int, table: Table | None, flags: Sequence[Table | None] = ()) -> None:
         self.id = id
@@ -265,16 +276,18 @@ class TorchHandle(Handle):
         return pauses.paused(table, self.id, partial(self._take_from, table))
 
     def _take_from(self, table: Table, pause: Pause) -> PutBack:
+        """Take the hook out of `table` for a pause, and give the function that puts it back."""
         key = self.id
         if key not in table:
             return lambda: None
         restore, hook = remember_place((id(table), None), table, key), table.pop(key)
-        # torch's own handle also clears the flags, so a flag shows whether it was used meanwhile.
-        witnesses = self._flags()[:1]
-        borrowed = [flags for flags in witnesses if not flags.setdefault(key, False)]
+        # The user may call torch's own handle during the pause. That clears the hook's flags too,
+        # so we set one if there is none, and see afterwards whether it is still there.
+        first_flags = self._flags()[:1]
+        borrowed = [flags for flags in first_flags if not flags.setdefault(key, False)]
 
         def resume() -> None:
-            is_wanted = not pause.was_removed and all(key in flags for flags in witnesses)
+            is_wanted = not pause.was_removed and all(key in flags for flags in first_flags)
             for flags in borrowed:
                 flags.pop(key, None)
             if is_wanted:
@@ -351,6 +364,7 @@ def group(handles: Iterable[RemovableHandle]) -> Handle:
 
 
 def as_handle(handle: Any) -> Handle:
+    """One of our handles for `handle`, which may be torch's."""
     if isinstance(handle, Handle):
         return handle
     if not isinstance(handle, RemovableHandle):

@@ -1,7 +1,9 @@
 """Taking a hook out for a while, and putting it back in its place.
 
 A paused hook really leaves its table, so torch and other libraries treat the module as they would
-without it. Meanwhile an `_Order` remembers where it stood among hooks that come and go.
+without it. Meanwhile an `_Order` remembers where it stood:
+
+    the table  a b c      pause b:  a c      remove a, prepend d:  d c      resume b:  d b c
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ class _Order:
         self.pauses = 0
 
     def update(self, live: Table) -> None:
-        """Fit in the hooks that are new, as their neighbours in the table say."""
+        """Add the ids that are new in the table `live`, each beside its neighbours there."""
         keys = [key for key in [*live] if key not in (LAST_ID, WATCH_ID)]
         known = [at for at, key in enumerate(keys) if key in self.ids]
         first, last = (known[0], known[-1]) if known else (0, -1)
@@ -46,7 +48,7 @@ def is_any_paused() -> bool:
 
 
 def note_prepended(list_id: ListId, key: int) -> None:
-    """In a list whose other hooks are all paused, a new one has no neighbour to show its place."""
+    """Note that a new hook goes first. If all others are paused, no neighbour would show that."""
     if (order := _orders.get(list_id)) is not None:
         order.ids = [key, *(other for other in order.ids if other != key)]
 
@@ -76,6 +78,7 @@ def ids_after(list_id: ListId, live: Table, key: int) -> list[int]:
 
 
 def move_before(table: Table, key: int, later: list[int]) -> None:
+    """Move the entry `key` so that exactly those of `later` which are in the table follow it."""
     for other in key, *later:
         if other in table:
             table.move_to_end(other)
@@ -96,7 +99,10 @@ _put_backs: dict[Pause, PutBack] = {}
 
 @contextmanager
 def paused(home: Table, key: int, take_out: Callable[[Pause], PutBack]) -> Iterator[None]:
-    """`take_out` runs as the first pause of a hook begins, and its result as the last one ends."""
+    """Pause the hook `key` of the table `home`. Pauses of one hook nest.
+
+    `take_out` runs as the first begins, and the function that it returns runs as the last ends.
+    """
     with lock:
         pause = _pauses.get((id(home), key)) or Pause()
         if not pause.depth:
@@ -123,6 +129,6 @@ def paused_ids(home: Any) -> list[int]:
 
 
 def note_removed(home: Any, key: int) -> None:
-    """A hook that is removed while it is paused stays removed."""
+    """Note that a hook has been removed, so that a pause of it does not put it back."""
     if _pauses and (pause := _pauses.get((id(home), key))) is not None:
         pause.was_removed = True

@@ -21,7 +21,8 @@ Table = OrderedDict[int, Any]
 H = TypeVar("H")
 
 # torch counts its ids from 0 in every process, and so overwrites hooks loaded from a file.
-# Ours start far above, and skip any that a loaded module already uses.
+# Ours start far above, and skip any that a loaded module already uses. See `next_id` in
+# https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/hooks.py
 FIRST_ID = 1 << 39
 """The tools take the first free id from here, since Dynamo compiles anew for each new one."""
 WATCH_ID = 1 << 40
@@ -30,8 +31,8 @@ AROUND_ID = WATCH_ID - 1
 """The id of the pre-hook entry that serves a module's around hooks."""
 
 LAST_ID = WATCH_ID - 2
-"""The id of the entries of tools that take gradients. They stay last but for the watch, so that a
-value and its gradient are those of one tensor."""
+"""The id of the entries of tools that take gradients. Only those of `WATCH_ID` come after them, so
+that no hook can replace a value between its capture and the point where its gradient is taken."""
 
 _ids = itertools.count(WATCH_ID + 1)
 _get_tables = itemgetter(*FORWARD_TABLES)
@@ -39,7 +40,10 @@ _OWNER = "_hookkit_tables_owner"
 
 
 class HookGroup(ABC, Generic[H]):
-    """Hooks of a kind that torch has no table for. They share entries, under one fixed id."""
+    """A module's hooks of one kind that torch has no table for: around hooks, or gradient hooks.
+
+    The group keeps them in order itself, and stands in torch's tables under the fixed id `key`.
+    """
 
     is_hook_group = True
     """For checkpoints, which let the group's entries run and ask each of its hooks instead."""
@@ -77,7 +81,7 @@ class HookGroup(ABC, Generic[H]):
 
 
 class Tables(NamedTuple):
-    """The forward hook tables of one module."""
+    """The five dicts in which one module keeps its pre-hooks, its forward hooks and their flags."""
 
     pre: Table
     pre_kwargs: Table
@@ -129,6 +133,7 @@ class Tables(NamedTuple):
         return group_in(self.pre, key) or group_in(self.forward, key)
 
     def groups(self) -> list[HookGroup[Any]]:
+        """The module's group of around hooks and its group of gradient hooks, where it has them."""
         around = self.pre.get(AROUND_ID)
         found = [] if around is None else [around]
         if WATCH_ID in self.pre or WATCH_ID in self.forward:
@@ -163,7 +168,10 @@ def tables_of(module: nn.Module) -> Tables:
 
 
 def group_in(table: Table, key: int) -> HookGroup[Any] | None:
-    """An entry is either the group itself, or an adapter around one of its methods."""
+    """The group under `key`, if any.
+
+    The entry is the group, or an adapter around a method of it.
+    """
     entry = table.get(key)
     if entry is None or isinstance(entry, HookGroup):
         return entry
@@ -190,6 +198,7 @@ def retire_id(key: int) -> None:
 
 
 def shares_tables(module: nn.Module) -> bool:
+    """Whether this is a `DataParallel` replica that still uses its original's tables."""
     state = module.__dict__
     return IS_REPLICA in state and state.get(_OWNER) != id(module)
 
@@ -216,17 +225,21 @@ def _place(table: Table, key: int, prepend: bool) -> None:
 
 
 def keep_last(table: Table) -> None:
+    """Move the entries of gradient tools and gradient hooks behind all others again."""
     for key in LAST_ID, WATCH_ID:
         if key in table:
             table.move_to_end(key)
 
 
 class _Reader:
-    """Stands in for the `items` and `values` methods of one table, by which a call reads it.
+    """Stands in for the `items` and `values` methods of one table, by which torch's call reads it.
 
-    It puts the watch last, behind hooks that torch's own methods have added since. And it gives a
-    list, since torch iterates over the live table while `always_call` hooks may remove themselves.
-    A subclass of the table would not do: existing handles refer to this very object.
+    Two things would go wrong without it. torch's own `register_forward_hook` appends behind the
+    entries for gradient hooks, which must see the final output, so this moves those last again. And
+    after an error torch iterates over the live table, which raises if an `always_call` hook removes
+    itself, so this gives a list.
+
+    A subclass of the table would not do, because existing handles refer to this very object.
     """
 
     __slots__ = ("_table",)
@@ -257,7 +270,7 @@ class _Reader:
 
 @stored
 def table_with_reader() -> Table:
-    """Pickled modules name this function, so it stays as it is."""
+    """An empty table with a `_Reader`, into which a pickle or a copy then puts the entries."""
     table: Table = OrderedDict()
     _add_reader(table)
     return table

@@ -56,11 +56,11 @@ class TemporaryHook(PerCallHook):
     """What it has become in deep copies, to be removed from them when the block ends."""
 
     def listed(self) -> list[tuple[AnyHook, Handle]] | None:
-        """Its rows for `list_hooks`, if it does not stand for itself."""
+        """The rows that `list_hooks` shows for this entry, or `None` to show the entry itself."""
         return None
 
     def dismiss(self) -> None:
-        """It is about to be removed by `remove_hooks`, and not by its owner."""
+        """Called just before `remove_hooks` removes this entry, while its block is still open."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LeftoverHook, (), {"handle": Handle(self.key, self.tables)}
@@ -110,7 +110,7 @@ class LocalHook(TemporaryHook):
 
 
 class LocalTableHook(LocalHook):
-    """The same for a pre-hook or a forward hook, which torch runs without asking first."""
+    """A `LocalHook` for a pre-hook or forward hook. torch never calls `for_call`, so this does."""
 
     __slots__ = ()
 

@@ -1,7 +1,9 @@
 """The regions that activation checkpointing runs again in backward.
 
 torch offers no way to tell which call a recomputation repeats. So while a region first runs, we
-find it on the stack and wrap the function that will recompute it.
+find it on the stack and wrap the function that will recompute it. A non-reentrant region is a
+`_CheckpointFrame`, and a reentrant one is the node of a `CheckpointFunction`. Both are in
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py
 """
 
 from __future__ import annotations
@@ -34,9 +36,11 @@ _saved_tensor_hooks = function(
 
 
 def _counter_of(cls: object) -> Callable[[], int]:
-    """Goes up with each instance of `cls`, which holds a reference to its class. It is a shortcut.
+    """A cheap function whose result rises with each new instance of `cls`.
 
-    Free-threaded Python does not count those. There it only ever rises, and the slow way is taken.
+    Each instance holds a reference to its class, so the class's reference count will do.
+    Free-threaded Python does not count those. There the result rises at each call, so callers
+    always search.
     """
     probe = type("Probe", (), {})
     before, _instance = sys.getrefcount(probe), probe()
@@ -86,7 +90,10 @@ def enclosing_recomputations(until: FrameType | None = None) -> list[Recomputati
 
 
 class _Waiting:
-    """The non-reentrant regions that may yet be recomputed. torch keeps no list of them."""
+    """Finds the non-reentrant regions that may yet be recomputed, of which torch keeps no list.
+
+    It asks the garbage collector, and only when their number has changed.
+    """
 
     def __init__(self) -> None:
         self.wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -107,6 +114,7 @@ waiting_recomputations = _waiting = _Waiting()
 
 
 def _wrapped(region: Any, attribute: str) -> Recomputation:
+    """The `Recomputation` that stands in `region`'s `attribute`, which is put there if need be."""
     if type(found := getattr(region, attribute)) is not Recomputation:
         found = Recomputation(found, is_reentrant=attribute == "run_function")
         setattr(region, attribute, found)
@@ -203,7 +211,10 @@ def _region_of(hook: object) -> Any:
 
 @contextmanager
 def refusing_overwritten_tensors(message: str) -> Iterator[None]:
-    """Around a non-reentrant recomputation, which torch lets write into what it has saved."""
+    """Raise a `HookError` if the code in the block writes into a tensor that it has saved.
+
+    Autograd checks that by itself, except in the recomputation of a non-reentrant checkpoint.
+    """
     pack_next, unpack = _saved_tensor_hooks(False)
     saved: list[tuple[torch.Tensor, int]] = []
 
@@ -267,7 +278,7 @@ def allow_second_unpack() -> None:
 
 
 class _Holders(list[Any]):
-    """Weak references to the objects that stand for a region's saved tensors."""
+    """A region's list of saved tensors, which gives each one a `_Handles` as it is added."""
 
     def append(self, reference: Any) -> None:
         if (holder := reference()) is not None:
@@ -276,7 +287,7 @@ class _Holders(list[Any]):
 
 
 class _Handles(dict[object, object]):
-    """By pass, what keeps one recomputed tensor alive. It lets go only when the pass ends."""
+    """Keeps a recomputed tensor until its backward pass ends, and not only to its first use."""
 
     def __setitem__(self, key: object, handle: object) -> None:
         if handle is None and backward_pass_id() != -1:

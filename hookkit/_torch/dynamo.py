@@ -1,5 +1,14 @@
 """What `torch.compile` traces, skips and guards.
 
+Dynamo traces a function's bytecode into a graph, and keeps guards that say when that graph may be
+used again. It compiles one code object at most 8 times (`recompile_limit` in
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_dynamo/config.py), and runs it as plain
+Python after that.
+
+Traced code cannot ask Dynamo anything. `comptime(function)` is the way round: it runs `function`
+for real while the caller is being traced, and lets it read the caller's variables by name. That is
+why the helpers here come in pairs, and why their parameters look unused.
+
 Importing Dynamo takes a second, so nothing here does that for a program that does not compile.
 """
 
@@ -39,12 +48,15 @@ def is_in_use() -> bool:
 
 
 def no_compilation() -> AbstractContextManager[object]:
-    """Waits for any other thread's compilation, which would fail if hooks changed under it."""
+    """A context that waits for other threads' compilations, which fail if hooks change."""
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", nullcontext())
 
 
 def without_compiling() -> AbstractContextManager[object]:
-    """For calls whose hooks and shapes change each time, and would use up the compilations."""
+    """A context in which compiled models run as plain Python.
+
+    It is for calls whose hooks and shapes change each time, and would use up the 8 compilations.
+    """
     return torch.compiler.set_stance("force_eager") if is_in_use() else nullcontext()
 
 
@@ -60,6 +72,7 @@ def stance_restorer() -> Callable[[], None]:
 
 
 def _set_strategy(code: CodeType, own: str, callees: str) -> None:
+    """Tell Dynamo to compile (`DEFAULT`) or `SKIP` this code, and the code that it calls."""
     actions = [require(f"{_FRAMES}._FrameAction", _COMPILE).__members__[a] for a in (own, callees)]
     strategy = require(f"{_FRAMES}._FrameExecStrategy", _COMPILE)(*actions)
     require(f"{_FRAMES}.set_code_exec_strategy", _COMPILE)(code, strategy)
@@ -76,7 +89,7 @@ def inline_only(function: F) -> F:
 
 
 def inline_only_within(function: Callable[..., Any]) -> None:
-    """The same for each function that is defined inside this one."""
+    """`inline_only` for each function that is defined inside `function`."""
     for constant in function.__code__.co_consts:
         with suppress(HookError):
             if isinstance(constant, CodeType):
@@ -114,7 +127,10 @@ def break_graph(reason: str) -> None:
 
 
 def refuse_if_too_old() -> None:
-    """From traced code, where an exception of its own would only break the graph."""
+    """From traced code, raise if this torch cannot compile hooks.
+
+    A plain `raise` there would only break the graph.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_demand_support)
@@ -125,7 +141,7 @@ def _demand_support(_: object) -> None:
 
 
 def break_graph_if_written(clone: Tensor, reason: str) -> None:
-    """Traced code sees only a symbol for a version counter, but the tracer knows the number."""
+    """From traced code, break the graph if the trace so far has written into `clone`."""
     from torch._dynamo.comptime import comptime
 
     comptime(_break_if_written)
@@ -137,7 +153,10 @@ def _break_if_written(tracer: Any) -> None:
 
 
 def break_graph_if_base_is_known(view: Tensor, reason: str) -> None:
-    """Lets pass only a view of something that the model never held, as a 3-D `linear` gives."""
+    """From traced code, break the graph if `view` was made from a tensor that the model has held.
+
+    A 3-D `linear` gives a view of a tensor that nobody else has, and that one is let through.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_break_if_base_is_known)
@@ -164,7 +183,10 @@ def _break_if_allowed(tracer: Any) -> None:
 
 
 def refuse_if_told_apart(tensor: Tensor, clone: Tensor, reason: str) -> None:
-    """Once the graph is traced, raise if it shows that `clone` is no view of `tensor`."""
+    """From traced code, raise at the trace's end if `clone` cannot pass for a view of `tensor`.
+
+    That is so if either is written later, while `tensor` is also used by something else.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_refuse_if_told_apart)
@@ -265,7 +287,7 @@ def _call_in_graph(tracer: Any) -> None:
 
 
 def break_graph_unless(test: Callable[[Any, Any], bool], first: object, second: object) -> None:
-    """From traced code, call `test` for real, once, on the objects themselves."""
+    """From traced code, break the graph unless `test(first, second)` holds of the real objects."""
     from torch._dynamo.comptime import comptime
 
     comptime(_break_unless)
@@ -287,7 +309,7 @@ def _output_of(tracer: Any) -> Any:
 
 
 def frame_of_compiled_call() -> FrameType:
-    """From code that a graph runs: a frame that lasts through all the graphs of this call."""
+    """From code that a graph runs: a frame that outlasts every graph of this compiled call."""
     stack = [*frames()]
     wrappers = [f for f in stack if f.f_globals.get("__name__") == "torch._dynamo.eval_frame"]
     return (wrappers or stack)[-1]
@@ -392,7 +414,7 @@ _traces: dict[CodeType, _HookedTrace] = {}
 
 
 def _hooks_of(module: nn.Module) -> list[object]:
-    """What a module's hooks are like. The same hooks, registered anew, give an equal result."""
+    """A description of a module's hooks that stays equal if the same ones are registered anew."""
     entries = [*module.__dict__[PRE_HOOKS].values(), *module.__dict__[FORWARD_HOOKS].values()]
     return [_likeness(entry) for entry in entries]
 
@@ -404,7 +426,10 @@ def _likeness(hook: Any) -> object:
 
 
 def note_hooked_trace(module: nn.Module) -> None:
-    """From traced code, before a hook of `module` may break the graph."""
+    """From traced code, note `module`'s hooks before one may break the graph.
+
+    See `_HookedTrace`.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_note_hooked_trace)
@@ -432,7 +457,7 @@ def _forget(code: CodeType, module: nn.Module) -> None:
 
 
 def after_hooks_changed() -> None:
-    """Take back what Dynamo concluded from hooks that are no longer there."""
+    """Make Dynamo look again at code that it gave up on because of hooks which are now gone."""
     for code, trace in [*_traces.items()] if _traces else ():
         if not trace.holds():
             del _traces[code]

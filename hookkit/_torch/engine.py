@@ -59,9 +59,10 @@ def is_latest(node: Node) -> bool:
 
 
 def wrapped_numbers(nodes: Iterable[Node]) -> set[int]:
-    """The numbers that a node may have which one of these hides, as a write through a view does.
+    """The sequence numbers that nodes hidden inside these ones may have.
 
-    It is made just before its wrapper, but for the renewal of its operands.
+    A write through a view wraps its node in a `CopySlices`. That node is made just before its
+    wrapper, with at most a few renewed views of its operands in between.
     """
     wrappers = [node_number(node) for node in nodes if node.name() == WRITE_THROUGH_VIEW]
     return {number - gap for number in wrappers for gap in range(1, 5)}
@@ -137,7 +138,7 @@ class BackwardRequest(NamedTuple):
 
 
 def backward_request() -> BackwardRequest:
-    """That of the running pass.
+    """What the running backward pass was called with.
 
     The engine does not tell, so it is read from the frame that started the pass. On a GPU that
     frame is in another thread, where it is recognised by the nodes below its roots.
@@ -159,7 +160,10 @@ def backward_request() -> BackwardRequest:
 
 
 def thread_without_context() -> int | None:
-    """On a device's thread of a torch that hands over no context: the thread that it works for."""
+    """The thread that called `backward()`, if this is a device's thread before torch 2.13.
+
+    Those versions do not hand the caller's context variables to the device's thread.
+    """
     if versions.CONTEXT_ON_DEVICES.is_available or backward_pass_id() == -1:
         return None
     thread = backward_request().thread

@@ -35,7 +35,7 @@ def outside_modes() -> AbstractContextManager[object]:
 
 
 def outside_dispatch_modes() -> AbstractContextManager[object]:
-    """The same for dispatch modes alone, so that subclasses work as ever: for a user's `keep`.
+    """A context in which no dispatch mode sees what we do, while tensor subclasses work as ever.
 
     Selective checkpointing is such a mode. It hands back saved results by operation and count, so
     an operation of ours that ran in forward and not in the recomputation would shift them all.
@@ -55,7 +55,7 @@ def _without_both() -> Iterator[None]:
 
 @contextmanager
 def _without_dispatch_modes() -> Iterator[None]:
-    """torch's own modes for tracing and fake tensors lie below all others, and stay."""
+    """Take the dispatch modes off the stack for a while, except those for tracing and fakes."""
     removed = []
     try:
         while (depth := _dispatch_depth()) and not _is_torchs_own(_dispatch_mode_at(depth - 1)):
@@ -109,7 +109,7 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 
 
 def show_modes(tensor: Tensor) -> None:
-    """Run by a compiled graph, around which torch 2.16 takes all modes away: put ours back."""
+    """Put our modes back on the stack inside a compiled graph, where torch 2.16 takes them off."""
     if not _depth() and not hasattr(tensor, "fake_mode") and not torch.compiler.is_compiling():
         _inserted.shown = len(_inserted.modes)
         for mode in _inserted.modes:
@@ -161,12 +161,12 @@ def _is_causal_bias(mask: Tensor) -> bool:
 
 
 def is_known_mask(mask: Tensor, query: Tensor) -> bool:
-    """Any other subclass may mean what it likes to `scaled_dot_product_attention`."""
+    """Whether we know what `scaled_dot_product_attention` does with a mask of this class."""
     return type(mask) in (Tensor, nn.Parameter, type(query)) or _is_causal_bias(mask)
 
 
 def plain_mask(mask: Any, device: torch.device) -> Tensor:
-    """`causal_lower_right` gives a tensor whose own memory means nothing."""
+    """The mask as an ordinary tensor. That of `causal_lower_right` holds no numbers until asked."""
     plain: Tensor = mask._materialize(device) if _is_causal_bias(mask) else mask
     return plain
 
@@ -177,10 +177,11 @@ def is_flex_kernel(func: object) -> bool:
 
 
 def run_flex_kernel(kernel: Any, *args: Any) -> Sequence[Tensor]:
-    """Its `score_mod` has been traced to a graph, unless it comes from compiled code that we broke.
+    """Call the operator that `flex_attention` ends in.
 
-    Then it is traced here as `flex_attention` does, or the tensors that it closes over would get no
-    gradient.
+    Its `score_mod` has mostly been traced to a graph already. If our hooks broke a compiled graph
+    before that, it is traced here as `flex_attention` would, or the tensors that it closes over
+    would get no gradient.
     """
     if isinstance(args[3], nn.Module) or not torch.is_grad_enabled():
         return [*kernel(*args)]
@@ -189,7 +190,10 @@ def run_flex_kernel(kernel: Any, *args: Any) -> Sequence[Tensor]:
 
 
 def flex_scores(query: Tensor, key: Tensor, *options: Any) -> Tensor:
-    """After `score_mod` and the mask. `options` are the operator's arguments after the values."""
+    """The scores of `flex_attention`, after `score_mod` and the mask.
+
+    `options` follow the values.
+    """
     module = import_module("torch._higher_order_ops.flex_attention")
     scores: Tensor = module._math_attention_inner(query, key, None, *options)[1]
     return scores

@@ -1,4 +1,8 @@
-"""The threads in which torch's `parallel_apply` runs the replicas of a model."""
+"""The threads in which torch's `parallel_apply` runs the replicas of a model.
+
+They are plain threads, which inherit no context variable and are told nothing of their caller. See
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/parallel_apply.py
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ class Batch:
 
 
 class Replica(NamedTuple):
+    """One thread's part in a `Batch`: which piece of the batch it has, counted from 0."""
+
     position: int
     batch: Batch
 
@@ -36,7 +42,7 @@ class _ThisThread(threading.local):
 
 
 def _replica_of_this_thread() -> Replica | None:
-    """torch tells a replica nothing of its place, so that is read from the waiting caller."""
+    """This thread's place among the replicas, read from the frame of the waiting caller."""
     this = threading.current_thread()
     if (
         getattr(getattr(this, "_target", None), "__globals__", None)

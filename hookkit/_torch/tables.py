@@ -1,6 +1,8 @@
 """A module's hook tables, and how torch calls a module.
 
-Other libraries read, edit and copy these tables, so hooks kept anywhere else get lost.
+Other libraries read, edit and copy these tables, so hooks kept anywhere else get lost. The tables
+and `_call_impl`, which runs them, are in
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py
 """
 
 from __future__ import annotations
@@ -97,7 +99,7 @@ def has_own_dispatch(cls: type[nn.Module]) -> bool:
 
 
 def has_forward(module: nn.Module) -> bool:
-    """False for containers such as `ModuleList`, which are never called."""
+    """Whether a module can be called. A container such as `ModuleList` cannot."""
     forward = getattr(module, "forward", None)
     return forward is not None and getattr(forward, "__func__", None) is not Module.forward
 

@@ -37,7 +37,10 @@ set_versions: Callable[[Sequence[Tensor], Sequence[int]], None] = function(
 
 
 def write_detector(tensors: Sequence[Tensor], *, may_compare: bool = True) -> Callable[[], bool]:
-    """Says whether one of these has been written since. Inference tensors keep no count."""
+    """Make a function that says whether any of `tensors` has been written since this call.
+
+    Inference tensors keep no count of writes, so with `may_compare` they are copied and compared.
+    """
     counted = [(t, version_of(t)) for t in tensors if not t.is_inference()]
     plain = [t for t in tensors if t.layout is torch.strided and not t.is_nested]
     copied = [(t, t.clone()) for t in plain if may_compare and t.is_inference()]
@@ -69,7 +72,7 @@ def _references_to_base(view: Any) -> tuple[int, int]:
 
 @cache
 def _references_by_one_view() -> tuple[int, int]:
-    """Measured, since each version of Python and torch counts in its own way."""
+    """How many references a view holds to its base, which differs between versions of torch."""
     no_dispatch = require("torch._C._DisableTorchDispatch", _GRADIENTS)
     with torch.inference_mode(False), outside_modes(), no_dispatch():
         return _references_to_base(torch.empty(1, device="cpu").view(1))

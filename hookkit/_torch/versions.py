@@ -14,10 +14,15 @@ RUNNING = tuple(map(int, torch.__version__.split(".")[:2]))
 
 @stored
 class TooOldError(HookError, AssertionError):
-    """Also an `AssertionError`, which Dynamo lets through while it wraps others in its own."""
+    """The installed torch lacks a feature.
+
+    As an `AssertionError`, Dynamo lets it through unwrapped.
+    """
 
 
 class Feature(NamedTuple):
+    """Something that needs torch `since` or later, with advice for users of an older one."""
+
     name: str
     since: tuple[int, int]
     remedy: str

@@ -1,6 +1,10 @@
 """Copying a container of any class with new children, without running its constructor.
 
-A blueprint is the container's state with a hole wherever a child is stored.
+A constructor may take other arguments than the container's children, or have side effects. So the
+container's raw state is copied instead. A blueprint is that state with a hole wherever a child is
+stored:
+
+    State(parts=[a, b], scale=7)    ->    State with {"parts": [hole 0, hole 1], "scale": 7}
 """
 
 from __future__ import annotations
@@ -59,7 +63,11 @@ def builder_from_state(
 
 
 class _Survey:
-    """Finds where each child is stored. One object may be several children, so order counts."""
+    """Finds where in a container's state each of its children is stored, by identity.
+
+    One object may be several children, as in `(x, x)`. Its places then get those positions in
+    order.
+    """
 
     def __init__(self, keys: Sequence[Any], children: Sequence[Any], drop_graphs: bool) -> None:
         self.children = children
@@ -71,20 +79,24 @@ class _Survey:
             self.places.setdefault(id(child), deque()).append(position)
 
     def found_all(self) -> bool:
+        """Whether each child has a hole. One that is a number or a string may do without."""
         return all(
             position in self.found or isinstance(child, ATOMS)
             for position, child in enumerate(self.children)
         )
 
     def draw(self, value: object, depth: int) -> _Blueprint:
+        """The blueprint of `value`, looking `depth` levels into its lists and dicts."""
         items = [(key, self._part(key, item, depth)) for key, item in state.items_of(value)]
         attributes = state.attributes_of(value)
-        # Stores go first: the 7 in `parts` is a child, and the same 7 in `scale` is not.
+        # Lists and dicts are searched before plain numbers. With `parts=[7]` and `scale=7`, both are
+        # one object, and it is the one in the list that is the child.
         ordered = sorted(attributes, key=lambda pair: isinstance(pair[1], ATOMS))
         parts = {name: self._part(name, attribute, depth) for name, attribute in ordered}
         return _Blueprint(state.factory_for(value), items, [(n, parts[n]) for n, _ in attributes])
 
     def _part(self, key: Any, value: Any, depth: int) -> Any:
+        """What stands in a blueprint for one item or attribute: a hole, a blueprint, or itself."""
         if id(value) not in self.places and isinstance(value, ATOMS):
             return value
         position = self._position(key, value)
@@ -98,6 +110,10 @@ class _Survey:
         return value
 
     def _position(self, key: Any, value: Any) -> int | None:
+        """The position of the child that `value`, stored under `key`, is.
+
+        `None` if it is no child.
+        """
         position = self.by_key.get(key)
         if position is not None and self.children[position] is value:
             return position

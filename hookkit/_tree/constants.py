@@ -24,7 +24,10 @@ Structure = tuple[Any, ...]
 
 
 def take_apart(value: Any, tensors: list[Tensor], numbers: list[int]) -> Structure:
-    """Appends to `tensors` and `numbers` what is known only when the graph runs."""
+    """Describe `value` by constants alone.
+
+    What is known only when the graph runs is appended to `tensors` and `numbers`.
+    """
     if isinstance(value, Tensor):
         for at, other in enumerate(tensors):
             if other is value:
@@ -64,6 +67,7 @@ def _others(container: Any, keys: tuple[Any, ...]) -> list[tuple[str, Any]]:
 
 
 def put_together(structure: Structure, tensors: list[Tensor], numbers: list[int]) -> Any:
+    """The value that `take_apart` described, with what the graph has handed over in this run."""
     kind, first = structure[:2]
     if kind == "container":
         keys, parts, others = structure[2:]

@@ -144,7 +144,7 @@ def is_plain_dict(value: object) -> bool:
 
 
 def is_plain_data(value: object) -> bool:
-    """A set, slice or array that is no container. Dynamo cannot trace the long way of telling."""
+    """Whether this is a set, slice or array, which is no container. Dynamo can trace this test."""
     cls = type(value)
     return (cls in (set, frozenset, slice) or is_numpy(value)) and cls not in PYTREE_CLASSES
 
@@ -190,7 +190,11 @@ def _is_collection(value: object) -> bool:
 
 
 def _stored_items(value: Any) -> Contents | None:
-    """The items of an iterable, if it only hands out what its attributes hold."""
+    """The items of an iterable of an unknown class, if it is a container.
+
+    It is one only if iterating hands out just what its attributes already hold. Anything else may
+    compute or load its items, as a data set does, and is left alone.
+    """
     stored: list[Any] = []
     for _, attribute in state.attributes_of(value):
         if isinstance(attribute, Iterator):

@@ -10,9 +10,11 @@ from hookkit._tree import state
 
 
 class Mirror:
-    """Pairs a value with a rebuilt copy of it, container by container.
+    """Pairs a caller's argument with the copy that `forward` gets, container by container.
 
-    Editing the caller's containers instead would show one thread's tensors to another.
+    hookkit hands `forward` a rebuilt container when it must swap a tensor in it. If `forward` then
+    appends to that, the caller has to see it, which `write_back` sees to. Swapping the tensor in
+    the caller's own container would show one thread's tensors to another.
     """
 
     def __init__(self, original: object, copy: object) -> None:

@@ -52,6 +52,7 @@ def items_of(value: object) -> Pairs:
 
 
 def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
+    """The slots of a class and its bases, by name."""
     return {
         name: member
         for base in cls.__mro__
@@ -101,7 +102,10 @@ def overwrite(value: object, items: Pairs, attributes: Pairs) -> None:
 
 
 def factory_for(value: object) -> Callable[[Pairs, Pairs], Any]:
-    """A function that makes an object like `value` from items and attributes, and forgets it."""
+    """A function that makes an object of `value`'s class from items and attributes.
+
+    It holds no reference to `value`, which may hold tensors with graphs.
+    """
     cls: Any = type(value)
     native: Any = _builtin_base(cls) or next(b for b in cls.__mro__ if not b.__flags__ & _HEAP_TYPE)
     maxlen = value.maxlen if isinstance(value, deque) else None
@@ -128,6 +132,7 @@ _SEARCH_WIDTH = 1000
 
 
 def hidden_tensors(value: object) -> Iterable[Tensor]:
+    """The tensors that `value` refers to, even if it is no container that we can look into."""
     return (item for item in reachable_from(value) if isinstance(item, Tensor))
 
 

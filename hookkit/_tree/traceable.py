@@ -15,6 +15,7 @@ from hookkit._tree import state
 
 
 def is_record(value: Any, keys: Sequence[Any]) -> bool:
+    """Whether `value` stores each of its children under its key and nowhere else."""
     if isinstance(value, tuple):
         return hasattr(value, "_fields") and not _attributes(value)
     if type(value) is OrderedDict:
@@ -31,6 +32,7 @@ def is_record(value: Any, keys: Sequence[Any]) -> bool:
 
 
 def copy_with(value: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    """A copy of a record with new children, made by steps that Dynamo can trace."""
     cls: Any = type(value)
     if isinstance(value, tuple):
         return cls._make(children)

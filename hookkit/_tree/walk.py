@@ -67,7 +67,7 @@ def is_under(path: str, roots: Sequence[str]) -> bool:
 
 
 def descend(container: object, path: str, ancestors: Ancestors) -> Ancestors:
-    """The ancestors of `container`'s children. Raises on a cycle or past `MAX_DEPTH`."""
+    """Add `container` to the ids of those above it. Raises on a cycle or past `MAX_DEPTH`."""
     # Dynamo would guard on an id. There the limit on depth stops a cycle.
     identity = len(ancestors) if is_dynamo_compiling() else id(container)
     if identity in ancestors:
@@ -126,7 +126,11 @@ def _map(
     ancestors: Ancestors,
     rebuilt: dict[int, tuple[object, Any]] | None,
 ) -> tuple[Any] | None:
-    """`(new,)`, or `None` for no change: Dynamo cannot tell whether one tuple `is` another."""
+    """Map the leaves of `value`, and give `(new,)`, or `None` if no leaf changed.
+
+    It cannot give `value` itself for no change, since Dynamo cannot tell whether one tuple `is`
+    another. `rebuilt` remembers containers by id, so that one which occurs twice stays one.
+    """
     if isinstance(value, Tensor):
         new = fn(value)
         return None if new is value else (new,)
@@ -150,13 +154,15 @@ def _map(
 
 
 class Branch(NamedTuple):
+    """A container in an `Outline`: how to build one, and the outlines of its children."""
+
     build: Builder
     keys: Sequence[Any]
     parts: list[Outline]
 
 
 class Kept(NamedTuple):
-    """A part that says how a container is laid out, and that its gradient needs as it is."""
+    """A child that `fill` puts back as it is, such as the batch sizes of a `PackedSequence`."""
 
     value: Any
 

@@ -59,12 +59,12 @@ def parse(text: object) -> Path:
 def arguments_at(
     parameters: ForwardParameters, args: Args, kwargs: Kwargs, path: str
 ) -> tuple[dict[str, Any], str]:
-    """The value at `input`, and the path to go by in it."""
+    """The arguments as the dict that `input` stands for, and `path` with names for numbers."""
     return parameters.locate(parameters.by_name(args, kwargs), path)
 
 
 def value_at(root: Any, path: str, module_name: str, point: str = "") -> Any:
-    """`root` is the value at the path's first segment."""
+    """The value at `path`. `root` is the whole input or output, and the rest is for messages."""
     if "." not in path:
         return root
     _, contents, position = _turns(root, path, module_name, point)[-1]
@@ -74,6 +74,10 @@ def value_at(root: Any, path: str, module_name: str, point: str = "") -> Any:
 def replace_at(
     root: Any, path: str, module_name: str, edit: Callable[[Any], Any], point: str = ""
 ) -> Any:
+    """`root` with `edit(value)` in place of the value at `path`.
+
+    Containers on the way are rebuilt.
+    """
     if "." not in path:
         return edit(root)
     turns = _turns(root, path, module_name, point)
@@ -104,7 +108,10 @@ def _turns(root: Any, path: str, module_name: str, point: str) -> list[Turn]:
 
 
 def _search(value: Any, rest: str) -> list[Turn] | None:
-    """A key may hold dots itself, so the path cannot be split beforehand."""
+    """The steps from `value` down to the path `rest`, or `None` if there is nothing at it.
+
+    A key may hold dots itself, so the path cannot be split beforehand.
+    """
     contents = None if isinstance(value, Tensor) else contents_of(value)
     if contents is not None:
         for position, key in enumerate([f"{key}" for key in contents[0]]):

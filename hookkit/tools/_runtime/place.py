@@ -1,4 +1,4 @@
-"""`Place`, which tells a user's function where its value is. Pickles name this file."""
+"""`Place`, which tells a user's function where its value is."""
 
 from __future__ import annotations
 
@@ -74,7 +74,11 @@ _thread = _Thread()
 def call_with_place(
     function: Callable[[Any, Place], Any], value: Any, place: Place, model_pass: ModelPass | None
 ) -> Any:
-    """A `Place` holds no tensors, so that one which the user keeps keeps no batch alive."""
+    """Call a user's `function(value, place)`, during which `place.inputs` reads from `model_pass`.
+
+    The `Place` itself holds no tensors, so that one which the user keeps does not keep a batch
+    alive.
+    """
     outer, _thread.model_pass = _thread.model_pass, model_pass
     try:
         return function(value, place)

@@ -84,12 +84,17 @@ class Choice:
         self.modules = one_name_each(self.by_every_name)
 
     def joined(self, other: Choice) -> Choice:
+        """This choice, with the modules of `other` added to it."""
         self.by_every_name |= other.by_every_name
         self.modules, self.parts = one_name_each(self.by_every_name), self.parts + other.parts
         return self
 
     def warn_of_unused(self, tool: str, ran: Collection[str]) -> None:
-        """Of each module that was named. Of a pattern or a class, only if none of its own ran."""
+        """Warn of selected modules that are not in `ran`.
+
+        One that the user named counts by itself. A pattern or a class counts only if none of its
+        modules ran, since most models have branches that a given input does not take.
+        """
         unused = {module: name for name, module in self.modules.items() if name not in ran}
         told: dict[str, None] = {}
         for modules, is_by_name in self.parts if unused else ():
@@ -101,7 +106,10 @@ class Choice:
             warn(f"{tool}: these modules never ran: {_some(told)}. {early}{WHY_UNSEEN}")
 
     def require_use(self, tool: str, ran: Collection[str], used: object, why: str) -> None:
-        """For a tool that edits: results that it had no part in would pass for edited ones."""
+        """Raise if the model ran and an edit was never `used`: its results would pass for edited.
+
+        `why` ends the message. Otherwise, warn of the modules that never ran.
+        """
         if ran and not used:
             raise HookError(
                 f"{tool} of {_some(self.modules)} was never applied, though the model ran. {why}"
@@ -123,7 +131,11 @@ def _some(names: Collection[str]) -> str:
 def _select_each(
     model: nn.Module, where: Sequence[Where]
 ) -> tuple[Modules, list[tuple[Modules, bool]]]:
-    """All that matched. Then the matches of each `where`, and whether it names them one by one."""
+    """Match each `where` against the model.
+
+    The first result has all matches by name. The second has, for each `where`, its own matches and
+    whether it names them one by one.
+    """
     check_module(model)
     modules = {"": model}
     _add_names(children_of(model), "", (model,), modules)
@@ -148,7 +160,10 @@ def _select_each(
 def _add_names(
     children: Mapping[str, Any], prefix: str, above: tuple[Any, ...], found: Modules
 ) -> None:
-    """Every name, where `named_modules` gives one per module or else recurses without end."""
+    """Add each module under `children` to `found`, under every name that it has.
+
+    `named_modules` gives one name for a shared module, or with all names never ends on a cycle.
+    """
     for key, child in children.items():
         if child is not None and child not in above:
             found[name := prefix + key] = child
@@ -192,7 +207,7 @@ def _matches(one: Any, modules: Modules, names_by_id: dict[int, str]) -> list[st
 
 
 def _is_sliceable(module: nn.Module) -> bool:
-    """A slice of one of these is a new container, with the model's own modules in it."""
+    """Whether this could be a slice such as `model.h[2:4]`, which is a new container."""
     return isinstance(module, nn.ModuleList | nn.Sequential)
 
 
@@ -207,6 +222,7 @@ def _plain_names(modules: Modules) -> dict[str, str]:
 def _with_plain_matches(
     pattern: str, matches: list[str], modules: Modules, full_names: dict[str, str]
 ) -> list[str]:
+    """Add to `matches` what `pattern` names once segments like `_orig_mod` are ignored."""
     full_names = full_names or {name: name for name in modules}
     plain = {name: modules[full] for name, full in full_names.items()}
     found = _matches(plain_name(pattern), plain, {})
@@ -219,7 +235,7 @@ def _with_plain_matches(
 
 @lru_cache(maxsize=256)
 def _compile(pattern: str) -> re.Pattern[str]:
-    """For names in which every segment begins with a dot. It has a group for each wildcard."""
+    """The regular expression for a pattern, with a group for each wildcard. It matches `.a.b`."""
     parts: list[str] = []
     for segment in pattern.split("."):
         if segment != "**":
