@@ -96,7 +96,7 @@ class _Survey:
         return _Blueprint(state.factory_for(value), items, [(n, parts[n]) for n, _ in attributes])
 
     def _part(self, key: Any, value: Any, depth: int) -> Any:
-        """What stands in a blueprint for one item or attribute: a hole, a blueprint, or itself."""
+        """What stands in a blueprint for one item or attribute: a hole, a blueprint or itself."""
         if id(value) not in self.places and isinstance(value, ATOMS):
             return value
         position = self._position(key, value)
