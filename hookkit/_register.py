@@ -344,11 +344,11 @@ def register_grad_hook(
 
 
 def _register_gradient_hook(module: Any, hook: AnyHook, kind: Kind, prepend: bool) -> Handle:
-    from hookkit._backward import GradientHook, Ticket  # large, and many programs never need it
+    from hookkit._backward import CompiledHookKey, GradientHook  # large, so imported late
 
     def add(tables: Tables, key: int, function: AnyHook) -> None:
         entry = GradientHook(function, kind)
-        entry.ticket = Ticket(entry, module) if kind in ("input", "output") else None
+        entry.ticket = CompiledHookKey(entry, module) if kind in ("input", "output") else None
         add_gradient_hook(tables, key, entry, prepend=prepend)
 
     return _register(module, hook, add, LocalHook)

@@ -1,4 +1,4 @@
-"""What backward remembers of one call."""
+"""What backward remembers of one call, and of the module that was called."""
 
 from __future__ import annotations
 
@@ -10,19 +10,27 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import nn
 
-from hookkit._backward.hooks import CallHooks, refuse
+from hookkit._backward.hooks import HookSet, refuse
 from hookkit._backward.leaves import ONE_TENSOR, LeafIndex
 from hookkit._errors import describe, warn
 from hookkit._signature import forward_parameters
 
 now: Callable[[], int] = itertools.count().__next__
-"""A moment of the forward pass. Backward meets the moments in reverse."""
+"""Gives the next *moment*: a number that only rises, in all threads together.
+
+Calls and listeners note the moment at which they were made, so that backward can run them in
+reverse. torch's node numbers would not do, since each thread has its own.
+"""
 
 T = TypeVar("T")
 
 
-class Backlog(Generic[T]):
-    """What calls leave for later, in order. An item goes only once it is old and not needed."""
+class PrunedList(Generic[T]):
+    """Items in the order of adding, from which `append` drops those that are no longer needed.
+
+    Each call of a module may add an item, so a plain list would grow through all of training. A
+    fixed length would drop items that are still needed. The newest eight are always kept.
+    """
 
     def __init__(self, is_needed: Callable[[T], bool]) -> None:
         self.items: dict[T, None] = {}
@@ -37,81 +45,89 @@ class Backlog(Generic[T]):
 
 
 class ModuleNotes:
-    """What one module's calls leave for later ones, and for the removal of its hooks."""
+    """What all the calls of one hooked module share."""
 
     def __init__(self) -> None:
         self.module: Callable[[], object] = type(None)
-        self.complaints: set[str] = set()
+        """A weak reference to the module, once it has been called."""
+        self.warned: set[str] = set()
         """The problems that the module's user has been warned of."""
-        self.second_names: Backlog[Any] = Backlog(lambda name: name.view() is not None)
-        """The views that we handed out, each as a `SecondName`."""
+        self.alias_checks: PrunedList[Any] = PrunedList(lambda each: each.view() is not None)
+        """An `AliasCheck` for each alias that was handed out. They run when the last hook goes."""
         self.copies_gradients = False
-        """Set once something has written into a `grad_output` that waited for the hooks."""
+        """Whether to clone each `grad_output` that waits for the hooks. See `gradients.take`."""
 
 
-class Hooked(weakref.ref[Any]):
-    """The module of some calls. It is kept alive for them only while it has hooks.
+class ModuleRef(weakref.ref[Any]):
+    """How a call's backward nodes find their module: strongly while it has hooks, and weakly after.
 
-    A module that stores its own output would otherwise never be freed, since the collector cannot
-    follow a cycle through the graph.
+    A module may store its own output: module -> output -> node -> our hook -> module. Python's
+    garbage collector cannot follow that cycle through the C++ graph, so a plain reference would
+    leak the module for good. `Watch.uninstalled` breaks the cycle by clearing `kept`.
     """
 
     __slots__ = ("__weakref__", "kept", "notes")
     kept: object
     notes: ModuleNotes
 
-    def complain(self, problem: str) -> None:
-        """Warn of each problem once."""
-        if problem not in self.notes.complaints:
-            self.notes.complaints.add(problem)
+    def warn_once(self, problem: str) -> None:
+        """Warn that the module's hooks have this problem, unless its user has been told already."""
+        if problem not in self.notes.warned:
+            self.notes.warned.add(problem)
             warn(f"The backward and grad hooks on {describe(self())} {problem}")
 
 
-def hooked_for(module: object, notes: ModuleNotes) -> Hooked:
-    hooked = Hooked(module)
-    hooked.kept, hooked.notes, notes.module = module, notes, weakref.ref(module)
-    return hooked
+def module_ref_for(module: object, notes: ModuleNotes) -> ModuleRef:
+    """A reference that keeps `module` alive until its `kept` is cleared."""
+    module_ref = ModuleRef(module)
+    module_ref.kept, module_ref.notes, notes.module = module, notes, weakref.ref(module)
+    return module_ref
 
 
-class Detour(Protocol):
-    """A way that an in-place write may have opened around one of the call's nodes."""
+class Locator(Protocol):
+    """Tells whether a write has led a view's gradient around its node, in the running pass.
 
-    def is_taken(self) -> bool: ...
+    This is what `collect/` needs of `inplace.locators.ViewLocator`, which it may not import.
+    """
+
+    def is_view_skipped(self) -> bool: ...
 
 
 class HookedCall:
-    """Held by the hooks on the call's nodes.
+    """One call of a hooked module, as the hooks on its nodes remember it until the graph is freed.
 
-    It holds no node and no forward tensor: that would be a cycle through C++, never collected.
+    It holds no node and no forward tensor: the nodes hold it, so that would be a cycle through C++,
+    which is never collected. What belongs to a single pass is in `PendingGradients`.
     """
 
     inputs: LeafIndex
     outputs = ONE_TENSOR
-    passed_through: Mapping[int, Sequence[Detour]] = {}
-    """For each argument of which the output holds views, the ways around those views."""
+    passed_through: Mapping[int, Sequence[Locator]] = {}
+    """By slot, each argument of which the output holds views, with the locators of those views."""
     is_one_to_one = False
-    """Whether gradients can only come in at one output, and leave by one unwritten argument."""
-    stored_views: Sequence[Any] = ()
-    """A `SecondName` for the view of each argument, in case `forward` has stored it."""
+    """Whether it has one output and one unwritten argument, and so can take the short path."""
+    argument_checks: Sequence[Any] = ()
+    """An `AliasCheck` for the alias of each argument, in case `forward` has stored that alias."""
     is_withheld = False
-    """Whether the tools that watch its arguments were told that they get nothing."""
+    """Whether `refuse_inputs` was called, after which no hook gets its arguments' gradients."""
     may_overwrite_gradients = False
-    """Whether it has code that is apt to write into its output's gradient. See `held`."""
+    """Whether its backward is apt to write into `grad_output`, which `hold` must then clone."""
     has_second_order_graph = False
+    """Whether a pass with `create_graph=True` has gone through this call."""
     has_nodes_from_worker = False
     """Whether that graph was made on a thread of the engine, which numbers nodes by itself."""
 
-    def __init__(self, hooked: Hooked, hooks: CallHooks) -> None:
-        self.hooked = hooked
+    def __init__(self, module_ref: ModuleRef, hooks: HookSet) -> None:
+        self.module_ref = module_ref
         self.hooks = hooks
         self.moment = now()
         self.thread = get_ident()
 
     def label(self, path: str) -> str:
-        return tensor_label(self.hooked(), path)
+        return tensor_label(self.module_ref(), path)
 
     def refuse_inputs(self, reason: str) -> None:
-        """Its backward hooks, and its grad hooks on arguments, would get a wrong gradient."""
+        """Refuse the hooks that need the arguments' gradients, since those would be wrong."""
         refuse(self.hooks.on_inputs, reason)
         self.is_withheld = True
 
@@ -122,7 +138,10 @@ def tensor_label(module: object, path: str) -> str:
 
 
 def public_path(module: object, path: str) -> str:
-    """`args.0.mask` as `input.batch.mask`: reading `forward`'s names can wait until needed."""
+    """The path that users know: `args.0.mask` is `input.batch.mask` for `forward(self, batch)`.
+
+    It takes the signature of `forward`, so it is worked out only when a hook or a message needs it.
+    """
     group, _, rest = path.partition(".")
     if group not in ("args", "kwargs") or not isinstance(module, nn.Module):
         return path

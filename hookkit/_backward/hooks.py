@@ -1,4 +1,4 @@
-"""A registered backward or grad hook, and the hooks that serve one call."""
+"""A registered backward or grad hook, and the set of hooks that serve one call."""
 
 from __future__ import annotations
 
@@ -13,15 +13,24 @@ from hookkit._stored import stored
 from hookkit._types import AnyHook, PerCallHook
 
 Kind = Literal["long", "short", "output", "input"]
-"""A backward hook of the long or short form, or a grad hook on the output or on the arguments."""
+"""Which of the four sorts a hook is, and so what it is called with.
+
+    long     backward hook: (module, grad_args, grad_kwargs, grad_output)
+    short    backward hook in torch's form: (module, grad_input, grad_output)
+    output   grad hook on each tensor of the output: (module, path, grad)
+    input    the same on each tensor of the arguments
+"""
 
 
 @stored
 class GradientHook(RecomputedHook):
-    """Pickled modules name this class, `function` and `kind`, so they stay as they are."""
+    """One registered backward hook or grad hook.
+
+    Pickled modules name this file and class, and `function`, `kind` and `ticket`: keep those names.
+    """
 
     ticket: Any = None
-    """For a user's grad hook, the `Ticket` by which a compiled graph finds it."""
+    """For a user's grad hook, the `CompiledHookKey` by which a compiled graph finds it."""
 
     def __init__(self, function: AnyHook, kind: Kind) -> None:
         self.function: AnyHook | None = function
@@ -34,12 +43,16 @@ class GradientHook(RecomputedHook):
 
     @property
     def withhold(self) -> Callable[[str], object] | None:
-        """A tool that only watches gives its function this attribute. See `refuse`."""
+        """What to call with the reason, in place of raising, when the right gradient cannot be had.
+
+        Tools that only observe, such as `capture`, set this attribute on their function, since they
+        must not stop a model that runs without them. It is `None` for a user's hook.
+        """
         return getattr(self.function, "withhold", None)
 
 
-class _OneCallHook(GradientHook):
-    """What a `PerCallHook` gave for one call. It is removed together with that hook."""
+class _ChosenHook(GradientHook):
+    """The function that a `PerCallHook` chose for one call. Removing that hook removes this too."""
 
     def __init__(self, registered: GradientHook, function: AnyHook) -> None:
         self._registered, self._function, self.kind = registered, function, registered.kind
@@ -54,10 +67,10 @@ class _OneCallHook(GradientHook):
 
 
 def refuse(hooks: Iterable[GradientHook], reason: str) -> None:
-    """The gradient for these hooks would be wrong.
+    """Give up on these hooks, because the gradient that they would get is wrong.
 
-    A tool that only watches is told through its `withhold`, and the model runs on. If any other
-    hook is still registered, this raises.
+    A tool that only observes is told through its `withhold`, and the model runs on. If any other of
+    the hooks is still registered, this raises a `HookError`.
     """
     live = [hook.withhold for hook in hooks if hook.function is not None]
     for withhold in filter(None, live):
@@ -66,8 +79,8 @@ def refuse(hooks: Iterable[GradientHook], reason: str) -> None:
         raise HookError(reason)
 
 
-class CallHooks:
-    """The hooks that serve a call, in order, and sorted by what they need."""
+class HookSet:
+    """The gradient hooks that serve a call, in order, and grouped by what they need."""
 
     __slots__ = ("all", "has_backward", "on_inputs", "on_output", "varies")
 
@@ -78,29 +91,31 @@ class CallHooks:
         """Backward hooks and grad hooks on the arguments, which run in one sequence."""
         self.has_backward = any([hook.kind != "input" for hook in self.on_inputs])  # noqa: C419
         self.varies = any([isinstance(hook.function, PerCallHook) for hook in self.all])  # noqa: C419
+        """Whether any hook decides call by call if it runs, so that `for_call` must be asked."""
 
     @property
-    def only_watch(self) -> bool:
-        """Whether all belong to tools that watch, which give their own advice."""
+    def only_observe(self) -> bool:
+        """Whether all the hooks are of tools that only observe, which give their own warnings."""
         return all(hook.withhold for hook in self.all)
 
     @property
     def separates(self) -> bool:
-        """Whether the caller's uses of an output must pass a node that those in the call do not.
+        """Whether an output that the call also uses itself must be given a later node.
 
-        That shows in `autograd.grad(loss, output)`, so it is not done for a tool that watches.
+        A backward hook needs that to tell the caller's uses from the call's. But it changes what
+        `autograd.grad(loss, output)` gives, so it is not done for a tool that only observes.
         """
         return self.has_backward and any(
             hook.kind != "input" and not hook.withhold for hook in self.on_inputs
         )
 
-    def for_call(self, module: nn.Module) -> CallHooks | None:
-        """Ask the hooks that decide call by call. `None` if no hook is left."""
+    def for_call(self, module: nn.Module) -> HookSet | None:
+        """The hooks for a call that begins, once each `PerCallHook` has chosen. `None` if none."""
         chosen: list[GradientHook] = []
         for hook in self.all:
             function = registered = hook.function
             if isinstance(registered, PerCallHook):
                 function = registered.for_call(module)
             if function is not None:
-                chosen.append(hook if function is registered else _OneCallHook(hook, function))
-        return CallHooks(chosen) if chosen else None
+                chosen.append(hook if function is registered else _ChosenHook(hook, function))
+        return HookSet(chosen) if chosen else None

@@ -1,4 +1,9 @@
-"""The structure of a call's arguments or output, without their tensors."""
+"""Numbering the tensors in a call's arguments or output, so that gradients can take their places.
+
+A backward hook gets gradients in the structure that the tensors had. A `LeafIndex` remembers that
+structure without keeping the tensors alive. "Leaf" here is a tensor within containers, and not a
+leaf of autograd's graph.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,12 @@ from hookkit._types import Args, Kwargs
 
 
 class LeafIndex:
-    """The leaves by number. A tensor's *slot* is the number of the first leaf that holds it."""
+    """Where the tensors were in some values. A tensor's *slot* is the number of its first leaf.
+
+    args = (a, [b, a])    paths     args.0, args.1.0, args.1.1
+                          slots     0, 1, 0
+                          distinct  0, 1
+    """
 
     __slots__ = ("distinct", "flat", "only_tuples", "outlines", "paths", "slots")
 
@@ -31,7 +41,10 @@ class LeafIndex:
         """Whether the only containers are plain tuples, which nobody can change."""
 
     def filled(self, by_slot: dict[int, Tensor], which: int = 0) -> Any:
-        """One of the values, with these tensors at its leaves and `None` everywhere else."""
+        """Rebuild value number `which`, with these tensors at its leaves and `None` elsewhere.
+
+        The index of a call's arguments has two values: 0 is `args`, and 1 is `kwargs`.
+        """
         if which == 0 and self.flat is not None:
             return tuple(map(by_slot.get, self.flat))
         return fill(self.outlines[which], [*map(by_slot.get, self.slots)])
@@ -42,7 +55,10 @@ Indexed = tuple[LeafIndex, list[Tensor]]
 
 
 def index_of(values: dict[str, object], *, with_outlines: bool = True) -> Indexed:
-    """Index some values, each given by its path."""
+    """Index the values of a dict whose keys begin their paths, such as `{"output": output}`.
+
+    Without outlines it is quicker, but `LeafIndex.filled` cannot be used.
+    """
     found: Leaves = []
     if with_outlines:
         outlines = tuple([outline_of(value, path, found) for path, value in values.items()])
@@ -51,7 +67,8 @@ def index_of(values: dict[str, object], *, with_outlines: bool = True) -> Indexe
     return LeafIndex(outlines, found), [tensor for _, tensor in found]
 
 
-# Most calls pass tensors, plain values and tuples of those, laid out as at the call before.
+# Most calls pass tensors, plain values and tuples of those, laid out as at the call before. So
+# their indexes are cached by layout. Emptying the cache only costs the time to index them again.
 _known: dict[object, LeafIndex] = {}
 _MOST_KNOWN = 1024
 
@@ -105,7 +122,10 @@ def _index_anew(key: object, values: dict[str, object]) -> Indexed:
 def _layout(
     values: Iterable[Any], tensors: list[Tensor], slots: dict[int, int], depth: int = 0
 ) -> tuple[Any, ...] | None:
-    """All that an index depends on, as a key. `None` if there is a container other than a tuple."""
+    """A cache key for the index of `values`, or `None` if they hold a container other than a tuple.
+
+    `(a, 3, (b, a))` gives `(0, None, (1, 0))`. The tensors that it meets are appended to `tensors`.
+    """
     layout: list[Any] = []
     for value in values:
         cls = type(value)
@@ -126,7 +146,7 @@ def _layout(
 
 
 def _record_layout(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
-    """The same for a dict with no other state than its items, such as a `ModelOutput`."""
+    """`_layout` for a dict with no other state than its items, such as a `ModelOutput`."""
     if not is_plain_dict(value):
         return None
     attributes = getattr(value, "__dict__", {})

@@ -1,4 +1,7 @@
-"""Reading a tensor's node, and adding nodes that leave its data alone."""
+"""Reading a tensor's node, and adding nodes that change no data.
+
+There are two ways to add one. `alias` gives a new tensor object, and `rebase` changes the old one.
+"""
 
 from __future__ import annotations
 
@@ -30,10 +33,11 @@ Layers = list[tuple[Tensor, Node]]
 
 
 def node_of(tensor: Tensor) -> Node | None:
-    """`grad_fn`. Reading it renews the node of a view whose memory was written since.
+    """The tensor's `grad_fn`, or `None` if torch cannot give it.
 
-    torch cannot do that for one of the views that `chunk` gives, and raises. The model can then no
-    longer compute with that view, though it may pass it around, so for us it has no node.
+    Reading `grad_fn` *renews* a view whose memory was written since: torch gives it a new node that
+    leads straight to its base. It cannot do that for one of the views that `chunk` gives, and
+    raises. The model can no longer compute with that view, though it may pass it around.
     """
     try:
         return tensor.grad_fn
@@ -42,6 +46,7 @@ def node_of(tensor: Tensor) -> Node | None:
 
 
 def nodes_of(tensor: Tensor) -> Layers:
+    """The tensor with its node, if it has one. Under `torch.func`, a pair for each level."""
     if in_func_transform():
         return [(layer, node) for layer in layers_of(tensor) if (node := node_of(layer))]
     node = node_of(tensor)
@@ -85,19 +90,22 @@ _tags = itertools.count()
 
 
 def tag_of(node: Any) -> int:
-    """A number that stands for a node. A hook that held its own node would never be freed."""
+    """A number by which `Graph.find` finds this node again in backward.
+
+    Hooks keep the number, because a hook that held its own node would never be freed.
+    """
     tag: int = node.metadata.setdefault(TAG, next(_tags))
     return tag
 
 
-# --- A second name for a tensor ---------------------------------------------------------------
+# --- Aliases: a new tensor object with a node of its own ---------------------------------------
 
 
 def can_view(tensor: Tensor) -> bool:
-    """Sparse and nested tensors have no plain views.
+    """Whether a view can safely stand in for this tensor.
 
-    A leaf that is itself a view has no safe ones: after any write, autograd would attach them to
-    its base, which has no history.
+    Sparse and nested tensors have no plain views. A leaf that is itself a view has no safe ones:
+    after any write, autograd would attach them to its base, which has no history.
     """
     if tensor.layout is not torch.strided or tensor.is_nested:
         return False
@@ -105,7 +113,11 @@ def can_view(tensor: Tensor) -> bool:
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """Another name for `tensor`, whose uses pass through a node of their own."""
+    """A view of all of `tensor`, with its class and attributes, and with a node of its own.
+
+    A tensor that has no safe views gets an `unlinked_alias`. A plain alias shares the very
+    `__dict__` of its original, so `vars(a) is vars(b)` tells it from a view that the model made.
+    """
     if not can_view(tensor):
         return with_class_of(tensor, unlinked_alias(tensor))
     if type(tensor) is Tensor:
@@ -119,7 +131,8 @@ def with_class_of(tensor: Tensor, result: Tensor) -> Tensor:
     """Give `result` the class and the Python attributes of `tensor`."""
     cls = type(tensor)
     if cls is not Tensor and has_own_kernels(tensor):
-        result.__dict__ = tensor.__dict__ | result.__dict__  # its own hold its data
+        # A wrapper subclass keeps its data in attributes, so those of `result` must win.
+        result.__dict__ = tensor.__dict__ | result.__dict__
         return result
     if cls is not Tensor and not isinstance(tensor, nn.Parameter):
         result = result.as_subclass(cls)
@@ -148,9 +161,10 @@ class _UnlinkedAlias(torch.autograd.Function):
 
 
 def unlinked_alias(tensor: Tensor, source: Tensor | None = None) -> Tensor:
-    """An alias that autograd takes for a new tensor: a write to one misses the other's history.
+    """A tensor with the same memory and gradient, which autograd does not know as a view.
 
-    It requires a gradient if `tensor` or `source` does.
+    A write into one of the two is therefore missing from the history of the other. The result
+    requires a gradient if `tensor` or `source` does.
     """
     if tensor.is_nested and tensor.layout is torch.strided:
         return tensor.clone()  # a `Function` cannot take one
@@ -172,7 +186,11 @@ def can_rebase(tensor: Tensor) -> bool:
 
 
 def rebase(tensor: Tensor) -> None:
-    """Make all later uses of this very object pass through a new node. Earlier uses do not."""
+    """Make all later uses of this very object pass through a new node. Earlier uses do not.
+
+    `transpose_(0, 0)` is an in-place operation that moves no data, so it only adds a node. The
+    version counter is put back, or every node that saved the tensor would raise in backward.
+    """
     if may_have_tangents():
         with unseen_write(tensor):
             tensor.transpose_(0, 0)
@@ -184,7 +202,10 @@ def rebase(tensor: Tensor) -> None:
 
 @contextmanager
 def unseen_write(tensor: Tensor) -> Iterator[None]:
-    """Hides writes that change no data from forward-mode AD and the checks on saved tensors."""
+    """Hide the block's writes into `tensor` from its version counter and from forward-mode AD.
+
+    It is for writes that we make only to add a node. Autograd still records them in the graph.
+    """
     version, forward_ad = version_of(tensor), forward_ad_enabled()
     set_forward_ad_enabled(False)
     try:

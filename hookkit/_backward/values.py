@@ -1,4 +1,8 @@
-"""Grad hooks on a bare value or on one operation, with no module around it."""
+"""Grad hooks on a bare value or on one operation, with no module around it.
+
+Each is handled as a call of a make-believe module, so in-place writes are followed in the same way.
+Pickles name `on_grad` in this file.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._backward.attach import compiled
-from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Hooked, HookedCall, ModuleNotes, hooked_for
-from hookkit._backward.hooks import CallHooks, GradientHook, Kind
+from hookkit._backward.attach.attacher import Attacher
+from hookkit._backward.call import HookedCall, ModuleNotes, ModuleRef, module_ref_for
+from hookkit._backward.hooks import GradientHook, HookSet, Kind
 from hookkit._backward.leaves import index_of
 from hookkit._errors import name_of
 from hookkit._signature import ON_GRAD, is_long_form
@@ -26,7 +30,7 @@ ValueHook = Callable[[str, Tensor], Tensor | None]
 
 
 class _Subject:
-    """Stands where a module would: it is what messages name, and it has the hook."""
+    """Takes the place of a module in messages, and adapts `hook` to the form of a grad hook."""
 
     def __init__(self, name: str, hook: ValueHook) -> None:
         self.description, self.hook = name, hook
@@ -39,9 +43,9 @@ class _Subject:
         return self.hook(path, grad)
 
 
-def _hooked(name: str, hook: ValueHook, kind: Kind) -> tuple[Hooked, CallHooks]:
+def _in_place_of_module(name: str, hook: ValueHook, kind: Kind) -> tuple[ModuleRef, HookSet]:
     subject = _Subject(name, hook)
-    return hooked_for(subject, ModuleNotes()), CallHooks([GradientHook(subject, kind)])
+    return module_ref_for(subject, ModuleNotes()), HookSet([GradientHook(subject, kind)])
 
 
 @eager_unless_inlined
@@ -65,34 +69,42 @@ def on_grad(value: T, hook: Callable[[str, Tensor], Tensor | None]) -> T:
     if is_dynamo_compiling():
         return compiled.on_grad(value, hook)
     is_long_form(hook, ON_GRAD)
-    return watch_value(value, hook, "the value given to on_grad")
+    return hook_value(value, hook, "the value given to on_grad")
 
 
-def watch_value(value: T, hook: ValueHook, name: str, *, made_since: int | None = None) -> T:
-    """`on_grad`. Tensors with a node numbered from `made_since` up are hooked as they are."""
+def hook_value(value: T, hook: ValueHook, name: str, *, made_since: int | None = None) -> T:
+    """`on_grad` in eager code. `name` is what messages call the value.
+
+    Each tensor is replaced by an alias, so that the hook sees only the uses from here on. A tensor
+    whose node has a number from `made_since` up is hooked as it is, since the caller has just made
+    it.
+    """
     if not is_grad_enabled():
         return value
-    call = OpenCall()
-    call.enter(*_hooked(name, hook, "output"), (), {})
-    call.call = HookedCall(call.hooked, call.hooks)
+    attacher = Attacher()
+    attacher.enter(*_in_place_of_module(name, hook, "output"), (), {})
+    attacher.call = HookedCall(attacher.module_ref, attacher.hooks)
     if is_being_exported():
-        call.call.hooked.complain("are not part of a traced or exported program.")
+        attacher.call.module_ref.warn_once("are not part of a traced or exported program.")
         return value
-    call.end = next_node_number()
-    call.start = call.end if made_since is None else made_since
+    attacher.end = next_node_number()
+    attacher.start = attacher.end if made_since is None else made_since
     with without_torch_function():
-        call.call.outputs, tensors = index_of({"": value}, with_outlines=False)
+        attacher.call.outputs, tensors = index_of({"": value}, with_outlines=False)
         if not tensors:
-            call.complain_if_hidden("contents", value)
-        result: T = call.attach_to_leaves(value, tensors)
+            attacher.warn_if_hidden("contents", value)
+        result: T = attacher.attach_to_leaves(value, tensors)
     return result
 
 
-def watch_arguments(run: Callable[[Kwargs], T], named: Kwargs, hook: ValueHook, name: str) -> T:
-    """`run(named)`. The hook sees that call's share of the gradient of each `kwargs.NAME`."""
+def hook_arguments(run: Callable[[Kwargs], T], named: Kwargs, hook: ValueHook, name: str) -> T:
+    """Return `run(named)`, and give `hook` the gradient that flows from it into each argument.
+
+    The hook's path is `kwargs.NAME` for `named[NAME]`. `name` is what messages call the operation.
+    """
     if not is_grad_enabled():
         return run(named)
-    call, views = OpenCall(), dict(named)
-    call.enter(*_hooked(name, hook, "input"), (), views)
-    result: T = call.leave(run(views), (), {})
+    attacher, views = Attacher(), dict(named)
+    attacher.enter(*_in_place_of_module(name, hook, "input"), (), views)
+    result: T = attacher.leave(run(views), (), {})
     return result

@@ -1,4 +1,9 @@
-"""A module's backward and grad hooks, and the two table entries that open and close each call."""
+"""A module's backward and grad hooks, and the pre-hook and forward hook that serve them all.
+
+Gradient hooks are not in torch's table of backward hooks. A module that has any gets one `Watch`,
+which holds them, and whose methods `enter` and `leave` are its last pre-hook and last forward hook.
+They hand each call to an `Attacher`, or to `attach.compiled` while Dynamo is tracing.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +18,10 @@ from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from hookkit._backward.attach import compiled
-from hookkit._backward.attach.open_call import OpenCall
-from hookkit._backward.call import Hooked, ModuleNotes, hooked_for
-from hookkit._backward.hooks import CallHooks, GradientHook
-from hookkit._backward.inplace import second_names
+from hookkit._backward.attach.attacher import Attacher
+from hookkit._backward.call import ModuleNotes, ModuleRef, module_ref_for
+from hookkit._backward.hooks import GradientHook, HookSet
+from hookkit._backward.inplace import alias_checks
 from hookkit._backward.nodes import node_of
 from hookkit._context.recomputation import may_repeat, runs_now
 from hookkit._entries.adapters import ForwardAdapter, PreAdapter
@@ -30,15 +35,18 @@ from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 
 
-class _KwargsWithCall(dict[str, Any]):
-    """Keyword arguments that carry a call's state from `enter` to `leave`.
+class _KwargsWithState(dict[str, Any]):
+    """Keyword arguments that carry a call's `Attacher` from `Watch.enter` to `Watch.leave`.
 
     torch hands the forward hooks the very dict that the last pre-hook returned. So the state lives
-    and dies with the call's own frame, through threads, recursion and exceptions.
+    and dies with the call's own frame, and needs no stack that threads, recursion or an exception
+    could put out of step. See `_call_impl` in
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py
     """
 
-    __slots__ = ("call", "may_repeat", "watch")
-    call: OpenCall
+    __slots__ = ("attacher", "may_repeat", "watch")
+    attacher: Attacher
     may_repeat: bool
     watch: Watch | None
 
@@ -48,7 +56,10 @@ class _KwargsWithCall(dict[str, Any]):
 
 @stored
 class Watch(HookGroup[GradientHook]):
-    """Pickled modules name this class, its state, `enter` and `leave`, so they stay as they are."""
+    """All the backward and grad hooks of one module, and the two torch hooks that attach them.
+
+    Pickled modules name this file and class, its state, `enter` and `leave`: keep those names.
+    """
 
     key = WATCH_ID
 
@@ -57,18 +68,18 @@ class Watch(HookGroup[GradientHook]):
         self.hooks = [*self.by_id.values()]
         """The same as a list, which Dynamo can read without guarding on the ids."""
         self._notes = ModuleNotes()
-        self._hooked: weakref.ref[Hooked] | None = None
+        self._module_ref: weakref.ref[ModuleRef] | None = None
         # Made by the first call after a change. A call under way keeps those that it began with.
-        self._call_hooks: CallHooks | None = None
+        self._hook_set: HookSet | None = None
 
     def add(self, key: int, hook: GradientHook, *, prepend: bool) -> None:
         self.by_id[key] = hook
         self.by_id.move_to_end(key, last=not prepend)
         self.hooks.insert(0 if prepend else len(self.hooks), hook)
-        self._call_hooks = None
+        self._hook_set = None
 
     def changed(self) -> None:
-        self.hooks, self._call_hooks = [*self.by_id.values()], None
+        self.hooks, self._hook_set = [*self.by_id.values()], None
 
     def copy(self) -> Watch:
         return Watch(self.by_id.items())
@@ -92,24 +103,26 @@ class Watch(HookGroup[GradientHook]):
 
     def discard(self, key: int) -> None:
         if (hook := self.by_id.pop(key, None)) is not None:
-            hook.function = self._call_hooks = None
+            hook.function = self._hook_set = None
             with suppress(ValueError):  # `add` was interrupted
                 self.hooks.remove(hook)
 
     def uninstalled(self) -> None:
-        checks_after_removal.extend(second_names.last_checks(self._notes))
-        if self._hooked is not None and (hooked := self._hooked()) is not None:
-            hooked.kept = self._hooked = None
+        """After the last hook has gone: check the aliases once more, and let go of the module."""
+        checks_after_removal.extend(alias_checks.last_checks(self._notes))
+        if self._module_ref is not None and (module_ref := self._module_ref()) is not None:
+            module_ref.kept = self._module_ref = None
 
     def likeness(self) -> object:
-        """Equal for the same hooks, registered anew."""
+        """A value that is equal for two watches whose hooks have the same code and order."""
         functions = [hook.function for hook in [*self.by_id.values()]]
         return [getattr(function, "__code__", type(function)) for function in functions]
 
     @eager_unless_inlined
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        """The last pre-hook."""
-        # Under `no_grad` too: a reentrant checkpoint has gradients only when it is recomputed.
+        """The module's last pre-hook: pick this call's hooks, and alias its arguments."""
+        # A checkpoint must learn which hooks take part even under `no_grad`, because a reentrant
+        # one runs its first forward that way, and has gradients only when it is recomputed.
         is_traced = is_dynamo_compiling()
         present = self._present() if is_traced or may_repeat() else None
         if not is_grad_enabled() or (present is not None and not present.all):
@@ -118,72 +131,75 @@ class Watch(HookGroup[GradientHook]):
             return compiled.enter(module, present, args, kwargs)
         last = module.__dict__[FORWARD_HOOKS].get(WATCH_ID)
         if last is None or last.hook.__self__ is not self:
-            self._complain_if_separated(module)
+            self._warn_if_half_installed(module)
             return None
         if is_being_exported():
-            self._complain(module, "are not part of a traced or exported program.")
+            self._warn(module, "are not part of a traced or exported program.")
             return None
 
-        hooks = present or self._call_hooks or self._sort_hooks()
+        hooks = present or self._hook_set or self._sort_hooks()
         if hooks.varies and (hooks := hooks.for_call(module)) is None:
             return None
-        hooked = self._hooked and self._hooked()
-        if hooked is None or hooked.kept is not module:
-            hooked = hooked_for(module, self._notes)
-            self._hooked = weakref.ref(hooked)
-        new_kwargs = _KwargsWithCall(kwargs)
-        new_kwargs.call = call = OpenCall()
+        module_ref = self._module_ref and self._module_ref()
+        if module_ref is None or module_ref.kept is not module:
+            module_ref = module_ref_for(module, self._notes)
+            self._module_ref = weakref.ref(module_ref)
+        new_kwargs = _KwargsWithState(kwargs)
+        new_kwargs.attacher = attacher = Attacher()
         new_kwargs.watch, new_kwargs.may_repeat = self, present is not None
         if present is None:
-            return call.enter(hooked, hooks, args, new_kwargs), new_kwargs
+            return attacher.enter(module_ref, hooks, args, new_kwargs), new_kwargs
         with outside_dispatch_modes():  # a selective checkpoint must not count our views
-            return call.enter(hooked, hooks, args, new_kwargs), new_kwargs
+            return attacher.enter(module_ref, hooks, args, new_kwargs), new_kwargs
 
     @eager_unless_inlined
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        """The last forward hook. It also runs when `forward` has raised."""
+        """The module's last forward hook: hook the call's nodes. It runs after errors too."""
         if is_dynamo_compiling():
             present = self._present()
             return compiled.leave(module, present, args, kwargs, output) if present.all else None
-        if type(kwargs) is not _KwargsWithCall or kwargs.watch is not self:
-            self._complain_if_missed(module, (args, kwargs), output)
+        if type(kwargs) is not _KwargsWithState or kwargs.watch is not self:
+            self._warn_if_missed(module, (args, kwargs), output)
             return None
-        call, kwargs.watch = kwargs.call, None
-        del kwargs.call  # a forward hook may have kept the dict
+        attacher, kwargs.watch = kwargs.attacher, None
+        del kwargs.attacher  # a forward hook may have kept the dict
         if not kwargs.may_repeat:
-            return call.leave(output, args, kwargs)
+            return attacher.leave(output, args, kwargs)
         with outside_dispatch_modes():
-            return call.leave(output, args, kwargs)
+            return attacher.leave(output, args, kwargs)
 
-    def _present(self) -> CallHooks:
-        return CallHooks([hook for hook in [*self.hooks] if runs_now(hook)])
+    def _present(self) -> HookSet:
+        """The hooks that run in a call that is being traced, or that a checkpoint may recompute."""
+        return HookSet([hook for hook in [*self.hooks] if runs_now(hook)])
 
-    def _sort_hooks(self) -> CallHooks:
+    def _sort_hooks(self) -> HookSet:
         with lock:
-            self._call_hooks = hooks = CallHooks(self.hooks)
+            self._hook_set = hooks = HookSet(self.hooks)
         return hooks
 
-    def _complain(self, module: nn.Module, problem: str) -> None:
-        if self.by_id and CallHooks([*self.hooks]).for_call(module) is not None:
-            hooked_for(module, self._notes).complain(problem)
+    def _warn(self, module: nn.Module, problem: str) -> None:
+        if self.by_id and HookSet([*self.hooks]).for_call(module) is not None:
+            module_ref_for(module, self._notes).warn_once(problem)
 
-    def _complain_if_separated(self, module: nn.Module) -> None:
+    def _warn_if_half_installed(self, module: nn.Module) -> None:
+        """Warn if only one of `enter` and `leave` is still in the module's hook tables."""
         with lock:  # so that a registration half done in another thread raises no alarm
             tables = tables_of(module)
             if any(group_in(table, WATCH_ID) is not self for table in (tables.pre, tables.forward)):
-                self._complain(
+                self._warn(
                     module,
                     "do not run: its hook tables were cleared in part, or copied one hook at a "
                     "time as quantization does. Register them again.",
                 )
 
-    def _complain_if_missed(self, module: nn.Module, inputs: object, output: object) -> None:
+    def _warn_if_missed(self, module: nn.Module, inputs: object, output: object) -> None:
+        """For a call that `enter` passed over: warn if the hooks should have run for it."""
         if is_grad_enabled():
-            self._complain_if_separated(module)
+            self._warn_if_half_installed(module)
         elif not torch.is_inference_mode_enabled():
             computed = {id(tensor) for _, tensor in leaves(output) if node_of(tensor) is not None}
             if computed and computed - {id(tensor) for _, tensor in leaves(inputs)}:
-                self._complain(
+                self._warn(
                     module,
                     "miss a call that began under no_grad and still built a graph. Call it with "
                     "gradients enabled.",

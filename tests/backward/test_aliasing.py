@@ -196,10 +196,10 @@ class NoGradient(torch.autograd.Function):
 
 
 def test_a_share_that_comes_too_late_is_refused(make, monkeypatch):
-    from hookkit._backward.collect.gradients import CallGradients
+    from hookkit._backward.collect.gradients import PendingGradients
 
     monkeypatch.setattr(
-        CallGradients, "expect", lambda self, nodes: None
+        PendingGradients, "expect", lambda self, nodes: None
     )  # as if on another device
     module, x = make(write_into_both), leaf()
     make.backward(module, Log().backward)

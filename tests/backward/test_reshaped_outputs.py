@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hookkit as hk
-from hookkit._backward.inplace import reshapes
+from hookkit._backward.attach import simple
 from tests.helpers import Log, grad_times_ten, leaf, listed
 
 LATER_USES = {
@@ -26,7 +26,7 @@ def column(x):
 
 def test_a_base_counts_as_hidden_only_without_other_names():
     def is_hidden(view):
-        return reshapes.hidden_base(view, view.grad_fn, 0) is not None
+        return simple.hidden_base(view, view.grad_fn, 0) is not None
 
     y = nn.Linear(2, 2)(torch.ones(1, 1, 2))
     is_view = y._base is not None  # not in later versions of torch

@@ -1,21 +1,33 @@
 """Grad hooks inside a graph that Dynamo is tracing.
 
-Dynamo can trace a tensor hook, but none of the means by which we follow a view through a write.
-So here clones stand in for views where nobody can tell. In every other case the graph is broken:
-the call then runs its hooks as plain Python, around a `forward` that is still compiled.
+Dynamo can trace a tensor hook, but not the reading of nodes by which we follow a view through a
+write. So here a clone takes the place of an alias, where the program cannot tell the difference. In
+every other case we break the graph: the call's hooks are then attached by the eager code, around a
+`forward` that is still compiled.
+
+A user's hook is not traced. It would read its variables once, in forward, and could be neither
+paused nor removed. The graph gets one operator that compilers cannot see into, which calls it:
+
+    grad = hookkit.grad_hook(key, path, grad)
+
+`key` is a tensor, and so an input of the graph and no constant. A hook that is registered anew, or
+the same code in another layer, then runs the same graph without compiling again.
 """
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hookkit._backward.attach import tickets
-from hookkit._backward.hooks import CallHooks, GradientHook
+from hookkit._backward.call import ModuleNotes, module_ref_for
+from hookkit._backward.collect.running import apply_grad_hooks
+from hookkit._backward.hooks import GradientHook, HookSet
 from hookkit._errors import HookError
 from hookkit._signature import forward_parameters
 from hookkit._torch import dynamo
@@ -29,8 +41,9 @@ _Function = Callable[[str, Tensor], Tensor | None]
 
 
 def enter(
-    module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs
+    module: nn.Module, hooks: HookSet, args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs] | None:
+    """`Watch.enter` under Dynamo: give `forward` a hooked clone of each tensor argument."""
     dynamo.note_hooked_trace(module)
     if torch.compiler.is_exporting():
         dynamo.break_graph("hookkit's gradient hooks are not part of a traced or exported program")
@@ -54,14 +67,18 @@ def enter(
 
 
 def _cloned(clones: _Clones, value: Any) -> Any:
-    """Not by `id`, on which Dynamo would guard, and so compile anew for each input."""
+    """The clone that was made of `value`, or else `value` itself.
+
+    It searches a list, since Dynamo would guard on an `id`, and compile anew for each input.
+    """
     for tensor, clone in clones if isinstance(value, Tensor) else ():
         if tensor is value:
             return clone
     return value
 
 
-def leave(module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs, output: Any) -> Any:
+def leave(module: nn.Module, hooks: HookSet, args: Args, kwargs: Kwargs, output: Any) -> Any:
+    """`Watch.leave` under Dynamo: hook the outputs, or break the graph if that would be wrong."""
     if not torch.is_grad_enabled():
         return None
     found = _distinct(leaves_under("output", output))
@@ -84,7 +101,10 @@ def leave(module: nn.Module, hooks: CallHooks, args: Args, kwargs: Kwargs, outpu
 
 
 def _place_for_hooks(tensor: Tensor, *, alone: bool) -> Tensor | None:
-    """A tensor with the same gradient whose hook no later write can skip, or else `None`."""
+    """The tensor on which to hook this output: itself, or the base that it is a reshape of.
+
+    A later write would skip a hook on a view. `None` means that the output has to be cloned.
+    """
     base = owner_of(tensor)
     if base.is_leaf:
         return None
@@ -115,7 +135,10 @@ def _distinct(leaves: Leaves) -> Leaves:
 
 
 def on_grad(value: T, hook: _Function) -> T:
-    """`hookkit.on_grad`. A clone is right unless one of the two is written later."""
+    """`hookkit.on_grad` under Dynamo. It breaks the graph, or under `fullgraph=True` uses clones.
+
+    A clone is right unless the program writes into it or the original and then uses the other.
+    """
     if not torch.is_grad_enabled():
         return value
     dynamo.break_graph_if_allowed("hookkit follows the value of on_grad as plain Python")
@@ -146,12 +169,14 @@ def _functions(
         elif function is not None:
             if type(tensor) not in (Tensor, nn.Parameter):  # it would not know our operator
                 dynamo.break_graph("hookkit runs a grad hook on a tensor subclass as plain Python")
-            dynamo.break_graph_unless(tickets.make_ready, hook, module)
-            found.append(partial(tickets.traced_hook, hook.ticket.key))
+            dynamo.break_graph_unless(make_ready, hook, module)
+            found.append(partial(traced_hook, hook.ticket.key))
     return found
 
 
 def _add_hooks(functions: list[_Function], path: str, tensor: Tensor, shape: torch.Size) -> None:
+    """Run `functions` in turn on the gradient of `tensor`, which they see in `shape`."""
+
     def run(given: Tensor) -> Tensor:
         grad = given.reshape(shape)
         for function in functions:
@@ -163,3 +188,70 @@ def _add_hooks(functions: list[_Function], path: str, tensor: Tensor, shape: tor
         return grad.reshape(given.shape)
 
     dynamo.add_traced_tensor_hook(tensor, run)
+
+
+# --- Running a user's hook as plain Python from inside the compiled graph ---------------------
+
+
+_numbers = itertools.count()
+_keys: weakref.WeakValueDictionary[int, CompiledHookKey] = weakref.WeakValueDictionary()
+
+
+class CompiledHookKey:
+    """The number by which a compiled graph finds one grad hook on one module.
+
+    `key` holds that number as a tensor. The hook holds this object, as its `ticket`, and all other
+    references are weak. So once the hook is gone, the graph finds nothing and leaves the gradient
+    be.
+    """
+
+    def __init__(self, hook: GradientHook, module: nn.Module) -> None:
+        self.hook, self.module = weakref.ref(hook), weakref.ref(module)
+        _keys[number := next(_numbers)] = self
+        with torch.inference_mode(False):
+            self.key = torch.tensor(number, device="cpu")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledHookKey | None:
+        hook, module = memo.get(id(self.hook())), memo.get(id(self.module()))
+        return None if hook is None or module is None else CompiledHookKey(hook, module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a hook that was loaded gets a new one when it is first traced
+
+
+def make_ready(hook: GradientHook, module: nn.Module) -> bool:
+    """Define the operator and give `hook` a key, before Dynamo traces a call of `module`.
+
+    False if the hook's key is for another module, which shares its hook tables with this one.
+    """
+    _define_operator()
+    if hook.ticket is None:
+        hook.ticket = CompiledHookKey(hook, module)
+    return hook.ticket.module() is module
+
+
+def traced_hook(key: Tensor, path: str, grad: Tensor) -> Tensor:
+    edited: Tensor = torch.ops.hookkit.grad_hook(key, path, grad)
+    return edited
+
+
+@cache
+def _define_operator() -> None:
+    dynamo.define_on_gradient("grad_hook", "Tensor key, str path, Tensor grad", _run, _refuse)
+
+
+def _run(key: Tensor, path: str, grad: Tensor) -> Tensor:
+    """The body of the operator `hookkit.grad_hook`: run the hook that `key` stands for."""
+    # An operator may neither write into its argument nor return it, and the compiler reuses memory.
+    own = grad.clone(memory_format=torch.contiguous_format)
+    found = _keys.get(key.tolist())  # type: ignore[call-overload]
+    if found is None or (hook := found.hook()) is None or (module := found.module()) is None:
+        return own
+    edited = apply_grad_hooks(module_ref_for(module, ModuleNotes()), (hook,), path, own)
+    return (own if edited is None else edited).clone(memory_format=torch.contiguous_format)
+
+
+def _refuse(*_: object) -> None:
+    raise HookError(
+        "A grad hook in a compiled model has no second-order gradient. Run that pass uncompiled."
+    )

@@ -4,7 +4,8 @@
 
 Both modules have a grad hook on `y`. torch would run tensor hooks in the order in which they were
 added, so the child's first. But backward comes through the parent first, and an edit by the
-parent's hook is part of what the child's must see.
+parent's hook is part of what the child's must see. So torch gets one tensor hook from us for each
+tensor, and that runs our listeners in reverse.
 """
 
 from __future__ import annotations
@@ -22,30 +23,31 @@ from hookkit._torch.tensors import add_tensor_hooks, version_of
 
 Listener = Callable[[Tensor], Tensor | None]
 Timed = tuple[int, Listener]
-"""A listener, after the moment of the forward pass at which it was added."""
+"""A listener, paired with the moment (see `call.now`) at which it was added."""
 
 _moment = itemgetter(0)
 
 
 class HookChain(list[Timed]):
-    """One tensor hook that runs our listeners, latest first."""
+    """One tensor hook that runs all our listeners to one tensor, the latest added first."""
 
     for_this_pass: Callable[[], Sequence[Timed]] | None = None
-    """Gives further listeners, whose place each pass decides."""
+    """Gives further listeners, which `totals` has placed at this node for the running pass."""
 
     after_write: list[Timed]
-    """Further listeners, which are needed only once `witness` has left `version`."""
+    """Further listeners, which run only if the tensor's memory has been written since `version`."""
     if_none: list[Callable[[], None]]
-    """What runs in their place if no gradient has come."""
-    stand_ins = 0
-    """How many views of ours were handed out in place of this very tensor."""
-    witness: Tensor | None = None
+    """What runs in place of `after_write` when the node gets `None` for a gradient."""
+    alias_count = 0
+    """How many aliases of ours were handed out in place of this very tensor."""
+    counter: Tensor | None = None
+    """Shares the tensor's version counter. `chain_with_counter` sets it, and `version`."""
     version: int
 
     @always_eager  # compiled autograd traces hooks
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         listeners: list[Timed] = self
-        if self.witness is not None and version_of(self.witness) != self.version:
+        if self.counter is not None and version_of(self.counter) != self.version:
             listeners = [*listeners, *self.after_write]
             for notify in self.if_none[::-1] if grad is None else ():
                 notify()
@@ -61,12 +63,16 @@ class HookChain(list[Timed]):
         return grad
 
 
-# A node's metadata holds, under each output's number, the dict of tensor hooks that torch reads for
-# us. That has one item: a listener under its moment, until a second one makes it a chain.
+# For each output of a node, its metadata holds the dict of tensor hooks that torch reads for us.
+# That dict has one item. Most tensors have one listener, which is stored as it is, under its
+# moment. A second listener turns the item into a `HookChain`.
 
 
 def listen(tensor: Tensor, node: Any, listener: Listener) -> None:
-    """`listener` may become a tensor hook itself, so it must take `None` and be `always_eager`."""
+    """Run `listener` on the gradient of `tensor`, whose node is `node`, before earlier listeners.
+
+    It may become a tensor hook itself, so it must accept `None` and be `always_eager`.
+    """
     metadata, output = node.metadata, tensor.output_nr
     if (key := ("hookkit.chain", output)) in metadata:
         chain_at(node, output).append((now(), listener))
@@ -81,7 +87,7 @@ def chain_at(node: Any, output: int, tensor: Tensor | None = None) -> HookChain:
     hooks = metadata.get(key := ("hookkit.chain", output))
     if hooks is None:
         metadata[key] = hooks = {0: (chain := HookChain())}
-        add_tensor_hooks(_stand_in(output) if tensor is None else tensor, node, hooks)
+        add_tensor_hooks(_dummy_tensor(output) if tensor is None else tensor, node, hooks)
         return chain
     [(moment, chain)] = hooks.items()
     if type(chain) is not HookChain:
@@ -103,8 +109,11 @@ def has_chain(node: Any, output: int) -> bool:
     return ("hookkit.chain", output) in node.metadata
 
 
-def _stand_in(output: int) -> Tensor:
-    """torch reads from a tensor only which output of the node its hook is for."""
+def _dummy_tensor(output: int) -> Tensor:
+    """A tensor with this `output_nr`, for hooking a node whose own tensor is not at hand.
+
+    When torch adds a tensor hook to a node, it reads nothing else from the tensor.
+    """
     if output == 0:
         return torch.empty(0, device="cpu")
     return torch.empty(output + 1, device="cpu", requires_grad=True).unbind()[output]

@@ -1,4 +1,8 @@
-"""The state of one backward pass."""
+"""The state of one backward pass.
+
+A graph may be run many times, and by several threads at once. So hooks keep no gradient on a node
+or a call, but in the `Pass` that `current_pass` finds by the engine's id for the running pass.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
 from torch.autograd.graph import Node
 
-from hookkit._backward.collect.held import Held
 from hookkit._backward.nodes import TAG, walk
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
@@ -23,16 +27,18 @@ from hookkit._torch.engine import (
     running_node,
 )
 
+Held = tuple[Tensor, int | None]
+"""A gradient that waits for hooks, and its version on arrival, or `None` to skip the check."""
 Edge = tuple[Node, int]
 """One tensor's place in the graph: the node that made it, and which of its outputs it is."""
 
 
 class Graph:
-    """The graph of the running pass, with its edges reversed."""
+    """The graph of the running pass, indexed so that one can ask which nodes used a tensor."""
 
     def __init__(self, roots: list[Node]) -> None:
         self.roots = set(roots)
-        """Their gradients come from the caller of `backward`, which is a use that no node shows."""
+        """The nodes where the pass starts. Each gets a gradient that no other node accounts for."""
         self.nodes = [*walk(self.roots, lambda node: True)]
         self._by_tag = {metadata_of(node).get(TAG): node for node in self.nodes}
         self._users: dict[Edge, list[tuple[Node, int]]] = {}
@@ -59,14 +65,15 @@ class Pass:
 
     has_workers: bool
     notes: dict[object, Any]
+    """Whatever anyone has worked out for this pass, under a key of their own, such as a call."""
     waiting: dict[object, Held]
-    """By simple call, the gradient of its output, until its release."""
+    """For each call on the short path, its `grad_output`, until its outer node runs."""
     unfinished: dict[int, Callable[[], None]]
-    """What remains to be done at the end, latest first. A call's key is its moment."""
+    """What `finish` is to run, highest key first. A call's hooks are under the call's moment."""
 
     @cached_property
     def graph(self) -> Graph:
-        """Read only when a gradient may have gone around one of our nodes."""
+        """The pass's graph. Building it visits every node, so ordinary calls never ask for it."""
         return Graph(self.request.roots)
 
     @cached_property
@@ -97,6 +104,7 @@ _MOST_KEPT = 8
 
 @always_eager  # compiled autograd traces hooks
 def current_pass() -> Pass:
+    """The state of the backward pass that is running this hook, which is made on first use."""
     if (reference := _running.get(pass_id := backward_pass_id())) is None:
         if len(_running) > _MOST_KEPT:
             _forget_ended()

@@ -7,7 +7,11 @@
 A backward hook wants only what comes from outside, so it listens at the later node. A grad hook
 wants all of it, which in this pass is at `Mul`. In a pass where `h.sin()` is unused it is at the
 later node, and the hook runs there: that way the backward hook, and the caller's own tensor hooks,
-see its edit. Nested modules add a *level* each, and each pass picks one for each grad hook.
+see its edit. Nested modules may add a later node each. Each of a tensor's nodes is a *level*, and
+each pass picks a level for each grad hook.
+
+Do not drop this file, `inplace.written_arguments` or `inplace.written_outputs` for simplicity. That
+was tried, and hooks on ResNet-18, EfficientNet and mBART got wrong gradients.
 """
 
 from __future__ import annotations
@@ -26,7 +30,7 @@ from hookkit._backward.nodes import first_inputs, tag_of
 from hookkit._torch.engine import ALIAS, metadata_of, will_run
 
 LATER = "hookkit.later"
-"""In the metadata of a later node. It holds whether anything may have used the earlier one."""
+"""Metadata key that marks a later node. Its value: whether the node below may have other users."""
 
 _LEVEL = "hookkit.level"
 
@@ -37,7 +41,7 @@ def is_later_node(node: Node) -> bool:
 
 
 class _Level:
-    """One of the nodes that a value has had. It does not hold the node, whose hooks hold it."""
+    """One of the nodes that a tensor has had, known by its tag, and linked to the one before."""
 
     def __init__(self, node: Node, output: int, earlier: _Level | None, may_be_used: bool) -> None:
         self.tag, self.output = tag_of(node), output
@@ -54,6 +58,7 @@ class _Totals:
         """If so, a gradient may enter at a node that saved its result, with no use in forward."""
 
     def listeners_at(self, level: _Level) -> list[Timed]:
+        """The listeners that run at this level in the running pass."""
         notes = current_pass().notes
         if self not in notes:
             places: dict[_Level, list[Timed]] = {}
@@ -76,6 +81,7 @@ class _Totals:
         return known[level]
 
     def _has_other_uses(self, earlier: _Level, later: _Level) -> bool:
+        """Whether, in the running pass, any gradient reaches `earlier` without passing `later`."""
         if not (later.earlier_may_be_used or self.has_second_order_graph):
             return False
         graph = current_pass().graph
@@ -90,6 +96,7 @@ class _Totals:
 
 
 def _level_of(node: Any, output: int) -> tuple[_Totals, _Level]:
+    """The level of one output of a node, and the listeners to that tensor. Made on first use."""
     metadata = metadata_of(node)
     if (_LEVEL, output) not in metadata:
         is_later = LATER in metadata
@@ -102,7 +109,10 @@ def _level_of(node: Any, output: int) -> tuple[_Totals, _Level]:
 
 
 def listen_to_total(tensor: Tensor, node: Any, listener: Listener) -> None:
-    """Show `listener` the gradient of all uses of the value that `tensor`, made by `node`, has."""
+    """Run `listener` on the gradient of all uses of `tensor`, whose present node is `node`.
+
+    Unlike `listen`, this includes the uses from before the tensor was given later nodes.
+    """
     if LATER in node.metadata:
         totals, level = _level_of(node, tensor.output_nr)
         totals.listeners.append((level, (now(), listener)))
@@ -126,10 +136,12 @@ def users_of(graph: Graph, edge: Edge) -> list[tuple[Node, int]]:
 
 
 def _is_rebase(node: Node) -> bool:
+    """Whether this is a later node that we gave a tensor in place, and not that of an alias."""
     return is_later_node(node) and node.name() != ALIAS
 
 
 def is_later_node_of(node: Node, earlier: Node) -> bool:
+    """Whether `node` is `earlier`, or a later node that we gave the same tensor object."""
     return earlier is node or any(
         each.next_functions[0][0] is earlier for each in takewhile(_is_rebase, first_inputs(node))
     )

@@ -1,15 +1,17 @@
-"""Keeping the order of events when backward runs on the engine's device threads.
+"""Keeping the order of events when backward runs on the engine's device threads, as on a GPU.
 
 We count on the engine running later nodes first. It goes by node numbers, and that fails twice.
 
-Each thread numbers its nodes from 0. `create_graph=True` makes nodes on the device's thread, so in
-the next pass they seem older than the forward pass, and a release would run ahead of them:
+First, each thread numbers its nodes from 0. `create_graph=True` makes nodes on the device's thread,
+so in the next pass they seem older than the forward pass. An outer node would run ahead of them,
+and the hooks would miss part of a share. So `postpone_aliases` renumbers the graph.
 
-    y = module(x)                                        release: 900, from the main thread
+    y = module(x)                                        outer node: 900, from the main thread
     (g,) = autograd.grad(y.sum(), x, create_graph=True)  g's nodes: 0 to 20, from the worker
     (y.sum() + g.square().sum()).backward()
 
-And each device has its own queue, so nothing orders a release against weights on another device.
+Second, each device has its own queue, so hooks may run before weights on another device have their
+gradients. We cannot order those, so `check_weights_elsewhere` warns when it has happened.
 """
 
 from __future__ import annotations
@@ -36,10 +38,12 @@ _WRAPPED = "hookkit.wrapped"
 
 
 def postpone_wrapped_nodes(grad: Tensor) -> None:
-    """Given a gradient that has passed a write through one of our views, if it has a graph.
+    """Make the next pass run the nodes of in-place writes, in the graph of `grad`, after all
+    others.
 
-    A second-order pass runs that write's node twice: inside the `CopySlices` that wraps it, and on
-    its own. The latter frees its saved tensors, and so has to be the later.
+    `grad` has passed a write through one of our aliases, in a pass with `create_graph=True`. The
+    second-order pass runs that write's node twice: inside the `CopySlices` that wraps it, and on
+    its own. The run on its own frees the node's saved tensors, and so has to be the later one.
     """
     if not is_grad_enabled() or grad.grad_fn is None or not (running := current_pass()).has_workers:
         return
@@ -54,10 +58,13 @@ def postpone_wrapped_nodes(grad: Tensor) -> None:
             set_node_number(node, 0)
 
 
-def postpone_releases(running: Pass) -> None:
-    """Number our views below all other nodes, in the order that they had among themselves."""
-    if running.notes.setdefault(postpone_releases, running.graph) is running.graph:
-        running.notes[postpone_releases] = None
+def postpone_aliases(running: Pass) -> None:
+    """Once in a pass, renumber the nodes of aliases so that each runs only when no other is ready.
+
+    They keep their order among themselves, so inner nodes still run before outer ones.
+    """
+    if running.notes.setdefault(postpone_aliases, running.graph) is running.graph:
+        running.notes[postpone_aliases] = None
         nodes = running.graph.nodes
         views = sorted((node for node in nodes if node.name() == ALIAS), key=node_number)
         views[:0] = [node for node in nodes if _WRAPPED in metadata_of(node)]
@@ -70,11 +77,11 @@ def postpone_releases(running: Pass) -> None:
 
 def check_weights_elsewhere(running: Pass, call: HookedCall, here: device) -> None:
     """As a call's hooks are about to run: warn later if a weight got its gradient after them."""
-    module = call.hooked()
+    module = call.module_ref()
     weights = () if module is None else weights_under(module)
     elsewhere = [(w, _state_of(w)) for w in weights if w.device != here and w.requires_grad]
     if elsewhere:
-        running.after_all_hooks(partial(_complain_if_changed, call, elsewhere))
+        running.after_all_hooks(partial(_warn_if_changed, call, elsewhere))
 
 
 def _state_of(weight: Tensor) -> tuple[int, int] | None:
@@ -82,9 +89,9 @@ def _state_of(weight: Tensor) -> tuple[int, int] | None:
     return None if grad is None else (id(grad), version_of(grad))
 
 
-def _complain_if_changed(call: HookedCall, before: Sequence[tuple[Tensor, object]]) -> None:
+def _warn_if_changed(call: HookedCall, before: Sequence[tuple[Tensor, object]]) -> None:
     if any(_state_of(weight) != state for weight, state in before):
-        call.hooked.complain(
+        call.module_ref.warn_once(
             "ran before its weights on another device had their gradients, since each device has "
             "a thread of its own. The gradients that they were given are right. To read a weight's "
             "gradient, use weight.register_post_accumulate_grad_hook."

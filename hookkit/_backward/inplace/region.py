@@ -1,4 +1,8 @@
-"""A view's part of the gradient of its base."""
+"""Cutting a view's part out of the gradient of its base, and putting an edited part back.
+
+For `view = base[1:3]`, `Region.of(view, base).take(grad)` equals `grad[1:3]`. It goes by strides
+and offsets, so it works whatever operations made the view.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,10 @@ class Region(NamedTuple):
         return tuple.__new__(Region, (Layout.of(view), Layout.of(base)))
 
     def is_separable(self) -> bool:
-        """Whether each element of the view is exactly one element of the base."""
+        """Whether `take` and `put` work: each element of the view is a different one of the base.
+
+        That fails after `expand`, whose gradients the base has summed, and after `view_as_real`.
+        """
         return self.view.kind == self.base.kind and not self.view.repeats_elements()
 
     def take(self, base_grad: Tensor) -> Tensor:

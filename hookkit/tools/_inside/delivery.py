@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hookkit._backward.values import watch_value
+from hookkit._backward.values import hook_value
 from hookkit._errors import HookError, warn
 from hookkit._text import module_label
 from hookkit._torch.operations import outside_dispatch_modes
@@ -53,7 +53,7 @@ class RequestsByPoint:
             for request in requests:
                 if request.on_gradient is not None and side == "output":
                     hook = partial(pass_gradient, request)
-                    value = watch_value(value, hook, place_of(request), made_since=made_since)
+                    value = hook_value(value, hook, place_of(request), made_since=made_since)
         return value
 
 

@@ -15,7 +15,7 @@ from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 
 from hookkit._backward.nodes import unseen_write
-from hookkit._backward.values import watch_arguments
+from hookkit._backward.values import hook_arguments
 from hookkit._context.frames import Frame, callers_frame, own_frame
 from hookkit._context.origins import Origin, Runner, Source, origin_of
 from hookkit._errors import HookError, PathError
@@ -269,7 +269,7 @@ class FollowedCall(TorchFunctionMode):
         for request in wanted.by_point[point]:
             if request.on_gradient is not None and request.side == "input":
                 hook = partial(pass_gradient, request)
-                operation = partial(watch_arguments, operation, hook=hook, name=place_of(request))
+                operation = partial(hook_arguments, operation, hook=hook, name=place_of(request))
         first_node = next_node_number()
         result = operation(named)
         final = wanted.visit(point, "output", result, made_since=first_node)

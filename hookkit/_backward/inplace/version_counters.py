@@ -1,4 +1,7 @@
-"""Counting the in-place writes to a tensor's memory."""
+"""Telling whether a tensor's memory was written, and by which nodes, without keeping it alive.
+
+A base and all its views share one version counter, which each in-place operation raises.
+"""
 
 from __future__ import annotations
 
@@ -17,41 +20,43 @@ from hookkit._backward.nodes import first_inputs
 from hookkit._torch.engine import metadata_of, node_number
 from hookkit._torch.tensors import in_func_transform, unwrapped, version_of
 
-CARRIED_BACK = "hookkit.carried_back"
-"""In the metadata of a node that we made to repeat a reshape, and that stands for no write."""
+REPEATED_RESHAPE = "hookkit.repeated_reshape"
+"""Metadata key of a node that we made to repeat a reshape on the caller's tensor."""
 
 _empty: dict[torch.device, Tensor] = {}
 
 
-def witness_of(tensor: Tensor) -> Tensor:
-    """A tensor with the same version counter, which keeps neither the graph nor the memory alive.
+def version_counter_of(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version counter of `tensor`, to be read with `version_of`.
 
-    A detached tensor shares the counter, even after it is given other data.
+    Hooks read the version in backward. Holding the tensor itself for that would keep its memory,
+    and make a cycle through its node. A detached tensor shares the counter even after it is given
+    other data, so a plain one is given empty data.
     """
-    witness = tensor.detach()
+    counter = tensor.detach()
     if in_func_transform():
-        return unwrapped(witness)
-    if type(witness) is Tensor and witness.layout is torch.strided and not witness.is_nested:
-        device = witness.device
+        return unwrapped(counter)
+    if type(counter) is Tensor and counter.layout is torch.strided and not counter.is_nested:
+        device = counter.device
         if device not in _empty:
-            _empty[device] = witness.new_empty(0)
-        witness.data = _empty[device]
-    return witness
+            _empty[device] = counter.new_empty(0)
+        counter.data = _empty[device]
+    return counter
 
 
-def chain_with_witness(base: Tensor) -> HookChain:
-    """The listeners at the node of `base`, ready for those that wait for a write."""
+def chain_with_counter(base: Tensor) -> HookChain:
+    """The `HookChain` at the node of `base`, ready to take `after_write` listeners."""
     chain = chain_at(base.grad_fn, base.output_nr, base)
-    if chain.witness is None:
-        witness = witness_of(base)
-        chain.after_write, chain.if_none, chain.version = [], [], version_of(witness)
-        chain.witness = witness
+    if chain.counter is None:
+        counter = version_counter_of(base)
+        chain.after_write, chain.if_none, chain.version = [], [], version_of(counter)
+        chain.counter = counter
     return chain
 
 
 def is_ours(node: Node) -> bool:
     """Whether we made this node by an in-place operation that changed no data."""
-    return is_later_node(node) or CARRIED_BACK in metadata_of(node)
+    return is_later_node(node) or REPEATED_RESHAPE in metadata_of(node)
 
 
 class LaterWrites:
@@ -67,12 +72,15 @@ class LaterWrites:
         self.version, self.number = version_of(base), node_number(node)
 
     def nodes(self) -> list[Node] | None:
-        """Those of the model's writes, oldest first. `None` once the base is gone."""
+        """The nodes of the model's writes into the base, oldest first. `None` if it is gone."""
         if (base := self.base()) is None:
             return None
         later = takewhile(lambda node: node_number(node) != self.number, first_inputs(base.grad_fn))
         return [node for node in later if not is_ours(node)][::-1]
 
     def explained(self) -> int:
-        """How far those have moved the version counter. A custom `Function` moves it twice."""
+        """How many steps of the version counter `nodes` account for. A custom `Function` takes two.
+
+        Any further steps are from writes that left no node, such as those under `no_grad`.
+        """
         return sum(1 + isinstance(node, BackwardCFunction) for node in self.nodes() or ())

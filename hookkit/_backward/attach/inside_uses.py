@@ -4,11 +4,12 @@
         h = 3 * x                     ^
         return h, 2 * h              Mul
 
-The hook wants only the caller's uses, so they pass a later node. But then that is all that
-`h.retain_grad()` and `autograd.grad(loss, h)` get. A pass that asks for either is refused.
+The hook wants only the caller's uses, so they pass a later node. But `h.retain_grad()` and
+`autograd.grad(loss, h)` then read the gradient at that node too, and would silently miss the part
+from `2 * h`. So `guard` refuses a pass that asks for either.
 
-A tool that only watches must change nothing, so its outputs get no later node. It does without the
-gradient of `h` in a pass that has both kinds of use.
+A tool that only observes must change nothing, so its outputs get no later node. It does without the
+gradient of `h` in a pass that has both kinds of use: see `unless_used_inside`.
 """
 
 from __future__ import annotations
@@ -32,13 +33,13 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import metadata_of, node_number, running_node, will_run
 
 _GUARDED = "hookkit.guarded"
-"""In the metadata of a node that is guarded. It holds whether it is the view of an argument."""
+"""Metadata key of a node that `guard` was given. Its value: whether it is an argument's alias."""
 _EARLIEST = "hookkit.earliest"
-"""Beside that: the tensor's own node, below all of ours."""
+"""Metadata key of the same nodes. Its value: the tensor's own node, below all that we added."""
 
 
 def guard_if_needed(call: HookedCall, path: str, tensor: Tensor, is_alone: bool) -> None:
-    """For an output that has just been given a later node."""
+    """`guard` an output that has just got a later node, if the call may have used it as well."""
     node: Any = node_of(tensor)
     if node is not None and is_later_node(node):
         may_feed_others = metadata_of(node)[LATER] and not is_alone
@@ -47,6 +48,7 @@ def guard_if_needed(call: HookedCall, path: str, tensor: Tensor, is_alone: bool)
 
 
 def guard(call: HookedCall, path: str, tensor: Tensor, *, is_argument: bool) -> None:
+    """Make a pass raise if it asks torch for this output's gradient and would get only a part."""
     if (node := node_of(tensor)) is None:
         return
     below: Any = node.next_functions[0][0]
@@ -89,7 +91,11 @@ def _refuse_if_asked_for(
 def unless_used_inside(
     made: range, output: int, arrive: Callable[[Grads], None], grads: Grads
 ) -> None:
-    """Before the node of an output that has no later one. `made` are the call's node numbers."""
+    """A node pre-hook: call `arrive(grads)`, unless the call's own use of this output is in the
+    pass.
+
+    `made` are the numbers of the call's nodes, and `output` is the tensor's `output_nr`.
+    """
     users = current_pass().graph.users((running_node(), output))  # type: ignore[arg-type]
     if not any(node_number(user) in made and will_run(user) for user, _ in users):
         arrive(grads)

@@ -4,7 +4,9 @@
     y.mul_(2)            # recorded on h, so later uses of y reach h's node by CopySlices
     (5 * h) + y.mul_(2)  # if h had other uses, its node gets their sum, which we cannot split
 
-`written_outputs` listens at both nodes. Here the graph of the pass says which of these cases it is.
+These are the three values of `Route`. The writes come after the call has returned, so forward
+cannot know which it will be. `written_outputs` therefore listens at both nodes, and each listener
+asks a `ViewLocator`, which reads the version counter and then the graph of the pass.
 """
 
 from __future__ import annotations
@@ -23,11 +25,11 @@ from hookkit._backward.collect.chain import Listener
 from hookkit._backward.collect.passes import Edge, Graph, current_pass
 from hookkit._backward.collect.totals import has_total, is_later_node_of, users_of
 from hookkit._backward.hooks import refuse
-from hookkit._backward.inplace.counter import LaterWrites
-from hookkit._backward.inplace.forward_state import ForwardState
+from hookkit._backward.inplace.alias_checks import REMEDY
 from hookkit._backward.inplace.region import Layout, Region
-from hookkit._backward.inplace.second_names import REMEDY
-from hookkit._backward.nodes import first_inputs, tag_of
+from hookkit._backward.inplace.state import Argument, ForwardState
+from hookkit._backward.inplace.version_counters import LaterWrites
+from hookkit._backward.nodes import first_inputs, node_of, tag_of
 from hookkit._torch.dynamo import always_eager, in_compiled_autograd
 from hookkit._torch.engine import (
     ALIAS,
@@ -44,10 +46,12 @@ from hookkit._torch.engine import (
 from hookkit._torch.tensors import base_of, has_own_kernels, version_of
 
 REROUTED = "hookkit.rerouted"
-"""On a write whose gradient `written_arguments` sends through views: a `Rerouting` per call."""
+"""Metadata key of a write into an argument. Its value: a `Rerouting` for each hooked call."""
 
 
 class Rerouting(NamedTuple):
+    """Says that `written_arguments` sends a write's gradient out through a call's outer node."""
+
     call_start: int
     views: list[int]
     """The tags of the views that the gradient is sent through."""
@@ -55,12 +59,14 @@ class Rerouting(NamedTuple):
 
 
 class Route(Enum):
+    """Where one pass brings the gradient of a view."""
+
     DIRECT = auto()
     """All of the gradient passes the view's node."""
     BASE = auto()
     """It is the view's part of the base's gradient."""
     REFUSED = auto()
-    """Neither place has it by itself, and the tools that watch it have been told."""
+    """Neither place has it unmixed, and the tools that observe it have been told so."""
 
 
 MIXED = (
@@ -77,12 +83,16 @@ LOST = (
 )
 
 
-class ViewDetour:
-    """The way around one view's node. Little is done until a pass finds that it was written."""
+class ViewLocator:
+    """Finds, for each pass, the gradient of one output that is a view: at its node, or at its base.
 
-    has_any_name = False
-    """`forward` wrote into this argument and returned it. Without hooks it would be the caller's
-    own tensor, so the uses of that tensor count as the output's too."""
+    While the memory is unwritten, that takes only a look at the version counter.
+    """
+
+    counts_all_aliases = False
+    """Set if `forward` wrote into an argument and returned it. Without hooks the output would be
+    the caller's own tensor, so the uses of that tensor count as the output's too.
+    """
     is_of_argument = False
     """The view is of an argument, whose share of the gradient is found by the same route."""
     base_has_alias = False
@@ -95,49 +105,51 @@ class ViewDetour:
         slot: int,
         view: Tensor,
         region: Region,
-        witness: Any,
+        counter: Any,
         later_writes: LaterWrites,
         node: Node,
         base_node: Node,
         run_hooks: Listener | None,
     ) -> None:
-        self._hooked, self._hooks = state.hooked, state.hooks
+        self._module_ref, self._hooks = state.module_ref, state.hooks
         self._path = state.call.outputs.paths[slot]
         self._call_start, self._returned = state.start, next_node_number()
         self.region, self._run_hooks = region, run_hooks
-        self._witness, self.first_version = witness, version_of(witness)
+        self._counter, self.first_version = counter, version_of(counter)
         self._is_plain = type(view) is Tensor or not has_own_kernels(view)
         self._view_tag, self._base_tag = tag_of(node), tag_of(base_node)
         base: Any = base_of(view)
         self._base_output, self._base_id = base.output_nr, id(base)
         self._later_writes = later_writes
 
-    def is_taken(self) -> bool:
-        """Whether, in this pass, the gradient is to be found at the base."""
-        if version_of(self._witness) == self.first_version and not self.has_any_name:
+    def is_view_skipped(self) -> bool:
+        """Whether, in the running pass, some of the view's gradient goes around the view's node."""
+        if version_of(self._counter) == self.first_version and not self.counts_all_aliases:
             return False
         return self._route() is not Route.DIRECT
 
     @always_eager
     def at_view(self, grad: Tensor | None) -> Tensor | None:
-        """Runs the grad hooks at the view's node."""
-        return None if grad is None or self.is_taken() else self._run_hooks(grad)  # type: ignore[misc]
+        """The listener at the view's node: run the grad hooks, if all the gradient comes by."""
+        return None if grad is None or self.is_view_skipped() else self._run_hooks(grad)  # type: ignore[misc]
 
-    def if_taken(self, listener: Listener, grad: Tensor) -> Tensor | None:
+    def if_view_skipped(self, listener: Listener, grad: Tensor) -> Tensor | None:
         """Runs a listener to the base's whole gradient, if the view's is to be found in that."""
-        return listener(grad) if self.is_taken() and self._route() is Route.BASE else None
+        return listener(grad) if self.is_view_skipped() and self._route() is Route.BASE else None
 
     @always_eager
     def at_base(self, listener: Listener, grad: Tensor | None) -> Tensor | None:
-        """The same for a listener that gets, and edits, only the view's part."""
-        return None if grad is None else self.if_taken(partial(self._on_part, listener), grad)
+        """At the base's node: run `listener` on the view's part, if the route is `BASE`."""
+        return (
+            None if grad is None else self.if_view_skipped(partial(self._on_part, listener), grad)
+        )
 
     def _on_part(self, listener: Listener, grad: Tensor) -> Tensor | None:
         edited = listener(self.region.take(grad))
         return None if edited is None else self.region.put(grad, edited)
 
     def _writes(self) -> int:
-        return version_of(self._witness) - self.first_version
+        return version_of(self._counter) - self.first_version
 
     def _route(self) -> Route:
         running = current_pass()
@@ -147,13 +159,14 @@ class ViewDetour:
         return route
 
     def _find_route(self, graph: Graph) -> Route:
+        """Work out the route from the nodes that use the base's old node in this pass."""
         base = graph.find(self._base_tag)
         if not graph.nodes:  # it could not be read
-            return self._lose()
+            return self._refuse_if_written()
         if base is None:  # then only a use inside the call can be in this pass, at an earlier node
-            return Route.BASE if self.has_any_name else Route.DIRECT
+            return Route.BASE if self.counts_all_aliases else Route.DIRECT
         edge, separable = (base, self._base_output), self.region.is_separable()
-        if self.has_any_name and separable:  # the view's node will do if all uses pass it
+        if self.counts_all_aliases and separable:  # the view's node will do if all uses pass it
             view = graph.find(self._view_tag)
             is_alone = all(user is view for user, _ in users_of(graph, edge)) and has_total(*edge)
             is_alone = is_alone and not any(is_later_node_of(root, base) for root in graph.roots)
@@ -161,10 +174,15 @@ class ViewDetour:
         # A compiled graph that writes into one of two aliases reads both from their base.
         users = [node for node, _ in users_of(graph, edge)]
         compiled = any(node.name() == COMPILED_GRAPH and self._is_later(node) for node in users)
-        if separable and self._is_plain and not compiled and not self._is_gone_around(graph, edge):
+        if (
+            separable
+            and self._is_plain
+            and not compiled
+            and not self._has_path_around_view(graph, edge)
+        ):
             return Route.DIRECT
         if not separable or leaf_of(base) is not None:
-            return self._lose()
+            return self._refuse_if_written()
         if any(map(self._is_write_of_enclosing_call, users)):
             return self._refuse(_LATE)
         if compiled or self.base_has_alias or not self._is_only_use(graph, edge):
@@ -173,14 +191,20 @@ class ViewDetour:
 
     def _refuse(self, problem: str) -> Route:
         hooks = [hook for hook in self._hooks.all if hook.kind != "input" or self.is_of_argument]
-        refuse(hooks, f"{tensor_label(self._hooked(), self._path)} {problem} {REMEDY}")
+        refuse(hooks, f"{tensor_label(self._module_ref(), self._path)} {problem} {REMEDY}")
         return Route.REFUSED
 
-    def _lose(self) -> Route:
+    def _refuse_if_written(self) -> Route:
+        """For a gradient that cannot be found at the base: only an unwritten view is all right."""
         return self._refuse(LOST) if self._writes() else Route.DIRECT
 
-    def _is_gone_around(self, graph: Graph, base: Edge) -> bool:
-        """Whether any view of this memory took part in a write, or was used after one."""
+    def _has_path_around_view(self, graph: Graph, base: Edge) -> bool:
+        """Whether any view of this memory took part in a write, or was used after one.
+
+        It follows the base from node to node, one step for each write, and looks for a `CopySlices`
+        or a renewed view among the users. Without those, all of the view's uses came before the
+        writes.
+        """
         versions, writes = [base], self._later_writes.nodes()
         first = node_number(writes[0]) if writes else None
         for writes_left in range(self._writes(), -1, -1):
@@ -193,7 +217,8 @@ class ViewDetour:
             names = {node.name() for node in users}
             if RENEWED_VIEW in names or (writes_left and WRITE_THROUGH_VIEW in names):
                 return True
-            # A node does not show whether it wrote in place, so all may have, if we cannot know.
+            # A node does not show whether its operation was in place. Unless the base is alive to
+            # tell us, any of the users may have been the next write.
             versions = [(n, 0) for n in dict.fromkeys(users) if first in (None, node_number(n))]
             first = None
         return False
@@ -221,6 +246,7 @@ class ViewDetour:
         )
 
     def _is_write_of_enclosing_call(self, user: Node) -> bool:
+        """Whether this node is a later write into an argument of a hooked call around this one."""
         starts = [each.call_start for each in _reroutings(user)]
         return self._is_later(user) and any(start <= self._call_start for start in starts)
 
@@ -239,7 +265,7 @@ class ViewDetour:
         return len(others) <= 1 and all(map(self._is_known_write, others))
 
     def _is_known_write(self, user: Node) -> bool:
-        """Whether a user of the base's old node surely stands for what came after the next write.
+        """Whether this user of the base's old node is surely a write, or a view renewed after one.
 
         `h + 1` and `h.add_(1)` leave the same node, and only a base that is alive tells which.
         """
@@ -254,3 +280,65 @@ class ViewDetour:
 def _reroutings(node: Node) -> Sequence[Rerouting]:
     found: Sequence[Rerouting] = metadata_of(node).get(REROUTED, ())
     return found
+
+
+# --- A hooked child wrote into the view, and went on using it ---------------------------------
+
+
+_CHILD_NODES = "hookkit.child_nodes"
+"""On a view's node: the number and tag of each node that it has in a child, the innermost first."""
+
+
+def link_to_child(argument: Argument) -> None:
+    """As a call that wrote into a view ends, note on that view's node the node of its alias.
+
+    If an enclosing module returns the view, its `ChildUsesLocator` finds this call's uses by that.
+    """
+    if base_of(argument.original) is None or not argument.has_new_history():
+        return
+    own, inside = node_of(argument.original), node_of(argument.inner)
+    if own is not None and inside is not None:
+        deeper = metadata_of(inside).get(_CHILD_NODES, ())
+        metadata_of(own)[_CHILD_NODES] = *deeper, (node_number(inside), tag_of(inside))
+
+
+def child_nodes_of(node: Node, start: int) -> list[int]:
+    """The tags that `link_to_child` left on `node`, for nodes numbered from `start` up."""
+    return [tag for number, tag in metadata_of(node).get(_CHILD_NODES, ()) if number >= start]
+
+
+class ChildUsesLocator(ViewLocator):
+    """Finds the total gradient of a view that a hooked child wrote into and went on using.
+
+        def child(x):                    x is our alias of v, and v is a view of h. After the write,
+            x.mul_(2)                    autograd renews each of the two straight from h:
+            return 3 * x
+                                         CopySlices <- AsStrided (v) <- the parent's uses of v
+        t = child(v := h[:2])            CopySlices <- AsStrided (x) <- Mul
+
+    Without hooks, x is v. So the total of v is the sum of both, which only the node of h has. In a
+    pass with no use by a child, the route is `DIRECT`, and the view's ordinary locator decides.
+    """
+
+    def __init__(self, tags: Sequence[int], *rest: Any) -> None:
+        self._tags = tags
+        super().__init__(*rest)
+
+    def is_view_skipped(self) -> bool:
+        return self._route() is not Route.DIRECT
+
+    @always_eager
+    def unless_view_skipped(self, listener: Listener, grad: Tensor | None) -> Tensor | None:
+        return None if grad is None or self.is_view_skipped() else listener(grad)
+
+    def _find_route(self, graph: Graph) -> Route:
+        used = [node for node in map(graph.find, self._tags) if node is not None and will_run(node)]
+        if not used or not self.region.is_separable():
+            return Route.DIRECT
+        base: Any = used[0].next_functions[0]
+        names = graph.find(self._view_tag), *used
+        others = [node.name() for node, _ in users_of(graph, base) if node not in names]
+        is_root = any(is_later_node_of(root, base[0]) for root in graph.roots)
+        if is_root or others not in ([], [WRITE_THROUGH_VIEW]):
+            return self._refuse(MIXED)
+        return Route.BASE

@@ -1,12 +1,13 @@
-"""Refusing an in-place reshape that a view of ours, or the tensor that it stands for, has missed.
+"""Refusing an in-place reshape that reached only one of an alias and its original.
 
-    y = identity(h)      # with a grad hook, y is a view of h. Without, it is h
+    y = identity(h)      # with a grad hook, y is an alias of h. Without, it is h
     y.unsqueeze_(0)      # reshapes y alone, so what is computed from h has changed
 
-A write to the data shows through both names, but a change of shape does not. Nothing calls us when
-that happens, so we look when the gradient comes by and when the hooks are removed. The tensors are
-often gone by then. What remains is their count of writes, and the graph: a write to the data leaves
-a node, and the reshape of a view leaves none. So a write without a node is suspect.
+A write to the data shows in both tensors, but a change of shape does not. Unchecked, a hook would
+silently change the model's results. Nothing calls us when that happens, so we look when the
+gradient comes by and when the hooks are removed. The tensors are often gone by then. What remains
+is their version counter, and the graph: a write to the data leaves a node on the base, and the
+reshape of a view leaves none. So a step of the counter without a node is suspect.
 """
 
 from __future__ import annotations
@@ -25,9 +26,14 @@ from hookkit._backward.collect.passes import current_pass
 from hookkit._backward.collect.totals import is_later_node, users_of
 from hookkit._backward.collect.workers import postpone_wrapped_nodes
 from hookkit._backward.hooks import refuse
-from hookkit._backward.inplace.argument import Argument
-from hookkit._backward.inplace.counter import LaterWrites, chain_with_witness, is_ours, witness_of
 from hookkit._backward.inplace.region import Layout, Region
+from hookkit._backward.inplace.state import Argument
+from hookkit._backward.inplace.version_counters import (
+    LaterWrites,
+    chain_with_counter,
+    is_ours,
+    version_counter_of,
+)
 from hookkit._errors import HookError
 from hookkit._torch.checkpoints import allow_second_unpack
 from hookkit._torch.engine import (
@@ -54,41 +60,41 @@ _UNLINKED = (
 )
 
 
-BaseWatch = tuple[Region, HookChain, LaterWrites]
+BaseInfo = tuple[Region, HookChain, LaterWrites]
 """A view's place in its base, the listeners at that base, and the writes into it."""
 
 
-class SecondName(LaterWrites):
-    """A view of ours and its original. It keeps no tensor alive, nor the call and its module."""
+class AliasCheck(LaterWrites):
+    """Checks that an alias and its original still have one shape. It refers to both weakly."""
 
-    __slots__ = ("is_judged", "layout", "original", "path", "view")
+    __slots__ = ("is_checked_at_base", "layout", "original", "path", "view")
 
     def __init__(self, view: Tensor, original: Tensor, base: Any, path: str, layout: Any) -> None:
-        """`layout` is `None` for an argument's view, which matters only if `forward` stored it."""
+        """`layout` is that of `view`. An argument's alias has `None`: it counts only if stored."""
         self.base, self.view, self.original = ref(base), ref(view), ref(original)
         self.version, self.number = version_of(base), node_number(base.grad_fn)
-        self.path, self.layout, self.is_judged = path, layout, False
+        self.path, self.layout, self.is_checked_at_base = path, layout, False
 
     def check(self, module: Callable[[], object]) -> None:
-        """Go by the tensors that are still alive."""
+        """Raise if the tensors that are still alive show that one may have been reshaped."""
         if (view := self.view()) is None and self.layout is None:
             return
         if (base := self.base()) is None or not (writes := version_of(base) - self.version):
             return
-        names = [name for name in (view, self.original()) if name is not None]
+        alive = [each for each in (view, self.original()) if each is not None]
         nodes = self.nodes() or ()
         if view is base:
             problem = _UNLINKED
-        elif len({self.layout, *map(Layout.of, names)} - {None}) > 1 or any(map(_reshapes, nodes)):
+        elif len({self.layout, *map(Layout.of, alive)} - {None}) > 1 or any(map(_reshapes, nodes)):
             problem = _RESHAPED
-        elif len(names) < 2 and writes > self.explained() and not self.is_judged:
+        elif len(alive) < 2 and writes > self.explained() and not self.is_checked_at_base:
             problem = _SUSPECT
         else:
             return
         self.fail(module, problem)
 
     def fail(self, module: Callable[[], object], problem: str) -> None:
-        """The model's own results have changed, so it is not enough to withhold a gradient."""
+        """Raise, even for a tool that only observes: the model's own results have changed."""
         self.base = type(None)  # the removal of the hooks need not say it again
         raise HookError(f"{tensor_label(module(), self.path)} {problem}")
 
@@ -97,93 +103,105 @@ def _reshapes(node: Node) -> bool:
     return node.name() in RESHAPES_IN_PLACE and not is_later_node(node)
 
 
-def watch_argument(argument: Argument, call: HookedCall) -> None:
-    """`forward` may have stored the view that it was given."""
+def add_for_argument(argument: Argument, call: HookedCall) -> None:
+    """Have an argument's alias checked later, in case `forward` has stored it somewhere."""
     inner, base = argument.inner, argument.base
     if argument.base_node is None or argument.view is not inner:  # a leaf, or under `torch.func`
         return
     if base is not None or not argument.original.is_leaf:
         path = call.inputs.paths[argument.slot]
-        name = SecondName(inner, argument.original, inner if base is None else base, path, None)
-        call.stored_views = (*call.stored_views, name)
-        call.hooked.notes.second_names.append(name)
+        aliased = AliasCheck(inner, argument.original, inner if base is None else base, path, None)
+        call.argument_checks = (*call.argument_checks, aliased)
+        call.module_ref.notes.alias_checks.append(aliased)
 
 
-def watch_output(original: Tensor, alias: Tensor, call: HookedCall, path: str) -> BaseWatch | None:
-    """The caller gets `alias` in place of `original`. The result serves `written_outputs` too."""
+def add_for_output(original: Tensor, alias: Tensor, call: HookedCall, path: str) -> BaseInfo | None:
+    """Have `alias` checked later, which the caller gets in place of the output `original`.
+
+    Returns what it has found out about the base, if any, to save `written_outputs` the work.
+    """
     allow_second_unpack()
     if in_func_transform():
         return None
     if (base := base_of(alias)) is None:
         if not original.is_leaf and (node := alias.grad_fn) is not None:
-            witness = witness_of(original)
-            check = partial(_check_unlinked, call, path, witness, version_of(witness))
+            counter = version_counter_of(original)
+            check = partial(_check_unlinked, call, path, counter, version_of(counter))
             chain_at(node, alias.output_nr, alias).append((now(), check))
         return None
     if base.is_leaf:  # which keeps its shape
         return None
-    region, chain = Region.of(alias, base), chain_with_witness(base)
-    chain.stand_ins += base is original
-    name = SecondName(alias, original, base, path, region.view)
-    call.hooked.notes.second_names.append(name)
+    region, chain = Region.of(alias, base), chain_with_counter(base)
+    chain.alias_count += base is original
+    aliased = AliasCheck(alias, original, base, path, region.view)
+    call.module_ref.notes.alias_checks.append(aliased)
     place = base.output_nr, node_number(alias.grad_fn), base is original  # type: ignore[arg-type]
-    chain.after_write.append((now(), partial(_check_at_base, name, call, chain.witness, *place)))
-    return region, chain, name
+    chain.after_write.append((now(), partial(_check_at_base, aliased, call, chain.counter, *place)))
+    return region, chain, aliased
 
 
 def last_checks(notes: ModuleNotes) -> list[Callable[[], None]]:
-    """For the removal of a module's hooks. Each may raise."""
-    names, notes.second_names.items = notes.second_names.items, {}
-    return [partial(name.check, notes.module) for name in [*names]]
+    """Take the module's pending checks, to be run once its hooks are removed. Each may raise."""
+    checks, notes.alias_checks.items = notes.alias_checks.items, {}
+    return [partial(each.check, notes.module) for each in [*checks]]
 
 
 # --- In backward ------------------------------------------------------------------------------
 
 
-def _check_unlinked(call: HookedCall, path: str, witness: Tensor, version: int, _: Tensor) -> None:
-    if version_of(witness) != version:
+def _check_unlinked(call: HookedCall, path: str, counter: Tensor, version: int, _: Tensor) -> None:
+    """Raise after a write into an `unlinked_alias` or its original, which the other misses."""
+    if version_of(counter) != version:
         raise HookError(f"{call.label(path)} {_UNLINKED}")
 
 
 def _check_at_base(
-    name: SecondName,
+    aliased: AliasCheck,
     call: HookedCall,
-    witness: Any,
+    counter: Any,
     output: int,
     view_number: int,
     stands_for_base: bool,
     grad: Tensor,
 ) -> None:
-    """At the base's node, once its memory has been written."""
+    """A listener at the base of an alias whose memory was written: raise if that was a reshape.
+
+    It goes by the tensors if they are alive, and else by the nodes that used the base after the
+    alias was made. `view_number` is the number of the alias's node, `output` is the base's
+    `output_nr`, and `stands_for_base` says that the alias's original is the base itself.
+    """
     postpone_wrapped_nodes(grad)
-    name.is_judged = True
-    name.check(call.hooked)
-    writes = version_of(witness) - name.version
-    if writes <= name.explained() or (name.view() is not None and name.original() is not None):
+    aliased.is_checked_at_base = True
+    aliased.check(call.module_ref)
+    writes = version_of(counter) - aliased.version
+    if writes <= aliased.explained() or (
+        aliased.view() is not None and aliased.original() is not None
+    ):
         return
     users, through_views = _users_after_writes(output, view_number, writes)
     if writes <= through_views:
         return
-    if any(_reshapes(node) or _has_other_layout(node, name.layout) for node in users):
-        name.fail(call.hooked, _SUSPECT)
+    if any(_reshapes(node) or _has_other_layout(node, aliased.layout) for node in users):
+        aliased.fail(call.module_ref, _SUSPECT)
     ours = [node for node in users if node_number(node) == view_number]
     if all(node in ours or node.name() in (RENEWED_VIEW, WRITE_THROUGH_VIEW) for node in users):
         # Only views were used, in the old shape, so most likely it was a write under `no_grad`.
-        # That is certain if the only other name is the base, whose uses would show.
-        if chain_at(running_node(), output).stand_ins > 1:
-            name.fail(call.hooked, _SUSPECT)
+        # That is certain only if there is one alias and its original is the base, since any use of
+        # the base would show.
+        if chain_at(running_node(), output).alias_count > 1:
+            aliased.fail(call.module_ref, _SUSPECT)
         if not stands_for_base:
-            refuse(call.hooks.all, f"{call.label(name.path)} {_SUSPECT}")
-    elif not ours or name.base() is not None:
+            refuse(call.hooks.all, f"{call.label(aliased.path)} {_SUSPECT}")
+    elif not ours or aliased.base() is not None:
         # We let pass only what looks like `h += f(identity(h))` once `h` is gone: our view was
         # used first, and one of the base's own users will have been the write.
-        name.fail(call.hooked, _SUSPECT)
+        aliased.fail(call.module_ref, _SUSPECT)
 
 
 def _users_after_writes(output: int, view_number: int, writes: int) -> tuple[list[Node], int]:
-    """The later users of the base, and of each value that a write may have given it.
+    """The nodes that used the running node's tensor from `view_number` on, through `writes` writes.
 
-    Also how many writes through a view follow one another from the start.
+    Also returns how many of those writes, counting from the first, went through a view.
     """
     graph, users, through_views = current_pass().graph, [], 0
     values: list[Any] = [(running_node(), output)]
