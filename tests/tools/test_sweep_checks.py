@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
-from hookkit.tools._sweep.guards import Mode
+from hookkit.tools._sweep.calls import Mode
 from tests.helpers import tiny_gpt2, tiny_llama
 from tests.tools.test_sweep import Stack, after, batch_norm, ids
 

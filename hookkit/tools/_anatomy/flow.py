@@ -17,8 +17,8 @@ from hookkit._torch.tables import has_forward
 from hookkit._torch.tensors import base_of
 from hookkit._tree.walk import leaves, leaves_under
 from hookkit._types import Args, Kwargs
-from hookkit.tools._inside.following import follow
-from hookkit.tools._inside.notes import Notes
+from hookkit.tools._inside.following import attach_inside
+from hookkit.tools._inside.notes import TensorNotes
 from hookkit.tools._runtime.requests import Request
 from hookkit.tools._runtime.tool import Call, Tap, Tool
 
@@ -112,7 +112,7 @@ class Recorder(Tool[None]):
 
     def __init__(self, model: nn.Module) -> None:
         self.flow, self._model, self._thread = Flow(), model, threading.get_ident()
-        self._known: Notes[Value] = Notes()
+        self._known: TensorNotes[Value] = TensorNotes()
         self._buffers = {id(buffer) for buffer in model.buffers()}
         self._open: list[FlowCall] = []
         self._latest: Value | None = None
@@ -121,7 +121,7 @@ class Recorder(Tool[None]):
     def taps(self) -> Iterator[Tap]:
         for name, module in self._model.named_modules():
             if has_forward(module) and not isinstance(module, ScriptModule):
-                yield Tap(name, module, inside=follow)
+                yield Tap(name, module, inside=attach_inside)
 
     def requests(self, module_call: Call[None]) -> list[Request]:
         if threading.get_ident() != self._thread:

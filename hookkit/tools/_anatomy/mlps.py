@@ -24,23 +24,23 @@ _LINEAR = re.compile(
 
 def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | None:
     """`None` if the block has no MLP, several, or one that is spread over several modules."""
-    route = {value for stream in streams for value in stream.route}
-    if not route:
+    bypass = {value for stream in streams for value in stream.bypass}
+    if not bypass:
         return None
     inside = flow.inside(block)
-    from_stream = flow.after(route, block.end, lambda v: block.holds(v) and v.is_float)
+    from_stream = flow.after(bypass, block.end, lambda v: block.holds(v) and v.is_float)
     positions = streams[0].given.shape[:-1]
     mixing = {
         value for value in inside if value in from_stream and _mixes(value, from_stream, positions)
     }
 
-    def off_route(value: Value) -> bool:
-        return block.holds(value) and value not in route
+    def in_branch(value: Value) -> bool:
+        return block.holds(value) and value not in bypass
 
-    mixed = flow.after(mixing - route, block.end, off_route) | before(mixing - route, off_route)
+    mixed = flow.after(mixing - bypass, block.end, in_branch) | before(mixing - bypass, in_branch)
     # The projections of the branches that mix nothing. A norm may serve both kinds of branch.
     own = [v for v in inside if v.is_projection and v in from_stream and v not in mixed]
-    layered = [value for value in own if _is_second_layer(value, {*own}, off_route)]
+    layered = [value for value in own if _is_second_layer(value, {*own}, in_branch)]
     if not layered:
         return None
 
@@ -52,7 +52,7 @@ def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | Non
     # or the residual is left off.
     widest = [value for value in own if pure[0].holds(value)]
     call = [each for each in pure if all(map(each.holds, widest))][-1]
-    needed = before(layered, off_route)
+    needed = before(layered, in_branch)
     is_whole = all(call.holds(value) for value in own if value in needed)
     merges = [merge for stream in streams for merge in stream.merges if call.holds(merge)]
     return call if is_whole and len(merges) <= 1 else None
@@ -76,12 +76,12 @@ def _mixes(value: Value, from_stream: set[Value], positions: tuple[int, ...]) ->
 def _is_second_layer(value: Value, own: set[Value], passes: Callable[[Value], bool]) -> bool:
     """Whether a projection comes after another of `own`, with something nonlinear between them."""
     waiting, seen = [(parent, False) for parent in value.parents], set()
-    for each, is_bent in waiting:
+    for each, is_nonlinear in waiting:
         if each in own:
-            if is_bent:
+            if is_nonlinear:
                 return True
-        elif passes(each) and each.is_float and (each, is_bent) not in seen:
-            seen.add((each, is_bent))
-            is_bent = is_bent or not _LINEAR.fullmatch(each.operation)
-            waiting += [(p, is_bent) for p in each.parents]
+        elif passes(each) and each.is_float and (each, is_nonlinear) not in seen:
+            seen.add((each, is_nonlinear))
+            is_nonlinear = is_nonlinear or not _LINEAR.fullmatch(each.operation)
+            waiting += [(p, is_nonlinear) for p in each.parents]
     return False

@@ -17,7 +17,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id
 from hookkit._tree.walk import leaves_under
 from hookkit._types import Args, Kwargs
-from hookkit.tools._inside.following import follow
+from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._numbers.plain import shape_of
 from hookkit.tools._runtime.block import Block
 from hookkit.tools._runtime.requests import Request
@@ -90,7 +90,7 @@ class _Listing(Tool[list[PathRow]]):
 
     def taps(self) -> Iterator[Tap]:
         for name, module in self._choice.modules.items():
-            yield Tap(name, module, inputs=True, inside=follow)
+            yield Tap(name, module, inputs=True, inside=attach_inside)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:

@@ -78,22 +78,22 @@ class StackFinder:
         chosen = {each for each in residual if type(each.module) not in holders}
         # A block that changes the stream's shape, as each first one in a ResNet's stage does, has
         # no route from its input. Nor has one that starts the stream anew. Their fellows tell.
-        fellows = {
+        peers = {
             (type(each.module), self._container_of(each))
             for each in chosen
             if type(each.module) is not nn.Sequential
         }
         containers = {self._container_of(each) for each in chosen} - {None}
 
-        def is_fellow(call: FlowCall) -> bool:
+        def is_peer(call: FlowCall) -> bool:
             container = self._container_of(call)
-            return (type(call.module), container) in fellows or (
+            return (type(call.module), container) in peers or (
                 container in containers
                 and not self._stacks_in(call)
                 and restarts_stream(self._flow, call)
             )
 
-        return [child for child in parent.children if child in chosen or is_fellow(child)]
+        return [child for child in parent.children if child in chosen or is_peer(child)]
 
     def _holds_blocks(self, call: FlowCall, is_alone: bool) -> bool:
         """Whether this is a stage or a tower. A block's halves may be residual too, but unalike."""
@@ -104,8 +104,8 @@ class StackFinder:
         if any(len(stream.merges) > 1 for block in inner for stream in self.streams(block)):
             return True  # that one has two halves itself
         builds = {_build_of(block.module) for block in inner}
-        is_among_fellows = not is_alone and self._container_of(call) is not None
-        return len(builds) == 1 or (len(builds) < len(inner) and not is_among_fellows)
+        is_among_peers = not is_alone and self._container_of(call) is not None
+        return len(builds) == 1 or (len(builds) < len(inner) and not is_among_peers)
 
     def _runs(self, calls: list[FlowCall]) -> list[Stack]:
         """Split where one call does not pass its stream on to the next."""
@@ -120,8 +120,8 @@ class StackFinder:
 
     def _continues(self, earlier: FlowCall, later: FlowCall) -> bool:
         container = self._container_of(later)
-        is_fellow = container is not None and container is self._container_of(earlier)
-        if not is_fellow and self.streams(earlier) and self.streams(later):
+        is_peer = container is not None and container is self._container_of(earlier)
+        if not is_peer and self.streams(earlier) and self.streams(later):
             return bool(self._passed_on(earlier, later))
         return self._feeds(earlier, later)
 

@@ -19,7 +19,7 @@ class Stream(NamedTuple):
     given: Value
     path: str
     """Where it leaves the call."""
-    route: set[Value]
+    bypass: set[Value]
     merges: list[Value]
     """The sums on the route that take in a branch."""
 
@@ -48,13 +48,13 @@ def streams_of(flow: Flow, call: FlowCall) -> list[Stream]:
         branches = flow.after([v for v in computed if v.is_projection and call.holds(v)], call.end)
         for path, output in outputs.items():
             if output in direct and output not in found:
-                route = before([output], direct.__contains__)
-                sums = [v for v in route if v.operation in _SUMS and call.holds(v)]
-                merges = [v for v in sums if _is_merge(v, route, branches)]
+                bypass = before([output], direct.__contains__)
+                sums = [v for v in bypass if v.operation in _SUMS and call.holds(v)]
+                merges = [v for v in sums if _is_merge(v, bypass, branches)]
                 # Some blocks return their branch beside the stream, for the next one to add.
                 is_deferred = sums and any(v in branches - direct for v in outputs.values())
                 if merges or is_deferred:
-                    found[output] = Stream(given, path, route, merges)
+                    found[output] = Stream(given, path, bypass, merges)
     return [*found.values()]
 
 
@@ -62,8 +62,8 @@ def restarts_stream(flow: Flow, call: FlowCall) -> bool:
     """Whether a call keeps the stream's shape, and ends by adding to a stream that began inside."""
     for output in call.outputs.values():
         if any(given.shape == output.shape for given in call.inputs):
-            route = before([output], _within(call, carries(output.size)))
-            for merge in (value for value in route if value.operation in _SUMS):
+            bypass = before([output], _within(call, carries(output.size)))
+            for merge in (value for value in bypass if value.operation in _SUMS):
                 for parent in filter(call.holds, merge.parents):
                     computed = flow.after([parent], merge.number) - {parent}
                     projections = [value for value in computed if value.is_projection]
@@ -76,9 +76,9 @@ def _within(call: FlowCall, passes: Callable[[Value], bool]) -> Callable[[Value]
     return lambda value: call.holds(value) and passes(value)
 
 
-def _is_merge(value: Value, route: set[Value], branches: set[Value]) -> bool:
+def _is_merge(value: Value, bypass: set[Value], branches: set[Value]) -> bool:
     return any(
-        one in route and other in branches and one is not other
+        one in bypass and other in branches and one is not other
         for one in value.parents
         for other in value.parents
     )

@@ -73,7 +73,7 @@ def may_start_graph(leaves: Leaves) -> Leaves:
     return leaves[:1] if any(tensor.requires_grad for _, tensor in leaves) else leaves
 
 
-class Start:
+class GraphStart:
     """One alias, from its making until it is checked."""
 
     def __init__(self, original: Tensor, alias: Tensor, place: str, is_shared: bool) -> None:
@@ -108,13 +108,13 @@ class Start:
                 is_settled = True
                 with unseen_write(original):
                     original.copy_(alias)
-                own = {id(view): original for view in views if self._is_second_name(view)}
+                own = {id(view): original for view in views if self._is_our_view(view)}
             self._note_state()
             if is_settled and all(id(view) in own for view in views):
                 del self._kept[0]  # it matters from here on only if `forward` has stored it
         return own
 
-    def _is_second_name(self, view: Tensor) -> bool:
+    def _is_our_view(self, view: Tensor) -> bool:
         """Whether a view is one of ours. The model's own may have any `backward`."""
         return vars(view) is vars(self.alias) and _layout_of(view) == self._layout
 
@@ -123,7 +123,7 @@ class Start:
         is_written = version_of(alias) != self._version and node is not self._node
         return is_written and _reaches_trainable(node)
 
-    def has_come_apart(self) -> bool:
+    def has_diverged(self) -> bool:
         """Whether a write gave one name a shape, or a share in training, that the other lacks."""
         alias, original, owner = self._alias(), self._original(), self._owner()
         if alias is None or owner is None or owner.is_inference():
@@ -153,11 +153,11 @@ class StartedGraphs:
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._places: dict[str, None] = {}
-        self._unchecked: deque[Start] = deque()
+        self._unchecked: deque[GraphStart] = deque()
 
     def start(
         self, tensors: Leaves, module: str, arguments: Iterable[Tensor] = ()
-    ) -> dict[int, Start]:
+    ) -> dict[int, GraphStart]:
         """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf.
 
         `arguments` are the tensors that the module's call was given, which its caller has too.
@@ -168,7 +168,7 @@ class StartedGraphs:
         for key, (path, tensor) in reversed(frozen.items()):
             place = f"{path!r} of {module_label(module)!r}"
             is_shared = owners.count(id(owner_of(tensor))) > 1
-            starts[key] = Start(tensor, self._alias(tensor), place, is_shared)
+            starts[key] = GraphStart(tensor, self._alias(tensor), place, is_shared)
             self._places[place] = None
         for region in enclosing_recomputations() if starts else ():
             if isinstance(region, Recomputation) and not region.is_reentrant:
@@ -192,7 +192,7 @@ class StartedGraphs:
 
     def _check_starts(self, leave: int = 0) -> None:
         while len(self._unchecked) > leave:
-            if (start := self._unchecked.popleft()).has_come_apart():
+            if (start := self._unchecked.popleft()).has_diverged():
                 self._unchecked.clear()
                 raise HookError(
                     f"capture started a graph at {start.place}, which needed no gradient, by going "

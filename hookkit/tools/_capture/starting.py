@@ -15,7 +15,7 @@ from hookkit._tree.mirror import Mirror
 from hookkit._tree.walk import Leaves, leaves_under, replace_leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._capture.frozen import (
-    Start,
+    GraphStart,
     StartedGraphs,
     has_trainable_weights,
     is_frozen,
@@ -33,7 +33,7 @@ class _Arguments:
 
     given: list[Tensor]
     needs_embeddings: bool
-    starts: list[Start] = field(default_factory=list)
+    starts: list[GraphStart] = field(default_factory=list)
     mirror: Mirror | None = None
 
 

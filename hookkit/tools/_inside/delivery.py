@@ -68,7 +68,7 @@ def place_of(request: Request) -> str:
     return f"{request.point!r} of {module_label(request.module_name)!r}"
 
 
-def sentence(request: Request, problem: str) -> str:
+def message_for(request: Request, problem: str) -> str:
     """`problem` goes on from the module's name: "has dropout inside ..."."""
     return f"{request.tool}: {module_label(request.module_name)!r} {problem}"
 
@@ -77,12 +77,12 @@ def refuse(requests: Iterable[Request], problem: str) -> None:
     """Their values would be wrong. It returns only if each belongs to a tool that can withhold."""
     for request in requests:
         if request.withhold is None:
-            raise HookError(sentence(request, problem))
-        request.withhold(sentence(request, problem))
+            raise HookError(message_for(request, problem))
+        request.withhold(message_for(request, problem))
 
 
 def advise_once(request: Request, advice: str, key: object = None) -> None:
     """Warn, unless this tool already has."""
     if request.notes.setdefault(key or advice, request) is request:
         request.notes[key or advice] = None
-        warn(sentence(request, advice))
+        warn(message_for(request, advice))

@@ -28,13 +28,13 @@ from hookkit._torch.operations import insert_mode, remove_mode
 from hookkit._torch.tables import children_of, has_forward, lock
 from hookkit._types import AnyHook, Args
 from hookkit.tools._inside.delivery import refuse
-from hookkit.tools._inside.operations import FollowedCall
+from hookkit.tools._inside.operations import OperationMode
 from hookkit.tools._runtime.hooks import ToolHook
 from hookkit.tools._runtime.requests import EVERYTHING, Request
 from hookkit.tools._runtime.tool import Tap
 
 
-def follow(tap: Tap) -> None:
+def attach_inside(tap: Tap) -> None:
     """Attach a tap to the inside of its module's `forward`."""
     with lock:
         tables = open_tables(tap.module)
@@ -50,7 +50,7 @@ _rank = attrgetter("tool.rank")
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.open: list[FollowedCall] = []
+        self.open: list[OperationMode] = []
 
 
 _calls = _Calls()
@@ -129,7 +129,7 @@ class _Run:
                 "inside it has several values. Call the module itself each time instead.",
             )
         self._has_run = True
-        call = FollowedCall(module, self._requests)
+        call = OperationMode(module, self._requests)
         _calls.open.append(call)
         try:
             for request in self._requests:
@@ -150,12 +150,12 @@ class _BeforeChild(_SharedHook):
     @always_eager
     def __call__(self, child: nn.Module, *_: object) -> None:
         call = _calls.open[-1] if _calls.open else None
-        if call is None or call.away is not None or call.module is child:
+        if call is None or call.suspended is not None or call.module is child:
             return
         if call.is_finished:
-            call.away = None, remove_mode(call)  # for the rest of the call
+            call.suspended = None, remove_mode(call)  # for the rest of the call
         elif call.attention is None or not is_plain(child):
-            call.away = child, remove_mode(call)
+            call.suspended = child, remove_mode(call)
 
 
 class _AfterChild(_SharedHook):
@@ -164,10 +164,10 @@ class _AfterChild(_SharedHook):
     @always_eager
     def __call__(self, child: nn.Module, args: Args, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
-        if call is not None and call.away is not None and call.away[0] is child:
+        if call is not None and call.suspended is not None and call.suspended[0] is child:
             if call.attention is not None and isinstance(child, nn.Linear):
                 call.attention.folds.notice_projection(output)
-            below, call.away = call.away[1], None
+            below, call.suspended = call.suspended[1], None
             if below is not None:
                 insert_mode(call, below)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Notes(Generic[T]):
+class TensorNotes(Generic[T]):
     """A mapping by identity for the length of one call, so it never drops a dead tensor's entry."""
 
     def __init__(self) -> None:

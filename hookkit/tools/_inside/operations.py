@@ -47,10 +47,10 @@ from hookkit.tools._inside.attention.recogniser import STEPS, Recogniser
 from hookkit.tools._inside.delivery import (
     RequestsByPoint,
     advise_once,
+    message_for,
     pass_gradient,
     place_of,
     refuse,
-    sentence,
 )
 from hookkit.tools._inside.names import operation_name, parameters_of, written_argument
 from hookkit.tools._runtime.requests import Request
@@ -61,10 +61,10 @@ _QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device"}
 _REDUCTIONS = "sum", "cumsum", "prod", "cumprod"
 
 
-class FollowedCall(TorchFunctionMode):
+class OperationMode(TorchFunctionMode):
     """One run of one `forward`."""
 
-    away: tuple[nn.Module | None, int | None] | None = None
+    suspended: tuple[nn.Module | None, int | None] | None = None
     """While a child runs: that child, and how many modes lay above this one."""
     is_finished = False
     """Whether all that was wanted has been reached, so that the rest can run with no mode."""
@@ -72,8 +72,8 @@ class FollowedCall(TorchFunctionMode):
 
     def __init__(self, module: nn.Module, requests: Sequence[Request]) -> None:
         self.module = module
-        self._wanted = wanted = RequestsByPoint(requests)
-        self._names = {p.split(".")[1] for p in wanted.by_point if p.startswith("ops.")}
+        self._requested = requested = RequestsByPoint(requests)
+        self._names = {p.split(".")[1] for p in requested.by_point if p.startswith("ops.")}
         self._only_watches, self._has_graph, wants_attention = True, False, False
         for request in requests:
             if request.on_part is not None or request.point.startswith("attention."):
@@ -82,7 +82,7 @@ class FollowedCall(TorchFunctionMode):
                 self._only_watches = False
             if request.effect == "graph":
                 self._has_graph = True
-        self.attention = Recogniser(wanted) if wants_attention else None
+        self.attention = Recogniser(requested) if wants_attention else None
         self._counts: dict[str, int] = defaultdict(int)
         self._edited_views: list[tuple[Request, Callable[[], bool]]] = []
 
@@ -107,11 +107,11 @@ class FollowedCall(TorchFunctionMode):
         if not would_take_fused_path(self.module, tensors):
             return False
         remedy = "Call torch.backends.mha.set_fastpath_enabled(False) to run it so throughout."
-        requests = [each for at_point in self._wanted.by_point.values() for each in at_point]
+        requests = [each for at_point in self._requested.by_point.values() for each in at_point]
         if tensors[0].is_nested:
             if requests:
                 raise HookError(
-                    sentence(
+                    message_for(
                         requests[0],
                         "was given a nested tensor, which only torch's fused path takes, and that "
                         f"has no values inside. {remedy}",
@@ -127,7 +127,7 @@ class FollowedCall(TorchFunctionMode):
         return False
 
     def _check_at_end(self) -> None:
-        wanted, attention = self._wanted, self.attention
+        requested, attention = self._requested, self.attention
         for request, was_written in self._edited_views:
             if was_written():
                 refuse(
@@ -138,10 +138,10 @@ class FollowedCall(TorchFunctionMode):
                 )
         if attention is not None and (failure := attention.first_failure()) is not None:
             raise self._missing(*failure)
-        for point, requests in wanted.by_point.items():
-            if point not in wanted.reached and point.startswith("ops."):
+        for point, requests in requested.by_point.items():
+            if point not in requested.reached and point.startswith("ops."):
                 raise self._missing(requests[0], "")
-        for listener in wanted.listeners:
+        for listener in requested.listeners:
             if listener.on_part is not None and attention is not None:
                 for part in attention.found():
                     listener.on_part(*part)
@@ -184,7 +184,7 @@ class FollowedCall(TorchFunctionMode):
         if (
             (attention is not None and name in STEPS)
             or name in self._names
-            or self._wanted.listeners
+            or self._requested.listeners
             or func is multi_head_attention_forward
         ):
             result = self._operation(self._origin(func, caller), func, types, args, kwargs)
@@ -207,13 +207,13 @@ class FollowedCall(TorchFunctionMode):
         return origin
 
     def _operation(self, origin: Origin, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        name, wanted = operation_name(func), self._wanted
+        name, requested = operation_name(func), self._requested
         if origin.runner is Runner.OTHER:
             return func(*args, **kwargs)
         if origin.runner is Runner.KERNEL:
             result = func(*args, **kwargs)
-            listeners = [each for each in wanted.listeners if each.sees_kernels]
-            _tell(listeners, f"ops.{name}", origin.source, (args, kwargs), result, 0)
+            listeners = [each for each in requested.listeners if each.sees_kernels]
+            _notify(listeners, f"ops.{name}", origin.source, (args, kwargs), result, 0)
             return result
         if origin.in_checkpoint:  # also in a recomputation, which makes its inner regions anew
             self._repeat_in_recomputation()
@@ -230,28 +230,30 @@ class FollowedCall(TorchFunctionMode):
 
         point, first_node = f"ops.{name}.{self._counts[name]}", next_node_number()
         self._counts[name] += 1
-        if point not in wanted.by_point:
+        if point not in requested.by_point:
             result = run(*args, **kwargs)
         else:
             self._advise_if_moved(point, origin.source)
             if self._only_watches and name != "setitem":  # which needs no names for the arguments
-                result = wanted.visit(point, "output", run(*args, **kwargs))
+                result = requested.visit(point, "output", run(*args, **kwargs))
             else:
-                result = self._wanted_operation(point, func, run, args, kwargs)
-            if len(wanted.reached) == len(wanted.by_point):
-                self.is_finished = not (self.attention or wanted.listeners or self._has_graph)
-        _tell(wanted.listeners, point, origin.source, (args, kwargs), result, first_node)
+                result = self._requested_operation(point, func, run, args, kwargs)
+            if len(requested.reached) == len(requested.by_point):
+                self.is_finished = not (self.attention or requested.listeners or self._has_graph)
+        _notify(requested.listeners, point, origin.source, (args, kwargs), result, first_node)
         return result
 
-    def _wanted_operation(self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs) -> Any:
-        wanted, parameters = self._wanted, parameters_of(func, len(args))
+    def _requested_operation(
+        self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
+        requested, parameters = self._requested, parameters_of(func, len(args))
         given = parameters.by_name(args, kwargs)
         target = written_argument(func, given)
-        named = wanted.visit(point, "input", given, partial(_locate_argument, parameters))
+        named = requested.visit(point, "input", given, partial(_locate_argument, parameters))
         if target is not None and named[target] is not given[target]:
             # The caller counts on the write reaching its own tensor.
             named = named | {target: _overwrite(given[target], named[target])}
-        edits = wanted.at(point, "edit")
+        edits = requested.at(point, "edit")
 
         def call(arguments: Kwargs) -> Any:
             if target is not None and edits:
@@ -266,17 +268,17 @@ class FollowedCall(TorchFunctionMode):
             return arguments[target] if result is None and target is not None else result
 
         operation: Callable[[Kwargs], Any] = call
-        for request in wanted.by_point[point]:
+        for request in requested.by_point[point]:
             if request.on_gradient is not None and request.side == "input":
                 hook = partial(pass_gradient, request)
                 operation = partial(watch_arguments, operation, hook=hook, name=place_of(request))
         first_node = next_node_number()
         result = operation(named)
-        final = wanted.visit(point, "output", result, made_since=first_node)
+        final = requested.visit(point, "output", result, made_since=first_node)
         if self.attention is not None:
             self.attention.replace(result, final)
         if target is None:
-            for request in wanted.by_point[point]:
+            for request in requested.by_point[point]:
                 if request.effect == "edit":
                     self._note_edited_views(request, given, named, result, final)
             return final
@@ -285,7 +287,7 @@ class FollowedCall(TorchFunctionMode):
         return None if operation_name(func) == "setitem" else final
 
     def _advise_if_moved(self, point: str, source: Source) -> None:
-        for request in self._wanted.by_point[point]:
+        for request in self._requested.by_point[point]:
             first = request.notes.setdefault((request.module_name, point), source)
             if (first.code.co_filename, first.line) != (source.code.co_filename, source.line):
                 advise_once(
@@ -313,14 +315,14 @@ class FollowedCall(TorchFunctionMode):
 
     def _repeat_in_recomputation(self) -> None:
         """Such a region is recomputed with no call of the module, so no hook would put us back."""
-        attention, key = self.attention, self._wanted
-        live = [request for request in key.requests if request.effect != "watch"]
+        attention, requested = self.attention, self._requested
+        live = [request for request in requested.requests if request.effect != "watch"]
         for region in enclosing_recomputations(until=self._frame) if live else ():
-            if isinstance(region, Recomputation) and key not in region.contexts:
+            if isinstance(region, Recomputation) and requested not in region.contexts:
                 at_attention = [each for each in live if each.point.startswith("attention.")]
                 if attention is not None and at_attention and attention.is_under_way():
                     raise HookError(
-                        sentence(
+                        message_for(
                             at_attention[0],
                             "checkpoints only a part of its attention, which cannot be recognised "
                             "when it is recomputed. Use an ops path.",
@@ -328,21 +330,23 @@ class FollowedCall(TorchFunctionMode):
                     )
                 resume = Recogniser if attention is None else attention.from_here()
                 counts = self._counts.copy()
-                region.contexts[key] = partial(_follow_again, self.module, live, counts, resume)
+                region.contexts[requested] = partial(
+                    _mode_for_recomputation, self.module, live, counts, resume
+                )
 
 
 @contextmanager
-def _follow_again(
+def _mode_for_recomputation(
     module: nn.Module,
     requests: Sequence[Request],
     counts: dict[str, int],
     resume: Callable[[RequestsByPoint], Recogniser],
 ) -> Iterator[None]:
     """For the recomputation of a region, before which so many operations ran."""
-    call = FollowedCall(module, requests)
+    call = OperationMode(module, requests)
     call._counts = counts.copy()
     if call.attention is not None:
-        call.attention = resume(call._wanted)
+        call.attention = resume(call._requested)
     try:
         insert_mode(call)
         yield
@@ -350,7 +354,7 @@ def _follow_again(
         remove_mode(call)
 
 
-def _tell(
+def _notify(
     listeners: list[Request], point: str, source: Source, arguments: Any, result: Any, node: int
 ) -> None:
     result = arguments[0][0] if point.startswith("ops.setitem") else result

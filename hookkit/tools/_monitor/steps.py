@@ -13,7 +13,7 @@ from hookkit._errors import UsageError, name_of
 from hookkit._torch.dynamo import always_eager
 from hookkit._types import Args, Kwargs
 from hookkit.tools._monitor.tally import PARAMETERS, Key, Measured, Tally, measure
-from hookkit.tools._numbers.plain import unseen
+from hookkit.tools._numbers.plain import outside_modes_and_transforms
 
 
 def own_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
@@ -69,7 +69,7 @@ class Steps:
         if not self._is_on():
             return None
         held = _held_by(optimizer)
-        with unseen():
+        with outside_modes_and_transforms():
             self._weights = [
                 (module_name, PARAMETERS + name, weight, weight.detach().clone())
                 for module_name, module in self._modules.items()
@@ -107,7 +107,7 @@ class Steps:
     def _after(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         weights, measured = self._weights, self._gradients or []
         self._weights, self._gradients = [], None
-        with unseen():
+        with outside_modes_and_transforms():
             for module, path, weight, before in weights:
                 measured.append(measure(Key(module, path, "forward"), before))
                 # In half precision the difference would be rounded again.

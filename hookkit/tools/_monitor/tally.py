@@ -1,20 +1,63 @@
-"""A monitor's figures since its last read, for each module, path and phase."""
+"""Which part of a whole tensor this process holds, and joining the figures of all the parts."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hookkit._errors import UsageError
 from hookkit._text import module_label
 from hookkit._torch.parallel import is_dtensor
-from hookkit.tools._monitor import pieces
-from hookkit.tools._monitor.pieces import Piece
 from hookkit.tools._numbers.moments import Moments, Row, Total, read_all, rows_of
-from hookkit.tools._numbers.plain import real_numbers_in, settled, unseen
+from hookkit.tools._numbers.plain import (
+    outside_modes_and_transforms,
+    real_numbers_in,
+    splits,
+    without_partial_sums,
+)
+
+
+class Piece(NamedTuple):
+    """A plain tensor has none: it is taken for this process's own samples."""
+
+    whole: Hashable
+    """Equal on all the processes that share the tensor."""
+    shard: Hashable
+    """Equal on those that hold the same numbers, of which only one may count."""
+    along: tuple[int, ...]
+    """The shard's place along the dimension `by`."""
+
+
+def piece_of(mesh: Any, placements: Sequence[Any], by: int | None, rank: int) -> Piece:
+    places = [*zip(mesh.get_coordinate() or (), placements, strict=False)]
+    whole = (*mesh.mesh.flatten().tolist(), *map(str, placements))
+    shard = tuple(place for place, each in places if not each.is_replicate())
+    return Piece(whole, shard, tuple(place for place, each in places if splits(each, by, rank)))
+
+
+def join_pieces(parts: Iterable[tuple[Piece | None, Total]]) -> Total | None:
+    """`None` if the parts differ in the size of `by`."""
+    distinct: dict[Hashable, tuple[Piece | None, Total]] = {}
+    for number, (piece, total) in enumerate(parts):
+        distinct.setdefault(piece or number, (piece, total))
+    calls: dict[Hashable, int] = {}
+    slices: dict[tuple[int, ...], list[Total]] = {}
+    for key, (piece, total) in distinct.items():
+        calls[piece.whole if piece else key] = total.calls  # the shards of a tensor are one call
+        slices.setdefault(piece.along if piece else (), []).append(total)
+    if len(distinct) == 1:
+        return total
+    rows = []
+    for _, totals in sorted(slices.items()):
+        if len({(each.is_by_index, each.rows.shape[-1]) for each in totals}) > 1:
+            return None
+        rows.append(total._replace(rows=torch.cat([each.rows for each in totals])).joined())
+    return Total(sum(calls.values()), total.is_by_index, torch.cat(rows, -1)[None])
+
 
 PHASES = "forward", "backward", "update"
 PARAMETERS = "params."
@@ -56,11 +99,11 @@ def measure(
                 "tensors with at=, or reshape or drop this one with keep=."
             )
         by = by % rank - rank  # from the end, since `vmap` hides dimensions in front
-    with unseen():
+    with outside_modes_and_transforms():
         if is_dtensor(tensor):
-            spread: Any = settled(tensor.detach(), by)
+            spread: Any = without_partial_sums(tensor.detach(), by)
             tensor, layout = spread, (spread.device_mesh, spread.placements)
-        piece = layout and pieces.piece_of(*layout, by, rank)
+        piece = layout and piece_of(*layout, by, rank)
         numbers = real_numbers_in(tensor)
         width = None if by is None else (numbers if numbers.dim() >= rank else tensor).size(by)
         return Measured(key, piece, width, rows_of(numbers, by, scale))
@@ -105,7 +148,7 @@ class Tally:
         with self._lock:
             moments, withheld = self._moments, self._withheld
             self._moments, self._withheld = {}, {}
-        with unseen():
+        with outside_modes_and_transforms():
             totals = zip(moments, read_all([*moments.values()]), strict=True)
         return Taken([(*place, total) for place, total in totals if total.calls], withheld)
 
@@ -115,7 +158,7 @@ def figures_of(parts: Sequence[Taken]) -> tuple[dict[Key, tuple[Any, ...]], dict
     withheld = {key: reason for part in parts for key, reason in part.withheld.items()}
     by_key: dict[Key, list[tuple[Piece | None, Total]]] = {}
     figures = {}
-    with unseen():
+    with outside_modes_and_transforms():
         for key, piece, total in (each for part in parts for each in part.totals):
             if piece is None and key.path.startswith(PARAMETERS) and len(parts) > 1:
                 # DDP's ranks hold copies of a weight and FSDP1's hold shards, all as plain tensors.
@@ -123,7 +166,7 @@ def figures_of(parts: Sequence[Taken]) -> tuple[dict[Key, tuple[Any, ...]], dict
             if not any(above in withheld for above in _at_and_above(key)):
                 by_key.setdefault(key, []).append((piece, total))
         for key in sorted(by_key, key=lambda key: PHASES.index(key.phase)):
-            if (whole := pieces.joined(by_key[key])) is None:
+            if (whole := join_pieces(by_key[key])) is None:
                 withheld[key] = "Its dimension by= has another size on another rank."
             else:
                 figures[key] = whole.calls, *whole.figures()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +17,7 @@ from hookkit._torch.operations import outside_modes
 from hookkit._tree.containers import SCALARS, contents_of, is_cache
 from hookkit._tree.state import attributes_of
 from hookkit._tree.walk import Leaves, all_paths, join, leaves
+from hookkit.tools._inside.notes import TensorNotes
 from hookkit.tools._numbers.plain import stored_numbers
 
 Found = dict[str, str]
@@ -108,7 +108,7 @@ class Operations:
     def __init__(self) -> None:
         self._forward: list[Operation] = []
         self._backward: list[Operation] = []
-        self._makers: dict[int, tuple[weakref.ref[Tensor], Operation]] = {}
+        self._makers: TensorNotes[Operation] = TensorNotes()
         self._outputs: dict[str, Operation] = {}
 
     def add(
@@ -124,26 +124,22 @@ class Operations:
         if not made or "empty" in path:  # new memory holds anything until it is written
             return
         given = leaves(arguments)
-        earlier = [maker for _, tensor in given if (maker := self._maker_of(tensor)) is not None]
+        earlier = [maker for _, tensor in given if (maker := self._makers.get(tensor)) is not None]
         # An argument that was written holds the result by now, so its maker speaks for it.
         written = {id(tensor) for _, tensor in made}
         unwritten = [leaf for leaf in given if id(leaf[1]) not in written]
         operation = Operation(path, source, Extremes(unwritten), Extremes(made), earlier)
         self._forward.append(operation)
         for _, tensor in made:
-            self._makers[id(tensor)] = weakref.ref(tensor), operation
+            self._makers[tensor] = operation
         own = range(start, next_node_number())
         last = [node for _, tensor in made if with_backward and (node := node_of(tensor))]
         for node in walk(last, lambda node: node_number(node) in own):
             node.register_hook(partial(self._after_node, path, source))
 
-    def _maker_of(self, tensor: Tensor) -> Operation | None:
-        reference, operation = self._makers.get(id(tensor), (None, None))
-        return operation if reference is not None and reference() is tensor else None
-
     def note_outputs(self, outputs: Leaves) -> None:
-        self._outputs = {path: maker for path, t in outputs if (maker := self._maker_of(t))}
-        self._makers.clear()
+        self._outputs = {path: maker for path, t in outputs if (maker := self._makers.get(t))}
+        self._makers = TensorNotes()
 
     def _after_node(self, path: str, source: object, made: Grads, given: Grads) -> None:
         self._backward.append(

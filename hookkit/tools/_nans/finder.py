@@ -29,7 +29,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.tables import is_compiled
 from hookkit._tree.walk import is_under, leaves_under
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._inside.following import follow
+from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._nans.extremes import (
     Extremes,
     Found,
@@ -124,7 +124,7 @@ class _NanFinder(Tool[_Check]):
     def taps(self) -> Iterator[Tap]:
         gradients: list[Kind] = ["long"] if self._has_backward else []
         for name, module in self._modules.items():
-            yield Tap(name, module, None, True, gradients, follow if self._has_ops else None)
+            yield Tap(name, module, None, True, gradients, attach_inside if self._has_ops else None)
 
     def end(self, error: BaseException | None) -> None:
         for handle in getattr(self, "_weight_hooks", ()):
@@ -266,7 +266,6 @@ class _NanFinder(Tool[_Check]):
         given_as = "output's gradients" if phase == "backward" else "inputs"
         # Weights of one sign can make infinities of the other, and either can make a NaN.
         in_weights = next(iter(weights.found([kind, "NaN", "inf", "-inf"])), kind)
-        in_weights = kind if weights.found([kind]) else in_weights
         facts = [_fact(given_as, check.given, kind), _fact("weights", weights, in_weights, kind)]
         infinities = check.given.found(["inf", "-inf"] if phase == "backward" else ["inf"])
         if kind == "NaN" and infinities and not check.given.found([kind]):

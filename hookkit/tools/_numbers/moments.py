@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookkit.tools._numbers.plain import stream_of, unseen
+from hookkit.tools._numbers.plain import outside_modes_and_transforms, stream_of
 
 Row = Tensor | tuple[float, ...]
 """Finite elements, copies among them, non-finite elements, mean, variance, min and max."""
@@ -145,13 +145,13 @@ class Moments:
             if isinstance(row, tuple):
                 self.on_host.append(_NO_NUMBERS if unless else row)
                 if len(self.on_host) >= _MOST_ROWS:
-                    with unseen():
+                    with outside_modes_and_transforms():
                         self.on_host = [(*_joined(_on_host(self.on_host)).flatten().tolist(),)]
             else:
                 waiting = self.by_stream.setdefault(stream_of(row.device) or row.device, [])
                 waiting.append(row if unless is None else row.masked_fill(unless.to(row.device), 0))
                 if len(waiting) >= _MOST_ROWS:
-                    with unseen():
+                    with outside_modes_and_transforms():
                         waiting[:] = [_joined(torch.stack(waiting))]
 
 

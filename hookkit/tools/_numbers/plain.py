@@ -24,7 +24,7 @@ from hookkit._tree.state import is_instance_of, is_numpy
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def outside_modes_and_transforms() -> Iterator[None]:
     """Our arithmetic, on detached tensors, is no part of the model's checkpoints or transforms."""
     with outside_modes(), outside_transforms():
         yield
@@ -38,12 +38,12 @@ def local(tensor: Tensor) -> Tensor:
     if _is_in_flight(tensor):
         tensor = tensor.wait()  # type: ignore[attr-defined]
     elif is_dtensor(tensor):
-        spread: Any = settled(tensor.detach())
+        spread: Any = without_partial_sums(tensor.detach())
         return local(spread.to_local())
     return tensor.detach()
 
 
-def settled(tensor: Tensor, by: int | None = None) -> Tensor:
+def without_partial_sums(tensor: Tensor, by: int | None = None) -> Tensor:
     """A `DTensor` whose local tensor holds some of its numbers, and not terms of a pending sum.
 
     For such a sum the ranks must meet. So they must where shards are interleaved along `by`.

@@ -17,7 +17,7 @@ from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
 from hookkit._types import Args, Dataclass, Kwargs, M, R, TypedModule, UntypedModule
-from hookkit.tools._inside.following import follow
+from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._patch.edit import Edit, checked_index, run_edit
 from hookkit.tools._patch.recorded import Recorded
 from hookkit.tools._records.captures import Capture
@@ -235,7 +235,7 @@ class Patch(Tool[None]):
         self._last_number: int | None = None
 
     def taps(self) -> Iterator[Tap]:
-        inside = follow if self.at.point else None
+        inside = attach_inside if self.at.point else None
         is_input = self.at.side == "input" and not inside
         for name, module in self.choice.modules.items():
             yield Tap(name, module, self._recorded.get(name), is_input, inside=inside)

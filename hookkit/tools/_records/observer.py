@@ -18,7 +18,7 @@ from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.transforms import has_hidden_batch
 from hookkit._tree.walk import Leaves, leaves_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._inside.following import follow
+from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._records.captures import At, Record, Selection
 from hookkit.tools._records.stores import Store, detached
 from hookkit.tools._runtime import paths
@@ -102,7 +102,7 @@ def _as_list(at: At) -> list[str]:
 class Observed(Record):
     """A record, with what is needed only while its call or its backward pass is under way."""
 
-    routes: Mapping[tuple[str, str], dict[str, list[str]]] = {}
+    grad_paths: Mapping[tuple[str, str], dict[str, list[str]]] = {}
     """By point and side: for each tensor's first path there, its paths in the record."""
     model_pass: ModelPass | None = None
     """For a `keep` that may read `Place.inputs`."""
@@ -155,7 +155,7 @@ class Observer(Tool[Observed]):
         for name, module in self.choice.modules.items():
             inputs, outputs, inner, _ = chosen = self.paths_of[name]
             sides = _SIDES[bool(inputs), bool(outputs)] if self.grads else ()
-            yield Tap(name, module, chosen, bool(inputs), sides, follow if inner else None)
+            yield Tap(name, module, chosen, bool(inputs), sides, attach_inside if inner else None)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:
@@ -208,7 +208,7 @@ class Observer(Tool[Observed]):
             outline = outline_of(value, path.text, found)
             if is_new:
                 self.store.put_shape(record, path.text, outline, [leaf for leaf, _ in found])
-            self._route_gradients(record, path, root, found)
+            self._note_grad_paths(record, path, root, found)
 
     def requests(self, call: Call[Observed]) -> Sequence[Request]:
         found, find, hooked = [], self.finder(call.state), set()
@@ -271,15 +271,15 @@ class Observer(Tool[Observed]):
 
     # --- Gradients ----------------------------------------------------------------------------
 
-    def _route_gradients(self, record: Observed, path: Path, root: Any, found: Leaves) -> None:
+    def _note_grad_paths(self, record: Observed, path: Path, root: Any, found: Leaves) -> None:
         """A grad hook runs once for each tensor, with its first path, which may not be ours."""
         first: dict[int, str] = {}
         owners: dict[str, set[int]] = {}
         for leaf, tensor in leaves_under(path.side, root):
             first.setdefault(id(tensor), leaf)
             owners.setdefault(leaf, set()).add(id(tensor))
-        routes = record.routes.get((path.point, path.side), {})
-        record.routes = {**record.routes, (path.point, path.side): routes}
+        grad_paths = record.grad_paths.get((path.point, path.side), {})
+        record.grad_paths = {**record.grad_paths, (path.point, path.side): grad_paths}
         for leaf, tensor in found:
             source = first.get(id(tensor), "")
             if len(owners.get(source, ())) > 1:
@@ -289,8 +289,8 @@ class Observer(Tool[Observed]):
                 )
                 if self.is_open:
                     self.store.withhold(record, "backward", path.text, reason)
-            elif leaf not in routes.setdefault(source, []):
-                routes[source].append(leaf)
+            elif leaf not in grad_paths.setdefault(source, []):
+                grad_paths[source].append(leaf)
 
     def gradient_hook(self, call: Call[Observed], kind: Kind) -> AnyHook:
         return _GradientTaker(self, self.finder(call.state), "", kind)
@@ -298,7 +298,7 @@ class Observer(Tool[Observed]):
     def take_gradient(
         self, record: Observed, point: str, side: str, path: str, grad: Tensor
     ) -> None:
-        for leaf in record.routes.get((point, side), {}).get(path, ()):
+        for leaf in record.grad_paths.get((point, side), {}).get(path, ()):
             reduce = detached if self._keeps_all else partial(self._reduce, record, "backward")
             self.store.put_grad(record, leaf, grad, reduce, record.outer_pass())
 

@@ -86,7 +86,7 @@ class Recording(Records):
         self._pending: dict[int, Outcome] = {}
         """The passes that have ended since the latest began, and whose end is not yet final."""
 
-    def settled(self, number: int, *, is_whole: bool) -> None:
+    def settle_pass(self, number: int, *, is_whole: bool) -> None:
         """A pass is over for good, and counts."""
         if is_whole:
             self.unfinished.pop(number, None)
@@ -98,7 +98,7 @@ class Recording(Records):
             while self._pending:
                 number, outcome = self._pending.popitem()
                 self.passes += outcome == "interrupted"
-                self.settled(number, is_whole=outcome == "returned")
+                self.settle_pass(number, is_whole=outcome == "returned")
             self.next_pass += 1
             return self.next_pass - 1
 
@@ -107,7 +107,7 @@ class Recording(Records):
         with self.lock:
             self.passes += outcome != "interrupted"
             if outcome == "returned" and not self.selection.has_grads:
-                self.settled(number, is_whole=True)
+                self.settle_pass(number, is_whole=True)
             else:  # with gradients, it is not whole before its backward pass has run
                 self._pending[number] = outcome
 
@@ -119,11 +119,11 @@ class Recording(Records):
                 if error is not None:
                     self.passes -= outcome != "interrupted"
                 elif outcome == "returned":
-                    self.settled(number, is_whole=True)
+                    self.settle_pass(number, is_whole=True)
                 elif outcome == "raised":
-                    self.passed_over(number)
+                    self.count_failed_pass(number)
 
-    def passed_over(self, number: int) -> None:
+    def count_failed_pass(self, number: int) -> None:
         """The last pass failed and the error was caught. It counts, and its calls stay for now."""
 
     def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:

@@ -13,7 +13,12 @@ from hookkit._text import Rows
 from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import all_paths, is_under
 from hookkit.tools._numbers.moments import Moments, read_all, rows_of
-from hookkit.tools._numbers.plain import as_tensor, real_numbers_in, shape_of, unseen
+from hookkit.tools._numbers.plain import (
+    as_tensor,
+    outside_modes_and_transforms,
+    real_numbers_in,
+    shape_of,
+)
 from hookkit.tools._records import figures
 
 if TYPE_CHECKING:
@@ -75,7 +80,7 @@ def summarize(leaves: Iterable[Leaf]) -> Summary:
     rows = []
     for *place, tensor in leaves:  # one at a time, since they may be read from disk
         moments = Moments()
-        with unseen():
+        with outside_modes_and_transforms():
             moments.add(rows_of(real_numbers_in(tensor)))
             statistics = read_all([moments])[0].figures()
         rows.append(SummaryRow._make([*place, shape_of(tensor), tensor.dtype, *statistics]))

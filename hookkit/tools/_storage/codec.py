@@ -9,7 +9,7 @@ from __future__ import annotations
 import keyword
 import math
 from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from numbers import Integral, Real
 from typing import Any
@@ -185,7 +185,7 @@ _DECODERS: dict[str, Callable[[Any, Callable[[Json], Any]], Any]] = {
 }
 
 
-def kinds_in(data: Json, describe: Callable[[Any], str], path: str) -> dict[str, str]:
+def _kinds_in(data: Json, describe: Callable[[Any], str], path: str) -> dict[str, str]:
     """What sort of thing an encoded value has at each path. `describe` tells of a stored tensor."""
     if not isinstance(data, dict):
         return {} if data is None else {path: "text" if isinstance(data, str) else "a number"}
@@ -194,7 +194,7 @@ def kinds_in(data: Json, describe: Callable[[Any], str], path: str) -> dict[str,
         pairs = body if kind == "dict" else enumerate(body[2] if kind == "namedtuple" else body)
         kinds = {path: "a container"}
         for key, child in pairs:
-            kinds |= kinds_in(child, describe, join(path, key))
+            kinds |= _kinds_in(child, describe, join(path, key))
         return kinds
     if kind == "tensor":
         return {path: describe(body)}
@@ -203,3 +203,18 @@ def kinds_in(data: Json, describe: Callable[[Any], str], path: str) -> dict[str,
     if kind == "array":
         return {path: f"a {body[0]} array of rank {len(body[1])}"}
     return {path: "a number" if kind in ("float", "complex", "numpy_number") else kind}
+
+
+def other_kind(
+    stored: Iterable[Json], value: Json, path: str, describe: Callable[[Any], str]
+) -> str | None:
+    """How a value differs in dtype or rank from the stored ones, unless it is like one of them."""
+    new, difference = _kinds_in(value, describe, path), None
+    for each in stored:
+        old = _kinds_in(each, describe, path)
+        leaf = next((leaf for leaf in new if old.get(leaf, new[leaf]) != new[leaf]), None)
+        if leaf is not None:
+            difference = difference or f"{old[leaf]} at {leaf!r}, and now gives {new[leaf]}"
+        elif old:
+            return None
+    return difference

@@ -14,7 +14,7 @@ from hookkit._errors import HookError, import_extra, warn
 from hookkit._stored import stored
 from hookkit.tools._records.captures import Capture, Record, Selection
 from hookkit.tools._records.stores import Recording
-from hookkit.tools._storage import layout
+from hookkit.tools._storage import files
 from hookkit.tools._storage.codec import Json, decode
 from hookkit.tools._storage.shards import MALFORMED, Shards
 
@@ -55,13 +55,13 @@ def reopen(folder: str, identity: str | None) -> FolderRecords:
 
 
 def _resolve(folder: Path, rank: int | None) -> Path:
-    ranks = layout.rank_folders(folder) if folder.is_dir() else []
+    ranks = files.rank_folders(folder) if folder.is_dir() else []
     if rank is not None:
-        return layout.rank_folder(folder, rank)
-    if (folder / layout.MANIFEST).exists() or not ranks:
+        return files.rank_folder(folder, rank)
+    if (folder / files.MANIFEST).exists() or not ranks:
         return folder
-    if (own := layout.own_rank()) is not None and layout.rank_folder(folder, own) in ranks:
-        return layout.rank_folder(folder, own)
+    if (own := files.own_rank()) is not None and files.rank_folder(folder, own) in ranks:
+        return files.rank_folder(folder, own)
     if len(ranks) == 1:
         return ranks[0]
     raise HookError(
@@ -75,15 +75,15 @@ _FIELDS_SINCE_2: dict[str, Any] = {"id": str, "modules": list, "other_names": di
 
 
 def read_manifest(folder: Path) -> Manifest:
-    file = folder / layout.MANIFEST
+    file = folder / files.MANIFEST
     try:
         manifest: Manifest = json.loads(file.read_bytes())
-        if manifest["format"] != layout.FORMAT:
+        if manifest["format"] != files.FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
-        if manifest["version"] > layout.VERSION:
+        if manifest["version"] > files.VERSION:
             raise HookError(
                 f"{file} has format version {manifest['version']}, and this hookkit reads up to "
-                f"{layout.VERSION}. Upgrade hookkit."
+                f"{files.VERSION}. Upgrade hookkit."
             )
         for key, kind in (_FIELDS | (_FIELDS_SINCE_2 if manifest["version"] > 1 else {})).items():
             if not isinstance(manifest[key], kind) or (key == "shards" and manifest[key] < 0):
@@ -111,14 +111,12 @@ class FolderRecords(Recording):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(selection_in(manifest))
         self.manifest = manifest
-        self.shards = Shards(
-            folder, layout.digest_of(manifest) if manifest["version"] > 1 else None
-        )
+        self.shards = Shards(folder, files.digest_of(manifest) if manifest["version"] > 1 else None)
         self.shard_count = 0
         self._calls: dict[tuple[str, int], Record] = {}
 
     def read_shards(self) -> None:
-        manifest, on_disk = self.manifest, layout.count_shards(self.shards.folder)
+        manifest, on_disk = self.manifest, files.count_shards(self.shards.folder)
         self.shard_count = max(on_disk, manifest["shards"])
         # A writer that resumes may have begun since the manifest was read.
         has_more = manifest["complete"] and on_disk > manifest["shards"]
@@ -165,7 +163,7 @@ class FolderRecords(Recording):
 
     def _at_odds(self, what: str) -> HookError:
         return HookError(
-            f"{self.shards.folder / layout.MANIFEST} {what}. It was edited, or files were added. "
+            f"{self.shards.folder / files.MANIFEST} {what}. It was edited, or files were added. "
             "Copy the folder again as a whole, or repeat the capture."
         )
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hookkit._errors import HookError
-from hookkit.tools._storage import layout
+from hookkit.tools._storage import files
 
 DTYPES = {
     "F64": torch.float64,
@@ -63,8 +63,8 @@ class Shards:
     def events(self, number: int) -> Any:
         header = self._header(number)
         if self.digest is None:
-            return json.loads(header.metadata[layout.EVENTS])
-        return json.loads(self.tensor([number, layout.EVENTS]).numpy().tobytes())
+            return json.loads(header.metadata[files.EVENTS])
+        return json.loads(self.tensor([number, files.EVENTS]).numpy().tobytes())
 
     def tensor(self, place: Any) -> Tensor:
         number, header = int(place[0]), self._header(int(place[0]))
@@ -101,7 +101,7 @@ class Shards:
         return self._headers[number]
 
     def _read_header(self, number: int) -> _Header:
-        path = layout.shard_file(self.folder, number)
+        path = files.shard_file(self.folder, number)
         with path.open("rb") as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
             text = file.read(min(length, size))
@@ -116,7 +116,7 @@ class Shards:
             mark = _mark_of(file, mark_at)
         if metadata.get("capture") != self.digest:
             raise HookError(
-                f"{path} does not go with {layout.MANIFEST}. It is from another capture, the "
+                f"{path} does not go with {files.MANIFEST}. It is from another capture, the "
                 "manifest was edited, or the folder was captured again since it was opened. Copy "
                 "the folder again as a whole, or open it anew with hookkit.load."
             )
@@ -135,7 +135,7 @@ class Shards:
 
     def damaged(self, number: int, error: Exception) -> HookError:
         return HookError(
-            f"{layout.shard_file(self.folder, number)} is missing, truncated or damaged "
+            f"{files.shard_file(self.folder, number)} is missing, truncated or damaged "
             f"({error!r}). Copy it again, or repeat the capture."
         )
 

@@ -7,9 +7,10 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from hookkit._torch.transforms import outside_transforms
 from hookkit._tree.walk import Outline, fill
 from hookkit.tools._records.captures import Record, Selection
 from hookkit.tools._records.stores import Reduce, reduced, refuse_kept
-from hookkit.tools._storage import files, layout, resuming
-from hookkit.tools._storage.codec import Json, encode, encode_tensor
+from hookkit.tools._storage import files
+from hookkit.tools._storage.codec import Json, encode, encode_tensor, other_kind
 from hookkit.tools._storage.reader import FolderRecords, Manifest, read_manifest, selection_in
 from hookkit.tools._storage.shards import DTYPES, describe_tensor
 
@@ -58,24 +59,24 @@ class Destination:
             raise UsageError(f"to= must be the path of a folder, but got {folder!r}.")
         import_extra("safetensors.torch", "disk")
         import_extra("filelock", "disk")
-        self._shapes = resuming.parameter_shapes(model)
+        self._shapes = _parameter_shapes(model)
         self._top, self._selection, self._resumes = (
             Path(folder).expanduser().absolute(),
             selection,
             resume,
         )
-        rank = layout.own_rank()
-        self._folder = self._top if rank is None else layout.rank_folder(self._top, rank)
+        rank = files.own_rank()
+        self._folder = self._top if rank is None else files.rank_folder(self._top, rank)
         self._manifest_to_resume()
 
     def _manifest_to_resume(self) -> Manifest | None:
         """`None` if the folder is free. Raises if it holds anything that cannot be added to."""
         folder = self._folder
-        has_own = (folder / layout.MANIFEST).exists()
-        has_others = layout.rank_folders(folder) or (
-            not has_own and (self._top / layout.MANIFEST).exists()
+        has_own = (folder / files.MANIFEST).exists()
+        has_others = files.rank_folders(folder) or (
+            not has_own and (self._top / files.MANIFEST).exists()
         )
-        if not (has_own or has_others or layout.count_shards(folder)):
+        if not (has_own or has_others or files.count_shards(folder)):
             return None
         if has_others or not (has_own and self._resumes):
             remedy = "Pass resume=True to add to it" if has_own else "Other processes wrote it"
@@ -97,19 +98,19 @@ class Destination:
                 "the same modules and paths, or use another folder. If torch.compile has changed "
                 "the names, give capture the model that it was given before."
             )
-        if problem := resuming.other_shapes(manifest.get("parameters", self._shapes), self._shapes):
+        if problem := _other_shapes(manifest.get("parameters", self._shapes), self._shapes):
             raise WriteError(
                 f"Cannot resume the capture in {folder}: {problem}. Use the same model, or another "
                 "folder."
             )
-        return manifest | {"version": layout.VERSION, "parameters": self._shapes}
+        return manifest | {"version": files.VERSION, "parameters": self._shapes}
 
     def open(self) -> Writer:
         folder = self._folder
         is_new = not folder.exists()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            unlock = files.lock(folder / layout.LOCK)
+            unlock = files.lock(folder / files.LOCK)
         except TimeoutError:
             raise WriteError(
                 f"{folder} is in use: another capture is writing to it now. Wait for that one to "
@@ -128,8 +129,8 @@ class Destination:
         at, other_names, has_grads = self._selection
         first = next(iter(at.values()))
         return {
-            "format": layout.FORMAT,
-            "version": layout.VERSION,
+            "format": files.FORMAT,
+            "version": files.VERSION,
             "id": uuid.uuid4().hex,
             "at": first if all(each == first for each in at.values()) else at,
             "modules": [*at],
@@ -178,7 +179,7 @@ class Writer(FolderRecords):
         self._as_found = None
         """The manifest and the counts of shards and calls, if the folder held a capture."""
         if self._unchecked:
-            text = (folder / layout.MANIFEST).read_bytes()
+            text = (folder / files.MANIFEST).read_bytes()
             self._as_found = text, self.shard_count, dict(self._unchecked)
         # One buffer for all shards. Separate copies would leave the heap ever more fragmented.
         with torch.inference_mode(False), outside_transforms():
@@ -218,7 +219,7 @@ class Writer(FolderRecords):
         with self.lock:
             count = self._unchecked.pop((module, path), 0)
             stored = (each.values[path] for each in self.by_module.get(module, [])[:count])
-            if problem := resuming.other_kind(stored, data, path, self._describe):
+            if problem := other_kind(stored, data, path, self._describe):
                 self._misfit = WriteError(
                     f"Cannot resume the capture in {self._folder}: {module_label(module)!r} gave "
                     f"{problem}. Use the same dtype, inputs and keep=, or another folder."
@@ -300,7 +301,7 @@ class Writer(FolderRecords):
 
     # --- Calls of the model -------------------------------------------------------------------
 
-    def settled(self, number: int, *, is_whole: bool) -> None:
+    def settle_pass(self, number: int, *, is_whole: bool) -> None:
         if self._has_failed or self._is_closed:
             return
         if is_whole:
@@ -309,9 +310,9 @@ class Writer(FolderRecords):
             self._flush_if_overdue()
         else:
             self._drop_passes([number])
-            self.passed_over(number)
+            self.count_failed_pass(number)
 
-    def passed_over(self, number: int) -> None:
+    def count_failed_pass(self, number: int) -> None:
         self._add(f'{{"failed": {number}}}')
 
     def _drop_passes(self, numbers: list[int]) -> None:
@@ -359,17 +360,17 @@ class Writer(FolderRecords):
         if any(len(self.by_module[name]) > count + 1 for (name, _), count in counts.items()):
             return False
         for number in reversed(range(shard_count, self.shard_count)):
-            layout.shard_file(self._folder, number).unlink()
+            files.shard_file(self._folder, number).unlink()
         self.shard_count = shard_count
-        with self._replacing(self._folder / layout.MANIFEST) as file:
+        with self._replacing(self._folder / files.MANIFEST) as file:
             file.write_bytes(text)
         return True
 
     def _delete_files(self) -> None:
         self.drop([*self.unfinished])
         for number in reversed(range(self.shard_count)):
-            layout.shard_file(self._folder, number).unlink(missing_ok=True)
-        (self._folder / layout.MANIFEST).unlink(missing_ok=True)
+            files.shard_file(self._folder, number).unlink(missing_ok=True)
+        (self._folder / files.MANIFEST).unlink(missing_ok=True)
 
     def _add(self, text: str) -> None:
         """Add an event, given as JSON."""
@@ -393,21 +394,21 @@ class Writer(FolderRecords):
             )
         if self._tensors or self._events:
             text = bytearray(f"[{','.join(self._events)}]".encode())
-            tensors = self._tensors | {layout.EVENTS: torch.frombuffer(text, dtype=torch.uint8)}
+            tensors = self._tensors | {files.EVENTS: torch.frombuffer(text, dtype=torch.uint8)}
             metadata = {"capture": self.shards.digest, "number": str(self.shard_count)}
-            with self._replacing(layout.shard_file(self._folder, self.shard_count)) as file:
+            with self._replacing(files.shard_file(self._folder, self.shard_count)) as file:
                 with outside_transforms():
                     import_extra("safetensors.torch", "disk").save_file(tensors, file, metadata)
                 # safetensors ignores the umask. CIFS and WSL may not permit a chmod.
                 with suppress(OSError):
-                    shutil.copymode(self._folder / layout.MANIFEST, file)
+                    shutil.copymode(self._folder / files.MANIFEST, file)
             self._tensors, self._events = {}, []
             self.shard_count, self._bytes, self._event_bytes = self.shard_count + 1, 0, 0
         self._flushed_at = time.monotonic()
 
     def _write_manifest(self, *, complete: bool) -> None:
         self.manifest = self.manifest | {"complete": complete, "shards": self.shard_count}
-        with self._replacing(self._folder / layout.MANIFEST) as file:
+        with self._replacing(self._folder / files.MANIFEST) as file:
             file.write_text(json.dumps(self.manifest, indent=1), encoding="utf-8")
 
     @contextmanager
@@ -447,3 +448,22 @@ def _can_store(dtype: torch.dtype) -> bool:
     except Exception:
         return False
     return True
+
+
+_UNKNOWN = "lazy"
+
+
+def _parameter_shapes(model: nn.Module) -> list[str]:
+    """Without their names, which a wrapper such as `torch.compile` changes."""
+    return [
+        _UNKNOWN if nn.parameter.is_lazy(each) else str(list(each.shape))
+        for each in model.parameters()
+    ]
+
+
+def _other_shapes(stored: Sequence[str], shapes: Sequence[str]) -> str | None:
+    """How two models differ, if they do."""
+    for number, (old, new) in enumerate(zip_longest(stored, shapes, fillvalue="absent")):
+        if old != new and _UNKNOWN not in (old, new):
+            return f"it is from another model, whose parameter {number} is {old}, and not {new}"
+    return None

@@ -26,7 +26,7 @@ def repeated(value: Any, times: int, batch: int) -> Any:
     return map_leaves(repeat, value)
 
 
-def share_of(value: Any, plain: Any, position: int, times: int, touches: list[object]) -> Any:
+def share_of(value: Any, plain: Any, position: int, times: int, withheld_uses: list[object]) -> Any:
     """One cell's part of a batch's `value`, which a call for one cell gives as `plain`.
 
     All else is withheld: a mean loss, a cache, a string, a list with an item for each row. Each use
@@ -39,16 +39,18 @@ def share_of(value: Any, plain: Any, position: int, times: int, touches: list[ob
         return None
     elif (own := contents_of(value)) and (like := contents_of(plain)) and [*own[0]] == [*like[0]]:
         pairs = zip(own[1], like[1], strict=True)
-        return builder_for(value, own)([share_of(*p, position, times, touches) for p in pairs])
-    return _Withheld(touches)
+        return builder_for(value, own)(
+            [share_of(*p, position, times, withheld_uses) for p in pairs]
+        )
+    return _Withheld(withheld_uses)
 
 
 class _Withheld:
-    def __init__(self, touches: list[object]) -> None:
-        self._touches = touches
+    def __init__(self, withheld_uses: list[object]) -> None:
+        self._withheld_uses = withheld_uses
 
     def _refuse(self, *_: object) -> NoReturn:
-        self._touches.append(True)
+        self._withheld_uses.append(True)
         raise _WithheldError
 
     __getattr__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse

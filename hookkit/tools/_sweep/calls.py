@@ -1,12 +1,19 @@
-"""One call of the model on a sweep's inputs, with some tools on."""
+"""Putting back what a sweep changes, wherever Ctrl-C strikes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from hookkit._context.exiting import SureExit
+from hookkit._errors import UsageError, name_of
+from hookkit._torch.dynamo import stance_restorer
+from hookkit._torch.operations import insert_mode, remove_mode
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch.state import with_own_state
@@ -14,9 +21,46 @@ from hookkit.tools._runtime.block import Block
 from hookkit.tools._runtime.passes import ModelPass
 from hookkit.tools._runtime.tool import Tool
 from hookkit.tools._sweep.batches import copy_of, repeated
-from hookkit.tools._sweep.cells import Cells
-from hookkit.tools._sweep.guards import Mode
-from hookkit.tools._sweep.metric import measure
+from hookkit.tools._sweep.cells import SweepPatch
+
+
+class StateKept(SureExit):
+    """The grad mode, whether torch compiles, and the buffers, which a batch norm may move."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._had_grad, self._restore_stance = torch.is_grad_enabled(), stance_restorer()
+        self._kept = [
+            (module, name, buffer, buffer.clone())
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if not nn.parameter.is_lazy(buffer)
+        ]
+
+    def __enter__(self) -> None:
+        pass
+
+    def end(self, error: BaseException | None) -> None:
+        torch.set_grad_enabled(self._had_grad)
+        self._restore_stance()
+        for module, name, buffer, values in self._kept:
+            if getattr(module, name, None) is not buffer:
+                setattr(module, name, buffer)
+            if not torch.equal(buffer, values):
+                buffer.data = values if buffer.shape != values.shape else buffer.data.copy_(values)
+
+    def after_end(self, error: BaseException | None) -> bool:
+        return False
+
+
+class Mode(SureExit, TorchFunctionMode):
+    def __enter__(self) -> None:
+        insert_mode(self)
+
+    def end(self, error: BaseException | None) -> None:
+        remove_mode(self)
+
+    def after_end(self, error: BaseException | None) -> bool:
+        return False
 
 
 class Result(NamedTuple):
@@ -24,16 +68,16 @@ class Result(NamedTuple):
     value: Tensor
 
 
-class Calls:
+class ModelCalls:
     def __init__(
         self,
         model: nn.Module,
         arguments: tuple[Args, Kwargs],
         metric: Callable[[Any], Any],
-        cells: Cells,
+        patch: SweepPatch,
     ) -> None:
-        self._model, self._arguments, self.metric, self.cells = model, arguments, metric, cells
-        cells.own_pass = ModelPass(0, None, (model, *arguments))
+        self._model, self._arguments, self.metric, self.patch = model, arguments, metric, patch
+        patch.own_pass = ModelPass(0, None, (model, *arguments))
         self.batch = next((len(t) for _, t in leaves(arguments) if t.dim() > 0), 0)
 
     def output(self, *tools: Tool[Any] | Mode, times: int = 1) -> Any:
@@ -48,3 +92,17 @@ class Calls:
         """With a copy: the metric may write into the output, and the model may use it again."""
         output = self.output(*tools)
         return Result(copy_of(output), measure(self.metric, output))
+
+
+def measure(metric: Callable[[Any], Any], output: Any) -> Tensor:
+    value = metric(output)
+    if isinstance(value, Real):
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        what = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:80]
+        raise UsageError(
+            f"sweep: the metric {name_of(metric)} must give one number for a call of the "
+            f"model, but gave {what}. For a batch, take the mean."
+        )
+    # A copy, since a view would keep the whole output alive.
+    return value.reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)

@@ -28,15 +28,15 @@ from hookkit.tools._sweep.checks import SHORTCUT, ShortcutError, distance
 Cell = tuple[int, ...]
 
 
-class SiteError(ShortcutError):
+class NotBatchedError(ShortcutError):
     """The value that is edited does not have the batch as its first dimension."""
 
 
 @dataclass
-class Site:
+class Target:
     """The value that is edited in one module, as a run without an edit has it."""
 
-    moment: int
+    calls_before: int
     """How many calls had ended at its first edit."""
     sizes: tuple[int, ...]
     dims: tuple[int, ...]
@@ -45,7 +45,7 @@ class Site:
     """For each call."""
     changes: Tensor | None = None
     """By cell, whether the edit changes anything. `None` if that is not known."""
-    gate: Tensor | None = None
+    strength: Tensor | None = None
 
     def cells(self) -> Iterator[Cell]:
         return itertools.product(*map(range, self.sizes))
@@ -59,7 +59,7 @@ class Site:
         return (*front, ..., *back)
 
 
-class Cells(Patch):
+class SweepPatch(Patch):
     """The user's patch. It is entered again for each call of the model, in one of several roles."""
 
     name = "sweep"
@@ -67,37 +67,37 @@ class Cells(Patch):
     def __init__(self, choice: Choice, edit: Any, at: Path, over: Sequence[int]) -> None:
         super().__init__(choice, edit, at, None, None)
         self.is_traceable, self._over = False, tuple(over)
-        self.sites: dict[str, Site] = {}
+        self.targets: dict[str, Target] = {}
         self.own_pass: ModelPass | None = None
         """For `Place.inputs`, which must not show that a call is for several cells."""
         self._only: str | None = None
-        self._role: Callable[[Cells, Call[None], Any], Any] = Cells._open_gate
+        self._role: Callable[[SweepPatch, Call[None], Any], Any] = SweepPatch._edit_at_zero_strength
         """Not a bound method, whose cycle would keep each site's value alive."""
         self._calls_made: Counter[str] = Counter()
         self._calls_held = {name: len(edit._of(name)) for name in self._recorded}
 
-    def surveying(self, clock: Callable[[], int]) -> Cells:
-        self._only, self._role = None, partial(Cells._survey, clock=clock)
+    def surveying(self, clock: Callable[[], int]) -> SweepPatch:
+        self._only, self._role = None, partial(SweepPatch._survey, clock=clock)
         return self
 
-    def estimating(self) -> Cells:
-        self._only, self._role = None, Cells._open_gate
+    def estimating(self) -> SweepPatch:
+        self._only, self._role = None, SweepPatch._edit_at_zero_strength
         return self
 
-    def editing(self, name: str, cells: Sequence[Cell | None]) -> Cells:
+    def editing(self, name: str, cells: Sequence[Cell | None]) -> SweepPatch:
         """Each of `cells` has its share of the batch. `None` stands for one with no edit."""
-        self._only, self._role = name, partial(Cells._edit_each, cells=cells)
+        self._only, self._role = name, partial(SweepPatch._edit_each, cells=cells)
         return self
 
-    def editing_all(self) -> Cells:
-        self._only, self._role = None, Cells._edit_in_turn
+    def editing_all(self) -> SweepPatch:
+        self._only, self._role = None, SweepPatch._edit_in_turn
         return self
 
     def taps(self) -> Iterator[Tap]:
         return (tap for tap in super().taps() if self._only in (None, tap.name))
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
-        silent = [name for name in self.choice.modules if name not in self.sites]
+        silent = [name for name in self.choice.modules if name not in self.targets]
         if error is None and silent:
             raise HookError(
                 f"sweep: {', '.join(map(module_label, silent[:8]))} never reached {self.at.text!r} "
@@ -126,7 +126,7 @@ class Cells(Patch):
         return self._role(self, call, old)
 
     def _edit_one(self, call: Call[None], old: Any, cell: Cell) -> Any:
-        index = self.sites[call.name].index_of(cell)
+        index = self.targets[call.name].index_of(cell)
         if (whole := self._whole_tensors(old)) is not None:
             return Edit(self.name, call.name, self.at, index).by_recorded(old, whole)
         model_pass, call.model_pass = call.model_pass, self.own_pass
@@ -180,7 +180,7 @@ class Cells(Patch):
 
     # --- Without an edit ----------------------------------------------------------------------
 
-    def _site_for(self, call: Call[None], old: Any, moment: int) -> Site:
+    def _target_for(self, call: Call[None], old: Any, calls_before: int) -> Target:
         place = self._place(call.name)
         self._calls_made[call.name] = call.number + 1
         Edit(self.name, call.name, self.at, None).require_shapes(old)
@@ -196,7 +196,7 @@ class Cells(Patch):
             if len({dim % len(shape) for dim in self._over}) < len(self._over):
                 raise UsageError(f"sweep: over={self._over} names one dimension of {place} twice.")
         found = [tuple(shape[dim] for dim in self._over) for shape in shapes] or [()]
-        known = next(iter(self.sites.values())).sizes if self.sites else found[0]
+        known = next(iter(self.targets.values())).sizes if self.targets else found[0]
         if {*found} != {known}:
             raise UsageError(
                 f"sweep: over={self._over} has the sizes {next(s for s in found if s != known)} "
@@ -207,20 +207,20 @@ class Cells(Patch):
         # An index counts from the front or from the back, so mixed dimensions count from the front.
         is_mixed = min(self._over, default=0) < 0 <= max(self._over, default=0)
         dims = tuple(dim % len(shapes[0]) for dim in self._over) if is_mixed else self._over
-        return self.sites.setdefault(call.name, Site(moment, known, dims))
+        return self.targets.setdefault(call.name, Target(calls_before, known, dims))
 
     def _survey(self, call: Call[None], old: Any, clock: Callable[[], int]) -> Any:
-        site = self._site_for(call, old, clock())
-        if not site.shapes:
-            site.first_value = copy_of(old)
-            site.changes = torch.zeros(site.sizes, dtype=torch.bool, device="cpu")
-        site.shapes.append(shapes_of(old))
+        target = self._target_for(call, old, clock())
+        if not target.shapes:
+            target.first_value = copy_of(old)
+            target.changes = torch.zeros(target.sizes, dtype=torch.bool, device="cpu")
+        target.shapes.append(shapes_of(old))
         new = self._edit_all_at_once(call, old)
-        if new is None or site.changes is None:
-            site.changes = None
+        if new is None or target.changes is None:
+            target.changes = None
         else:
             for (_, before), (_, after) in zip(leaves(old), leaves(new), strict=True):
-                site.changes |= _by_cell(before != after, site.dims).cpu() > 0
+                target.changes |= _by_cell(before != after, target.dims).cpu() > 0
         return old
 
     def _edit_all_at_once(self, call: Call[None], old: Any) -> Any:
@@ -235,32 +235,32 @@ class Cells(Patch):
             return None
         return Edit(self.name, call.name, self.at, None).by_recorded(old, recorded)
 
-    def _open_gate(self, call: Call[None], old: Any) -> Any:
+    def _edit_at_zero_strength(self, call: Call[None], old: Any) -> Any:
         """`old + gate * (new - old)`. Each cell has a gate of 0, whose gradient is the estimate."""
-        site = self._site_for(call, old, 0)
+        target = self._target_for(call, old, 0)
         if not torch.is_grad_enabled():
             raise self.unreached(call.name)
         with torch.no_grad():
             new = self._edit_all_at_once(call, old)
             if new is None:
                 new = copy_of(old)
-                for cell in site.cells():
-                    index = site.index_of(cell) or ...
+                for cell in target.cells():
+                    index = target.index_of(cell) or ...
                     one = self._edit_one(call, old, cell)
                     for (_, whole), (_, part) in zip(leaves(new), leaves(one), strict=True):
                         whole[index] = part[index]
         news = iter(leaves(new))
 
-        def gated(tensor: Tensor) -> Tensor:
+        def blended(tensor: Tensor) -> Tensor:
             after = next(news)[1]
             if not tensor.is_floating_point():
                 raise UsageError(
                     f"sweep: {self._place(call.name)} is {tensor.dtype}, "
                     "which has no gradient to estimate with. Leave out estimate=True."
                 )
-            if site.gate is None:
+            if target.strength is None:
                 wide = torch.promote_types(tensor.dtype, torch.float32)
-                site.gate = tensor.new_zeros(site.sizes, dtype=wide).requires_grad_()
+                target.strength = tensor.new_zeros(target.sizes, dtype=wide).requires_grad_()
             # An infinite value, such as a masked score, has no slope.
             change = torch.where(tensor.isfinite(), after - tensor.detach(), 0)
             if not change.isfinite().all():
@@ -268,38 +268,40 @@ class Cells(Patch):
                     f"sweep: the edit makes {self._place(call.name)} "
                     "infinite or NaN, and such a step has no estimate. Leave out estimate=True."
                 )
-            return tensor + (_spread(site.gate, site.dims, tensor.dim()) * change).to(tensor.dtype)
+            return tensor + (_spread(target.strength, target.dims, tensor.dim()) * change).to(
+                tensor.dtype
+            )
 
-        return Edit(self.name, call.name, self.at, None).fitted(old, map_leaves(gated, old))
+        return Edit(self.name, call.name, self.at, None).fitted(old, map_leaves(blended, old))
 
     # --- With edits ---------------------------------------------------------------------------
 
     def _edit_in_turn(self, call: Call[None], old: Any) -> Any:
         if (new := self._edit_all_at_once(call, old)) is not None:
             return Edit(self.name, call.name, self.at, None).fitted(old, new)
-        for cell in self.sites[call.name].cells():
+        for cell in self.targets[call.name].cells():
             old = self._edit_one(call, old, cell)
         return old
 
     def _edit_each(self, call: Call[None], old: Any, cells: Sequence[Cell | None]) -> Any:
         if len(cells) == 1:
             return old if cells[0] is None else self._edit_one(call, old, cells[0])
-        site, times = self.sites[call.name], len(cells)
-        shapes = site.shapes[call.number] if call.number < len(site.shapes) else {}
+        target, times = self.targets[call.name], len(cells)
+        shapes = target.shapes[call.number] if call.number < len(target.shapes) else {}
         tensors = leaves(old)
         if not (tensors and all(is_repeated(t, times, shapes.get(path)) for path, t in tensors)):
-            raise SiteError
+            raise NotBatchedError
         shares = [map_leaves(lambda t, at=at: t.chunk(times)[at], old) for at in range(times)]  # type: ignore[misc]
         edited = [
             share if cell is None else self._edit_one(call, share, cell)
             for share, cell in zip(shares, cells, strict=True)
         ]
         if any(shapes_of(each) != shapes for each in edited):
-            raise SiteError
+            raise NotBatchedError
         if call.number == 0:  # Nothing was edited before, so each share must be a plain call's.
-            error = max(distance(shares[at], site.first_value) for at in (0, -1))
+            error = max(distance(shares[at], target.first_value) for at in (0, -1))
             if error and error > SHORTCUT * max(map(distance, edited, shares)):
-                raise SiteError
+                raise NotBatchedError
         columns = zip(*([tensor for _, tensor in leaves(each)] for each in edited), strict=True)
         joined = map_leaves(lambda _: torch.cat(next(columns)), edited[0])
         return Edit(self.name, call.name, self.at, None).fitted(old, joined)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from hookkit.tools._runtime.tool import Tool
 from hookkit.tools._sweep.batches import copy_of, share_of
-from hookkit.tools._sweep.calls import Calls, Result
-from hookkit.tools._sweep.cells import Cell, SiteError
+from hookkit.tools._sweep.calls import ModelCalls, Result, measure
+from hookkit.tools._sweep.cells import Cell, NotBatchedError
 from hookkit.tools._sweep.checks import (
     NOISE,
     SHORTCUT,
@@ -26,10 +26,8 @@ from hookkit.tools._sweep.checks import (
     distance,
     rounding_of,
 )
-from hookkit.tools._sweep.metric import measure
-from hookkit.tools._sweep.reuse import Past, Replay
-from hookkit.tools._sweep.routes import Routes
-from hookkit.tools._sweep.rows import SharedRows
+from hookkit.tools._sweep.probes import RoutingProbe
+from hookkit.tools._sweep.shortcuts import BaselineCall, Replay, SharedRows
 
 _CELLS_FOR_A_CHECK = 48
 """A module with this many cells has one run again as a plain call. The first and last always do."""
@@ -46,33 +44,39 @@ class _Candidate(NamedTuple):
 
 class Plan:
     def __init__(
-        self, calls: Calls, baseline: Result, size: int, earlier: dict[str, list[Past]]
+        self, calls: ModelCalls, baseline: Result, size: int, earlier: dict[str, list[BaselineCall]]
     ) -> None:
         """A call has up to `size` cells. `earlier` has the calls to reuse, for each module."""
         self._calls, self._baseline, self._size, self._earlier = calls, baseline, size, earlier
-        self._sites = calls.cells.sites
+        self._targets = calls.patch.targets
         self._in_outputs, self._in_metric = Differences(), Differences()
         self._checked: set[tuple[str, Cell]] = set()
-        self._touches: list[object] = []
-        self._has_tried_routes = False
+        self._withheld_uses: list[object] = []
+        self._has_checked_routing = False
         self._farthest: _Candidate | None = None
         """The cell whose output moved most."""
         self._greatest: _Candidate | None = None
         """The cell whose metric moved most. Its output is not kept."""
 
     def run(self, progress: Any) -> dict[str, Tensor]:
-        results = {n: self._baseline.value.expand(s.sizes).clone() for n, s in self._sites.items()}
+        results = {
+            n: self._baseline.value.expand(s.sizes).clone() for n, s in self._targets.items()
+        }
         work = {
-            name: [cell for cell in site.cells() if site.changes is None or site.changes[cell]]
-            for name, site in self._sites.items()
+            name: [
+                cell for cell in target.cells() if target.changes is None or target.changes[cell]
+            ]
+            for name, target in self._targets.items()
         }
         progress.update(sum(results[name].numel() - len(work[name]) for name in work))
         # The last module first: what a reused module has stored on itself is then never edited.
-        names = sorted(filter(work.__getitem__, work), key=lambda name: -self._sites[name].moment)
+        names = sorted(
+            filter(work.__getitem__, work), key=lambda name: -self._targets[name].calls_before
+        )
         for name in names:
             try:
                 best = self._run_module(name, work[name], self._size, results[name], progress)
-            except SiteError:
+            except NotBatchedError:
                 best = self._run_module(name, work[name], 1, results[name], progress)
             self._farthest = _farther(self._farthest, best)
             if name in (names[0], names[-1]) or len(work[name]) >= _CELLS_FOR_A_CHECK:
@@ -93,7 +97,7 @@ class Plan:
         """Fill in `values`. If that took a shortcut, give the cell that is best to check."""
         if size == 1 and not self._earlier.get(name):
             for cell in cells:
-                output = self._calls.output(self._calls.cells.editing(name, [cell]))
+                output = self._calls.output(self._calls.patch.editing(name, [cell]))
                 values[cell] = measure(self._calls.metric, output)
                 progress.update(1)
             return None
@@ -116,9 +120,9 @@ class Plan:
         chosen = max(places, key=moved.__getitem__, default=0)
         for at, (cell, output) in enumerate(zip(batch, outputs, strict=True)):
             kept = copy_of(output) if at == chosen else None
-            self._touches.clear()
+            self._withheld_uses.clear()
             value = measure(self._calls.metric, output)
-            if self._touches:
+            if self._withheld_uses:
                 raise ShortcutError
             if cell is None:
                 self._in_outputs.error = max(self._in_outputs.error, moved[at])
@@ -134,23 +138,25 @@ class Plan:
     def _outputs(self, name: str, batch: Sequence[Cell | None]) -> list[Any]:
         """One for each cell, from one call of the model."""
         calls, times, plain = self._calls, len(batch), self._baseline.output
-        tools: list[Tool[Any]] = [calls.cells.editing(name, batch)]
+        tools: list[Tool[Any]] = [calls.patch.editing(name, batch)]
         if self._earlier.get(name):
             tools.append(Replay(self._earlier[name], times, calls.batch))
         if times == 1:
             return [calls.output(*tools)]
-        routes = Routes(forces=False)
-        output = calls.output(routes, *tools, SharedRows(times, batch.index(None)), times=times)
-        if routes.has_seen_one and not self._has_tried_routes:
-            self._try_routes()
+        routing = RoutingProbe(forces=False)
+        output = calls.output(routing, *tools, SharedRows(times, batch.index(None)), times=times)
+        if routing.has_seen_one and not self._has_checked_routing:
+            self._check_routing()
             return self._outputs(name, batch)  # so that the metric follows its own call
-        return [share_of(output, plain, at, times, self._touches) for at in range(times)]
+        return [share_of(output, plain, at, times, self._withheld_uses) for at in range(times)]
 
-    def _try_routes(self) -> None:
-        self._has_tried_routes = True
-        times = min(self._size, 1 + max(math.prod(site.sizes) for site in self._sites.values()))
-        plain = copy_of(self._calls.output(Routes(forces=True)))
-        output = self._calls.output(Routes(forces=True), times=times)
+    def _check_routing(self) -> None:
+        self._has_checked_routing = True
+        times = min(
+            self._size, 1 + max(math.prod(target.sizes) for target in self._targets.values())
+        )
+        plain = copy_of(self._calls.output(RoutingProbe(forces=True)))
+        output = self._calls.output(RoutingProbe(forces=True), times=times)
         self._in_outputs.note(share_of(output, plain, times - 1, times, []), plain, plain)
         self._calls.output()  # so that what a reused module has stored on itself is plain again
 
@@ -159,7 +165,7 @@ class Plan:
             return
         _, name, cell, result = candidate
         self._checked.add((name, cell))
-        plain = self._calls.result(self._calls.cells.editing(name, [cell]))
+        plain = self._calls.result(self._calls.patch.editing(name, [cell]))
         self._in_outputs.note(result.output, plain.output, self._baseline.output)
         self._in_metric.note(result.value, plain.value, self._baseline.value)
 

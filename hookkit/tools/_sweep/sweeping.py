@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hookkit._errors import UsageError, warn
+from hookkit._errors import HookError, UsageError, warn
 from hookkit._torch import dynamo
+from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch.patching import At, path_for
 from hookkit.tools._runtime.selection import Choice, Where
-from hookkit.tools._sweep.cells import Cells
-from hookkit.tools._sweep.checks import distance
+from hookkit.tools._sweep.batches import copy_of
+from hookkit.tools._sweep.calls import ModelCalls, Result, StateKept, measure
+from hookkit.tools._sweep.cells import SweepPatch
+from hookkit.tools._sweep.checks import (
+    NOISE,
+    distance,
+    rounding_of,
+)
 from hookkit.tools._sweep.grid import Sweep
-from hookkit.tools._sweep.guards import StateKept
-from hookkit.tools._sweep.runner import Sweeper
+from hookkit.tools._sweep.plan import Plan
+from hookkit.tools._sweep.probes import MetricReads, OtherHooks
+from hookkit.tools._sweep.shortcuts import OutputRecorder, Timeline
 
 
 @dynamo.always_eager
@@ -58,8 +68,8 @@ def sweep(
     if type(batch_size) is not int or batch_size < 1:
         raise UsageError(f"batch_size must be a whole number from 1 up, but got {batch_size!r}.")
     choice, dims = Choice(model, [where]), _dimensions(over)
-    cells = Cells(choice, edit, path_for(choice, at), dims)
-    runner = Sweeper(model, _arguments(inputs), metric, cells)
+    patch = SweepPatch(choice, edit, path_for(choice, at), dims)
+    runner = Sweeper(model, _arguments(inputs), metric, patch)
     with StateKept(model), dynamo.without_compiling():
         if estimate:
             rows = runner.estimate()
@@ -71,10 +81,10 @@ def sweep(
     runner.refuse_noise_beside(values)
     if distance(values, baseline.expand_as(values)) == 0:
         warn(
-            f"sweep: no cell moved the metric. {cells.at.text!r} may be a value that nothing "
+            f"sweep: no cell moved the metric. {patch.at.text!r} may be a value that nothing "
             "reads, or the edit may leave it as it is."
         )
-    return Sweep(values, [*choice.modules], baseline, cells.at.text, dims)
+    return Sweep(values, [*choice.modules], baseline, patch.at.text, dims)
 
 
 def _dimensions(over: Any) -> tuple[int, ...]:
@@ -104,3 +114,148 @@ def _progress_bar(count: Callable[[], int]) -> Any:
     return tqdm(
         total=count(), desc="sweep", unit="cell", delay=2, leave=False, disable=not is_shown
     )
+
+
+_REPEATS = 6
+"""Further calls of a model that may be random. Two can agree by chance."""
+
+_TWO_RESULTS = (
+    "sweep: the model gave two results for one input, so the cells could not be compared. If it "
+    "has dropout, call model.eval() first."
+)
+
+
+class Sweeper:
+    baseline: Result
+
+    def __init__(
+        self,
+        model: nn.Module,
+        arguments: tuple[Args, Kwargs],
+        metric: Callable[[Any], Any],
+        patch: SweepPatch,
+    ) -> None:
+        self._model, self._metric, self._patch = model, metric, patch
+        self._calls = ModelCalls(model, arguments, metric, patch)
+        self._noise = 0.0
+        """The most by which the metric differed between plain calls."""
+
+    # --- Randomness ---------------------------------------------------------------------------
+
+    def _compare_plain_calls(self, has_drawn: bool) -> None:
+        for _ in range(_REPEATS):
+            self._compare(self._calls.result(), has_drawn)
+
+    def _compare(self, result: Result, has_drawn: bool) -> bool:
+        """Whether it differs from the baseline."""
+        differs = distance(result, self.baseline) > 0
+        if differs and has_drawn:
+            raise HookError(_TWO_RESULTS)
+        self._noise = max(self._noise, distance(result.value, self.baseline.value))
+        return differs
+
+    def refuse_noise_beside(self, values: Tensor) -> None:
+        """A sum whose order varies draws no random number, and is harmless while it is small."""
+        baseline = self.baseline.value.cpu()
+        effects = (values - baseline).abs().nan_to_num(0, 0, 0)
+        effect = float(effects.max()) if effects.numel() else 0.0
+        if self._noise > max(NOISE * effect, rounding_of(baseline)):
+            raise HookError(
+                f"{_TWO_RESULTS} The metric differed by {self._noise:.3g}, and the greatest "
+                f"effect is {effect:.3g}. If that is rounding, compute in float32."
+            )
+
+    # --- The estimate -------------------------------------------------------------------------
+
+    def estimate(self) -> dict[str, Tensor]:
+        before = _random_state(self._model)
+        with torch.inference_mode(False), torch.enable_grad():
+            output = self._calls.output(self._patch.estimating())
+            value = measure(self._metric, output)
+            if not value.requires_grad:
+                raise UsageError(
+                    "sweep: estimate=True needs the metric's gradient, but its result has none. "
+                    "Compute it from the output without .item(), argmax or .detach(). If the model "
+                    "itself detaches the edited values, leave out estimate=True."
+                )
+            strengths: Any = {name: target.strength for name, target in self._patch.targets.items()}
+            grads = torch.autograd.grad(value, [*strengths.values()], allow_unused=True)
+        value, rows = value.detach(), {}
+        for name, grad in zip(strengths, grads, strict=True):
+            if grad is None:
+                raise self._patch.unreached(name)
+            rows[name] = value + grad.to(value)
+        if _random_state(self._model) != before:
+            with torch.no_grad():  # which may choose other kernels, and so needs its own baseline
+                self.baseline = self._calls.result()
+                self._compare_plain_calls(has_drawn=True)
+        self.baseline = Result(None, value)
+        return rows
+
+    # --- Exact values -------------------------------------------------------------------------
+
+    def survey(self) -> int:
+        """Three calls: to see what can be reused, to try the metric, and to keep what is reused.
+
+        It gives the number of cells.
+        """
+        timeline, other_hooks = Timeline(self._model), OtherHooks(self._model)
+        before = _random_state(self._model)
+        surveying = self._patch.surveying(lambda: len(timeline.ended))
+        self.baseline = self._calls.result(timeline, surveying, *other_hooks.tools)
+        has_drawn, targets = _random_state(self._model) != before, self._patch.targets
+        self._earlier = {
+            name: timeline.before(target.calls_before) for name, target in targets.items()
+        }
+
+        earlier_reads = self._try_the_metric(other_hooks)
+        recorder = OutputRecorder(earlier for each in self._earlier.values() for earlier in each)
+        output = self._calls.output(recorder)
+        value, reads = self._measure_reading(output)
+        if self._compare(Result(output, value), has_drawn) or has_drawn:
+            self._compare_plain_calls(has_drawn)
+
+        # Integers and strings hide a small error until it tips one cell over.
+        shows_errors = any(t.is_floating_point() or t.is_complex() for _, t in leaves(output))
+        self._can_check = shows_errors and bool(earlier_reads and reads.are_as_in(earlier_reads))
+        self._can_batch = self._calls.batch > 0 and other_hooks.allow_batches
+        return sum(math.prod(target.sizes) for target in targets.values())
+
+    def _measure_reading(self, output: Any) -> tuple[Tensor, MetricReads]:
+        output = copy_of(output)  # so that a hook's reference to it counts as another tensor
+        with (reads := MetricReads(output)):
+            return measure(self._metric, output), reads
+
+    def _try_the_metric(self, other_hooks: OtherHooks) -> MetricReads | None:
+        """What the metric reads, or `None` unless it shows that it goes by the output alone.
+
+        After a call with the edits of all cells at once, whatever a hook kept has moved. The metric
+        must still give the baseline for the baseline's output, and something else for the new one.
+        """
+        with suppress(Exception):
+            editing = self._patch.editing_all()
+            output = self._calls.output(other_hooks.conversions, editing, *other_hooks.tools)
+            has_moved = distance(measure(self._metric, output), self.baseline.value) > 0
+            value, reads = self._measure_reading(self.baseline.output)
+            return reads if has_moved and distance(value, self.baseline.value) == 0 else None
+        # A metric may empty a list that a hook fills, and a call that failed has left some in it.
+        with suppress(Exception):
+            self._calls.result()
+        return None
+
+    def run(self, batch_size: int, progress: Any) -> dict[str, Tensor]:
+        can_batch = batch_size > 2 and self._can_batch  # a batch has its unedited cell too
+        plans = [(batch_size, True), (batch_size, False)] * can_batch + [(1, True)]
+        for size, reuses in plans * self._can_check:
+            earlier = self._earlier if reuses else {}
+            with suppress(Exception):
+                return Plan(self._calls, self.baseline, size, earlier).run(progress)
+            progress.reset()
+        return Plan(self._calls, self.baseline, 1, {}).run(progress)
+
+
+def _random_state(model: nn.Module) -> list[list[int]]:
+    devices = {t.device for t in (*model.parameters(), *model.buffers())} - {torch.device("cpu")}
+    modules = [(torch.get_device_module(device), device) for device in devices]
+    states = [m.get_rng_state(device) for m, device in modules if hasattr(m, "get_rng_state")]
+    return [state.tolist() for state in (torch.get_rng_state(), *states)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookkit.tools._inside.notes import Notes
+from hookkit.tools._inside.notes import TensorNotes
 
 # After one of these, the dimensions may no longer mean what they did, though their sizes do.
 REORDERINGS = {
@@ -68,10 +68,10 @@ class Folds:
         then, an attention in three dimensions has one head."""
         self.known_heads: int | None = None
         """The number of heads, if the attention is torch's own, which is told it."""
-        self._in_batch: Notes[Fold] = Notes()
-        self._orders: Notes[_Order] = Notes()
+        self._in_batch: TensorNotes[Fold] = TensorNotes()
+        self._orders: TensorNotes[_Order] = TensorNotes()
         """For tensors that may be `(heads, batch, position, depth)`, and about to be folded."""
-        self.in_positions: Notes[bool] = Notes()
+        self.in_positions: TensorNotes[bool] = TensorNotes()
         """Queries for one token, with each group's heads where the positions would be. That is how
         they meet grouped keys in a kernel that cannot group them itself."""
 

@@ -17,8 +17,8 @@ _AS_IT_IS = Form()
 
 
 class Parts:
-    def __init__(self, wanted: RequestsByPoint, number: int) -> None:
-        self._wanted, self.number = wanted, number
+    def __init__(self, requested: RequestsByPoint, number: int) -> None:
+        self._requested, self.number = requested, number
         self.found: dict[str, tuple[Source, Sequence[int]]] = {}
         """Where each part is computed, and its shape."""
         self.doubts: dict[str, str] = {}
@@ -28,10 +28,10 @@ class Parts:
         return f"attention.{self.number}.{part}"
 
     def wants(self, part: str) -> bool:
-        return self._point(part) in self._wanted.by_point
+        return self._point(part) in self._requested.by_point
 
     def requests(self, parts: Sequence[str], *effects: str) -> list[Request]:
-        return [each for part in parts for each in self._wanted.at(self._point(part), *effects)]
+        return [each for part in parts for each in self._requested.at(self._point(part), *effects)]
 
     def is_live(self, *parts: str) -> bool:
         """Whether the model must go on with what the tools give back, for an edit or a gradient."""
@@ -48,7 +48,7 @@ class Parts:
         # What is only watched must save nothing for backward: a recomputation would not repeat it.
         with outside_dispatch_modes(), torch.set_grad_enabled(is_live and torch.is_grad_enabled()):
             shown = form.show(tensor)
-            new = self._wanted.visit(self._point(part), "output", shown)
+            new = self._requested.visit(self._point(part), "output", shown)
             return form.restore(new) if is_live and new is not shown else tensor
 
     def doubt(self, parts: Sequence[str], reason: str) -> None:
@@ -65,9 +65,9 @@ class Parts:
 class Attentions(list[Parts]):
     """Those that a call has begun, in order."""
 
-    def __init__(self, wanted: RequestsByPoint) -> None:
-        self.wanted = wanted
+    def __init__(self, requested: RequestsByPoint) -> None:
+        self.requested = requested
 
     def begin(self) -> Parts:
-        self.append(Parts(self.wanted, len(self)))
+        self.append(Parts(self.requested, len(self)))
         return self[-1]

@@ -75,14 +75,14 @@ class Product(NamedTuple):
         """Whether a factor is the same for every index of a dimension."""
         return letter not in self.varying[at]
 
-    def form(self, at: int | None, wanted: Sequence[str], fold: Fold | None) -> Form:
+    def form(self, at: int | None, target: Sequence[str], fold: Fold | None) -> Form:
         """Of a factor, or with `None` of the result. `wanted` are its letters as a tool gets it."""
         letters = self.result if at is None else self.factors[at]
         is_shared = at is not None and any(
             letter not in letters or (self.is_shared_over(at, letter) and self.sizes[letter] > 1)
-            for letter in (wanted[:-2] if len(wanted) > 3 or fold else ())
+            for letter in (target[:-2] if len(target) > 3 or fold else ())
         )
-        return form_for(letters, wanted, [self.sizes[each] for each in wanted], fold, is_shared)
+        return form_for(letters, target, [self.sizes[each] for each in target], fold, is_shared)
 
 
 def _varying(letters: str, tensor: Tensor) -> set[str]:
@@ -91,28 +91,28 @@ def _varying(letters: str, tensor: Tensor) -> set[str]:
 
 
 def form_for(
-    letters: str, wanted: Sequence[str], sizes: Sequence[int], fold: Fold | None, is_shared: bool
+    letters: str, target: Sequence[str], sizes: Sequence[int], fold: Fold | None, is_shared: bool
 ) -> Form:
     """Orders the dimensions as `wanted`, and makes the leading ones `(batch, heads)`.
 
     One of them is a fold of both. Three are the batch, the groups, and the heads of a group.
     """
-    order = [letters.index(letter) for letter in wanted if letter in letters]
+    order = [letters.index(letter) for letter in target if letter in letters]
     is_ordered = order == sorted(order)
 
     def show(tensor: Tensor) -> Tensor:
         tensor = tensor if is_ordered else tensor.permute(order)
         if is_shared:
-            tensor = tensor[tuple(slice(None) if each in letters else None for each in wanted)]
+            tensor = tensor[tuple(slice(None) if each in letters else None for each in target)]
             tensor = tensor.expand(*sizes)
-        if fold is not None and len(wanted) == 3:
+        if fold is not None and len(target) == 3:
             return fold.show(tensor)
-        return tensor.flatten(1, 2) if len(wanted) == 5 else tensor
+        return tensor.flatten(1, 2) if len(target) == 5 else tensor
 
     def restore(tensor: Tensor) -> Tensor:
-        if fold is not None and len(wanted) == 3:
+        if fold is not None and len(target) == 3:
             tensor = fold.restore(tensor)
-        elif len(wanted) == 5:
+        elif len(target) == 5:
             tensor = torch.unflatten(tensor, 1, tuple(sizes[1:3]))
         return tensor if is_ordered else tensor.permute([*map(order.index, range(len(order)))])
 

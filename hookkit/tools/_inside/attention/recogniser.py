@@ -35,13 +35,13 @@ _UNSURE = ": hookkit cannot recognise it for certain, since "
 class Recogniser:
     def __init__(
         self,
-        wanted: RequestsByPoint,
+        requested: RequestsByPoint,
         earlier: int = 0,
         unsplit: frozenset[int] | None = frozenset(),
     ) -> None:
         """`earlier` attentions came before the part of the call that is to be followed."""
-        self._wanted, self.folds = wanted, Folds(unsplit)
-        self.attentions = Attentions(wanted)
+        self._requested, self.folds = requested, Folds(unsplit)
+        self.attentions = Attentions(requested)
         for _ in range(earlier):
             self.attentions.begin()
         self._written = WrittenOut(self.attentions, self.folds)
@@ -78,13 +78,13 @@ class Recogniser:
             self._written.notice_sum(args, result)
         elif name == "linear":
             self.folds.notice_projection(result)
-        if not (name in CHANGE_LAYOUT or self._written.trails or self.folds):
+        if not (name in CHANGE_LAYOUT or self._written.lineages or self.folds):
             return
-        results = args[:1] if name == "setitem" else _opened([result])
+        results = args[:1] if name == "setitem" else _flattened([result])
         arguments = None
         for tensor in results:
             if isinstance(tensor, Tensor) and not tensor.is_nested:
-                arguments = arguments or _opened((*args, *kwargs.values()))
+                arguments = arguments or _flattened((*args, *kwargs.values()))
                 self.folds.notice(name, arguments, tensor)
                 self._written.notice(name, arguments, tensor)
 
@@ -105,7 +105,7 @@ class Recogniser:
     def first_failure(self) -> tuple[Request, str] | None:
         """At the end of the call: a request that did not get the right value, and why."""
         count = len(self.attentions)
-        for point, requests in self._wanted.by_point.items():
+        for point, requests in self._requested.by_point.items():
             kind, number, part = point.split(".")
             for request in requests if kind == "attention" else ():
                 if count > 1 and request.point != point:
@@ -139,7 +139,7 @@ class Recogniser:
         )
 
 
-def _opened(values: Sequence[Any]) -> list[Any]:
+def _flattened(values: Sequence[Any]) -> list[Any]:
     """With the items of each list or tuple in its place, as `cat` takes and `chunk` gives them."""
     return [
         item

@@ -26,7 +26,7 @@ from hookkit._types import ATTENTION_PARTS
 from hookkit.tools._inside.attention.forms import REORDERINGS, Fold, Folds, Form, with_values
 from hookkit.tools._inside.attention.parts import Attentions, Parts
 from hookkit.tools._inside.attention.products import OPERANDS, Product, factors_of, form_for
-from hookkit.tools._inside.notes import Notes
+from hookkit.tools._inside.notes import TensorNotes
 
 _CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
 
@@ -75,7 +75,7 @@ class _Probs:
 
 
 @dataclass(frozen=True)
-class _Trail:
+class _Lineage:
     """What one tensor was computed from."""
 
     straight: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
@@ -87,45 +87,45 @@ class _Trail:
     """What has since been subtracted from each row, to keep the softmax from overflowing."""
 
 
-_NO_TRAIL = _Trail()
+_NO_LINEAGE = _Lineage()
 
 
 class WrittenOut:
     def __init__(self, attentions: Attentions, folds: Folds) -> None:
         self._attentions, self._folds = attentions, folds
-        self.trails: Notes[_Trail] = Notes()
+        self.lineages: TensorNotes[_Lineage] = TensorNotes()
         self._next_number = 0
-        self._biased: Notes[bool] = Notes()
+        self._biased: TensorNotes[bool] = TensorNotes()
         """Sums with a parameter, as the queries are in the relative attention of Transformer-XL."""
         self.has_product = False
 
     def is_under_way(self) -> bool:
-        return self.trails.any_alive()
+        return self.lineages.any_alive()
 
     def copy(self, old: Tensor, new: Tensor) -> None:
-        self.trails.copy(old, new)
+        self.lineages.copy(old, new)
         self._biased.copy(old, new)
 
-    def _trail(self, value: object) -> _Trail:
-        return self.trails.get(value) or _NO_TRAIL
+    def _lineage(self, value: object) -> _Lineage:
+        return self.lineages.get(value) or _NO_LINEAGE
 
     # --- Between the three operations ---------------------------------------------------------
 
     def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
         """`result` was computed from `arguments`, which have no containers among them."""
-        trails = [*filter(None, map(self.trails.get, arguments))] if self.trails else []
-        if not trails or not result.is_floating_point():
+        lineages = [*filter(None, map(self.lineages.get, arguments))] if self.lineages else []
+        if not lineages or not result.is_floating_point():
             return
-        straight = frozenset().union(*(trail.straight for trail in trails))
-        rearranged = frozenset().union(*(trail.rearranged for trail in trails))
+        straight = frozenset().union(*(lineage.straight for lineage in lineages))
+        rearranged = frozenset().union(*(lineage.rearranged for lineage in lineages))
         if name in REORDERINGS or name in OPERANDS:
             straight, rearranged = frozenset(), straight | rearranged
-        keys, shift = trails[0].keys, trails[0].shift if name in _CASTS else None
-        if name in ("cat", "pad") and len(trails) == 1:
+        keys, shift = lineages[0].keys, lineages[0].shift if name in _CASTS else None
+        if name in ("cat", "pad") and len(lineages) == 1:
             keys = self._columns_in(result, name, arguments)
         elif name == "sub" and keys and getattr(arguments[1], "shape", ())[-1:] == (1,):
             shift = arguments[1]
-        self.trails[result] = _Trail(straight, rearranged, keys, shift)
+        self.lineages[result] = _Lineage(straight, rearranged, keys, shift)
 
     def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
         if isinstance(result, Tensor) and result.dim() == 4:
@@ -134,9 +134,9 @@ class WrittenOut:
 
     def _columns_in(self, result: Tensor, name: str, arguments: Sequence[Any]) -> slice | None:
         """Where the one argument with a trail lies in `result`, if that only has more columns."""
-        at = next(at for at, each in enumerate(arguments) if self.trails.get(each))
+        at = next(at for at, each in enumerate(arguments) if self.lineages.get(each))
         shape = arguments[at].shape
-        if shape[:-1] != result.shape[:-1] or self._trail(arguments[at]).keys:
+        if shape[:-1] != result.shape[:-1] or self._lineage(arguments[at]).keys:
             return None
         if name == "pad":
             start = next(each for each in arguments if isinstance(each, int))
@@ -153,8 +153,8 @@ class WrittenOut:
             return result
         left, right = (named[key] for key in keys)
         product = Product.read(named["0"] if operation.name == "einsum" else None, left, right)
-        for at, trail in enumerate(map(self._trail, (left, right))):
-            weights = [s for s in trail.straight | trail.rearranged if isinstance(s, _Probs)]
+        for at, lineage in enumerate(map(self._lineage, (left, right))):
+            weights = [s for s in lineage.straight | lineage.rearranged if isinstance(s, _Probs)]
             if weights:
                 return self._weigh_values(operation, keys, product, at, weights)
         return self._score(operation, keys, product)
@@ -176,7 +176,7 @@ class WrittenOut:
             if lead is not None and not scores.is_relative:
                 number = max(self._next_number, len(self._attentions))
                 self._next_number = number + 1
-                scores.offered = parts = Parts(self._attentions.wanted, number)
+                scores.offered = parts = Parts(self._attentions.requested, number)
                 factors = []
                 for part, side, letter in ("query", at, query), ("key", 1 - at, key):
                     shape = *lead, product.sizes[letter], product.sizes[product.inner]
@@ -190,8 +190,8 @@ class WrittenOut:
         if fold is not None:
             self._folds.keep(result, fold)
         scores.shape, self.has_product = result.shape, True
-        bias = self._trail(named.get("input")) if operation.name == "baddbmm" else _NO_TRAIL
-        self.trails[result] = _Trail(bias.straight | {scores}, bias.rearranged)
+        bias = self._lineage(named.get("input")) if operation.name == "baddbmm" else _NO_LINEAGE
+        self.lineages[result] = _Lineage(bias.straight | {scores}, bias.rearranged)
         return result
 
     def _weigh_values(
@@ -207,10 +207,12 @@ class WrittenOut:
         for each in weights:
             each.products += 1
             if len(weights) > 1 and each.shape:
-                each.parts.doubt(_WEIGHED, "its probabilities are mixed with another attention's")
+                each.parts.doubt(
+                    _AFTER_SOFTMAX, "its probabilities are mixed with another attention's"
+                )
             elif each.products > 1 and each.shape:  # as with relative positions among the values
-                each.parts.doubt(_WEIGHED, "its probabilities enter more than one product")
-        is_whole = probs in self._trail(given).straight and _fits(probs.shape, given.shape)
+                each.parts.doubt(_AFTER_SOFTMAX, "its probabilities enter more than one product")
+        is_whole = probs in self._lineage(given).straight and _fits(probs.shape, given.shape)
         if product is None or len(weights) > 1 or probs.products > 1 or not is_whole:
             return operation.run()
         *batch, query, key = [*product.factors[at]]
@@ -235,18 +237,18 @@ class WrittenOut:
     def softmax(self, operation: Operation) -> Tensor:
         named = operation.named
         key = "input" if "input" in named else next(iter(named))
-        given, trail = named[key], self._trail(named[key])
-        products = [s for s in trail.straight | trail.rearranged if isinstance(s, _Scores)]
+        given, lineage = named[key], self._lineage(named[key])
+        products = [s for s in lineage.straight | lineage.rearranged if isinstance(s, _Scores)]
         if not products:
             return operation.run()
-        keys = trail.keys or slice(0, given.shape[-1] if given.dim() else 0)
+        keys = lineage.keys or slice(0, given.shape[-1] if given.dim() else 0)
         shape = *given.shape[:-1], keys.stop - keys.start
         if given.dim() < 4 and math.prod(shape) not in [math.prod(s.shape) for s in products]:
             return operation.run()  # such as a router's, further on
 
         # Even one that cannot be taken apart gets a number, or another would pass for the only one.
         probs = _Probs(parts := self._attentions.begin())
-        fitting = [s for s in products if s in trail.straight and _fits(s.shape, shape)]
+        fitting = [s for s in products if s in lineage.straight and _fits(s.shape, shape)]
         fitting = [each for each in fitting if each.is_plain]
         is_last = named.get("dim", named.get("1")) in (-1, given.dim() - 1)
         fold = self._folds.of(shape, given) if len(shape) == 3 else None
@@ -261,19 +263,23 @@ class WrittenOut:
         else:
             probs.shape, probs.shown, probs.fold = shape, (*lead, *shape[-2:]), fold
             _confirm(parts, fitting)
-            parts.doubt(_WEIGHED, "its probabilities are not multiplied with values in one product")
+            parts.doubt(
+                _AFTER_SOFTMAX, "its probabilities are not multiplied with values in one product"
+            )
             parts.found["scores"] = parts.found["probs"] = operation.source, probs.shown
             letters = "bghqk"[-len(shape) :]
             form = form_for(letters, letters, shape, fold, is_shared=False)
-            named[key] = parts.offer("scores", given, _less_sinks(form, given, keys, trail.shift))
+            named[key] = parts.offer(
+                "scores", given, _without_sinks(form, given, keys, lineage.shift)
+            )
             result = operation.run()
-            result = parts.offer("probs", result, _less_sinks(form, result, keys, None))
-        self.trails[result] = _Trail(frozenset({probs}))
+            result = parts.offer("probs", result, _without_sinks(form, result, keys, None))
+        self.lineages[result] = _Lineage(frozenset({probs}))
         self._folds.copy(given, result)
         return result
 
 
-_WEIGHED = "value", "heads"
+_AFTER_SOFTMAX = "value", "heads"
 _NOT_OVER_KEYS = (
     "no softmax is taken along the keys of one product of queries and keys: the product is first "
     "rearranged or joined to others, or the softmax runs along another dimension"
@@ -330,7 +336,7 @@ def _fits(one: Sequence[int], other: Sequence[int]) -> bool:
     return tuple(one[-2:]) == tuple(other[-2:]) and math.prod(one) == math.prod(other)
 
 
-def _less_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) -> Form:
+def _without_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) -> Form:
     """`form` for the keys' columns of `whole`. With `shift`, as they were before that."""
     if keys == slice(0, whole.shape[-1]):
         return form

@@ -1,15 +1,11 @@
-"""Finding out whether other hooks and tools can be given a batch of many cells.
-
-Their authors expect one. A patch of row 0 would reach only the first cell. And a number that a hook
-takes from row 0 would be the first cell's, in a form that we cannot follow into the metric. Either
-may matter for only a few cells, which no spot check would find.
-"""
+"""Calling the user's metric, and seeing what it reads beside the output that it is given."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hookkit._listing import list_hooks
@@ -18,13 +14,46 @@ from hookkit._torch.tensors import write_detector
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._runtime.tool import Call, Tap, Tool
-from hookkit.tools._sweep.guards import Mode
-
-_NAMES = "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __format__ __repr__"
-_TO_PYTHON = {getattr(Tensor, name) for name in _NAMES.split()}
+from hookkit.tools._sweep.calls import Mode
 
 
-class Neighbours:
+class MetricReads(Mode):
+    """Notes the tensors that a metric uses which do not come from `output`.
+
+    Labels are the same tensors after each call of the model. What a hook or a module kept is not.
+    """
+
+    def __init__(self, output: Any) -> None:
+        super().__init__()
+        # Each tensor is held, so that no other can get its id.
+        self._known = {id(tensor): tensor for _, tensor in leaves(output)}
+        self._others: dict[int, tuple[Tensor, Callable[[], bool]]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for _, tensor in leaves((args, kwargs)):
+            if id(tensor) not in self._known:
+                self._known[id(tensor)] = tensor
+                self._others[id(tensor)] = tensor, write_detector([tensor])
+        result = func(*args, **(kwargs or {}))
+        self._known.update((id(tensor), tensor) for _, tensor in leaves(result))
+        return result
+
+    def end(self, error: BaseException | None) -> None:
+        super().end(error)
+        self._known.clear()
+
+    def are_as_in(self, earlier: MetricReads) -> bool:
+        was_written = any(detect() for _, detect in earlier._others.values())
+        return self._others.keys() == earlier._others.keys() and not was_written
+
+
+_CONVERSION_NAMES = (
+    "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __format__ __repr__"
+)
+_TO_PYTHON = {getattr(Tensor, name) for name in _CONVERSION_NAMES.split()}
+
+
+class OtherHooks:
     """A tool says whether it edits. Of a hook, we compare the values before it and after it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -89,3 +118,27 @@ class _After(_Side):
         tensors, was_written = self.seen.pop(call.name, ([], bool))
         is_same = [*map(id, tensors)] == [id(tensor) for _, tensor in leaves(output)]
         self.has_seen_an_edit |= not is_same or was_written()
+
+
+_CHOICE_NAMES = "topk", "argmax", "max", "sort", "argsort"
+_CHOICES = {getattr(owner, name) for owner in (torch, Tensor) for name in _CHOICE_NAMES}
+
+
+class RoutingProbe(Mode):
+    """Notices a choice among scores. If it `forces`, every row makes the same choice."""
+
+    def __init__(self, *, forces: bool) -> None:
+        super().__init__()
+        self._forces, self.has_seen_one = forces, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (func in _CHOICES and args and args[0].is_floating_point() and args[0].dim() > 1):
+            return result
+        if isinstance(result, Tensor) and result.is_floating_point():  # a maximum, and no choice
+            return result
+        self.has_seen_one, scores = True, args[0]
+        if not self._forces:
+            return result
+        falling = torch.linspace(1, 0.5, scores.shape[-1], dtype=scores.dtype, device=scores.device)
+        return func(falling.expand_as(scores), *args[1:], **(kwargs or {}))
