@@ -1,16 +1,21 @@
 """Tools for the jobs that people write hooks for. `hookkit` exports them all.
 
-There is a file for each tool, which stands on `hookkit._calls`. They share:
+Each job has a folder that can be read by itself, starting from its `__init__.py`:
 
-    _select       which modules a tool is for
-    _paths        `Place`
-    _editing/     from an old value to a new one (`patch`, `skip`, `sweep`)
-    _finders/     blocks, streams and MLPs, from the flow of data (`anatomy`)
-    _sweeping/    the shortcuts of `sweep`, and their checks
-    _recording/   takes values and gradients, and hands them to a store (`capture`, `monitor`)
-    _records      what was recorded, and `Capture`, which reads it; `_calls` is its lazy list
-    _stores       the store in memory; `_storage/` has the one on disk
-    _statistics/, _reports/    numbers, and the tables and plots that show them
+    _capture    `capture` records values and gradients
+    _patch      `patch` replaces a value, and `skip` leaves a module out
+    _sweep      `sweep` runs a patch for each module and index, faster than a loop
+    _monitor    `monitor` keeps running statistics
+    _nans       `find_nans` says where a NaN first appeared
+    _anatomy    `anatomy` and `list_paths` show what a model is made of
+    _storage    captures on disk, and `load`
+
+The tools share four folders. Read `_runtime` first, since it defines tap, call, pass and path:
+
+    _runtime    a tool's `with` block, its calls, the choice of modules, and paths
+    _records    taking values, keeping them and showing them: `Capture`, tables, `compare`
+    _inside     values inside a `forward`: operations, and the parts of an attention
+    _numbers    statistics of tensors that do not wait for a device
 """
 
 from hookkit._stored import publish

@@ -141,7 +141,7 @@ class _Capturing(Observer):
         self._starter = GraphStarter(choice.model) if grads else None
         self._stopper: Stopper | None = None
         self._records: dict[tuple[str, int], Observed] = {}
-        """Those that a gradient or a recomputation may still come for."""
+        """The records that a gradient or a recomputation may still need, by module and call."""
         self._has_hinted = False
 
     # --- The block ----------------------------------------------------------------------------
@@ -237,6 +237,7 @@ class _Capturing(Observer):
             self._starter.end_arguments(call, None)
 
     def _finish(self, call: Call[Observed]) -> None:
+        """Hand a call's record to the store, after checking that each inner path gave a value."""
         record = call.state
         if not self.grads and (self._records or self.wants_model_inputs):
             record.model_pass = None
@@ -285,7 +286,7 @@ class _Capturing(Observer):
             )
 
     def _needs_hint(self, name: str) -> bool:
-        """Once, for a module that calls itself an attention."""
+        """True only once, and only for a module whose class or name says that it is an attention."""
         called = f"{type(self.choice.modules[name]).__name__} {name.rpartition('.')[2]}".lower()
         is_needed = not self._has_hinted and ("attention" in called or "attn" in called)
         self._has_hinted |= is_needed

@@ -1,15 +1,20 @@
 """Starting a graph where a frozen model has none, so that `capture` has gradients to record.
 
-    y = frozen(x)                source <- start <- the caller's uses of y
+    y = frozen(x)                source <- alias of y <- the caller's uses of y
 
-The model goes on with an alias of `y` that requires a gradient. That changes nothing, except:
+The model goes on with an alias of `y` that requires a gradient. `y.requires_grad_()` would not do:
+it changes a tensor that the user may hold, and torch refuses in-place writes into such a leaf. The
+alias changes nothing for the model, with these exceptions:
 
-- Autograd does not link the alias to the original. If `forward` writes something trainable into an
-  argument's alias, we repeat that on the original. Other such writes, and reshapes, are refused.
+- Autograd does not link the alias to the original. After `x += self.bias` on an argument's alias,
+  the caller's `x` has the new numbers, but no graph that leads to `bias`. So that write is repeated
+  on the original. Other such writes, and reshapes in place, are refused.
 - torch checks more once there is a graph, and may raise. The error then gets a note.
 - A buffer that is written from the graph joins it, and is detached when the block ends.
-- A reentrant checkpoint gives its weights gradients only if an input requires one, as now one does.
-  That is refused. So is a non-reentrant one around the alias that now overwrites what it saved.
+- A reentrant checkpoint gives its weights gradients only if an input requires one. With an alias as
+  its input it would train weights that otherwise stay as they are, so that is refused.
+- A non-reentrant checkpoint around the alias recomputes more than it did. If it then overwrites a
+  tensor that it saved, that is refused too.
 """
 
 from __future__ import annotations
@@ -52,7 +57,7 @@ from hookkit._tree.walk import Leaves
 _SOURCE = "hookkit_source"
 _REMEDY = "Leave out grads=True there, or make the model's input require a gradient."
 _MOST_UNCHECKED = 64
-"""A start keeps its tensor alive until it is checked, and a loop may never run backward."""
+"""How many starts may wait for their check. Each holds a tensor, and backward may never run."""
 
 
 def is_frozen(tensor: Tensor) -> bool:
@@ -67,22 +72,23 @@ def has_trainable_weights(module: nn.Module) -> bool:
 def may_start_graph(leaves: Leaves) -> Leaves:
     """Of the tensors at one path, those that get a graph if they are frozen.
 
-    What comes after a tensor with a graph is a constant, as the bias is in T5's `(hidden, bias)`.
-    With a graph, it would make the next attention choose another kernel.
+    If any has a graph already, only the first may get one. The others are taken for constants, as
+    the bias is in T5's `(hidden, bias)`. With a graph, that bias would make the next attention
+    choose another kernel.
     """
     return leaves[:1] if any(tensor.requires_grad for _, tensor in leaves) else leaves
 
 
 class GraphStart:
-    """One alias, from its making until it is checked."""
+    """An alias and its original, watched for in-place writes that reach only one of the two."""
 
     def __init__(self, original: Tensor, alias: Tensor, place: str, is_shared: bool) -> None:
-        """`is_shared` says that the model is known to have another name for that memory."""
+        """`is_shared` says that the model is known to hold another tensor on the same memory."""
         self.place = place
         self._original, self._owner = weakref.ref(original), weakref.ref(owner_of(original))
         self._alias = weakref.ref(alias)
         self._kept = [alias, owner_of(original)] if is_shared else [alias]
-        """Only a live tensor shows what was written into it."""
+        """The tensors that are kept alive until the check, since a freed one shows no writes."""
         self._layout = _layout_of(alias)
         self._note_state()
 
@@ -94,9 +100,10 @@ class GraphStart:
         self._node, self._version = node_of(self.alias), version_of(self.alias)
 
     def carry_back(self, returned: list[Tensor]) -> dict[int, Tensor]:
-        """After `forward`: repeat a trainable write into this argument on the caller's tensor.
+        """After `forward`, repeat on the caller's tensor a trainable write into this alias.
 
-        Gives that tensor, by the id of each `returned` one in whose place the caller must get it.
+        `returned` has the tensors of the output. For each that stands for the whole alias, the
+        result maps its id to the original, which the caller must get in its place.
         """
         original, alias = self._original(), self.alias
         views = [tensor for tensor in returned if owner_of(tensor) is alias]
@@ -115,16 +122,17 @@ class GraphStart:
         return own
 
     def _is_our_view(self, view: Tensor) -> bool:
-        """Whether a view is one of ours. The model's own may have any `backward`."""
+        """Whether hookkit made this view of the alias. The model's own may have any `backward`."""
         return vars(view) is vars(self.alias) and _layout_of(view) == self._layout
 
     def _has_trainable_write(self, alias: Tensor) -> bool:
+        """Whether something that depends on a trainable leaf has been written into the alias."""
         node = node_of(alias)
         is_written = version_of(alias) != self._version and node is not self._node
         return is_written and _reaches_trainable(node)
 
     def has_diverged(self) -> bool:
-        """Whether a write gave one name a shape, or a share in training, that the other lacks."""
+        """Whether a write gave the alias or the original a shape or a graph that the other lacks."""
         alias, original, owner = self._alias(), self._original(), self._owner()
         if alias is None or owner is None or owner.is_inference():
             return False
@@ -137,7 +145,8 @@ class GraphStart:
         # A second reshape may have undone the first, after the original was used in between.
         if any(node.name() in RESHAPES_IN_PLACE for node in writes):
             return True
-        # A write into the other name leaves no node here, and nor does the reshape of a view.
+        # A write into the original leaves no node on the alias, and nor does the reshape of a view.
+        # Both show as more versions than nodes.
         if len(self._kept) == 2 and version_of(alias) - self._version > len(writes):
             return True
         return self._has_trainable_write(alias) or _reaches_trainable(node_of(owner))
@@ -158,9 +167,9 @@ class StartedGraphs:
     def start(
         self, tensors: Leaves, module: str, arguments: Iterable[Tensor] = ()
     ) -> dict[int, GraphStart]:
-        """Aliases that require a gradient, by the id of each frozen tensor. None is a leaf.
+        """Make an alias for each frozen one of `tensors`, and give the starts by the original's id.
 
-        `arguments` are the tensors that the module's call was given, which its caller has too.
+        `arguments` are the tensors that the module's call was given, which its caller holds too.
         """
         frozen = {id(t): (path, t) for path, t in reversed(tensors) if is_frozen(t)}
         owners = [id(owner_of(t)) for t in (*arguments, *(t for _, t in frozen.values()))]
@@ -182,6 +191,7 @@ class StartedGraphs:
         return starts
 
     def _alias(self, tensor: Tensor) -> Tensor:
+        """An alias whose graph ends in a new source, and whose node runs the checks in backward."""
         source = torch.empty(0, device="cpu", requires_grad=True)
         setattr(source, _SOURCE, True)
         usable = tensor.clone() if tensor.is_inference() else tensor
@@ -191,6 +201,7 @@ class StartedGraphs:
         return alias
 
     def _check_starts(self, leave: int = 0) -> None:
+        """Check the oldest starts, until only `leave` of them are waiting."""
         while len(self._unchecked) > leave:
             if (start := self._unchecked.popleft()).has_diverged():
                 self._unchecked.clear()
@@ -201,6 +212,7 @@ class StartedGraphs:
                 )
 
     def check_in_backward(self) -> None:
+        """Once in each backward pass, check the starts and any reentrant checkpoints they feed."""
         running = current_pass()
         if self in running.notes:
             return
@@ -225,7 +237,7 @@ class StartedGraphs:
         return f"capture started a graph at {', '.join(places[:3])}{more}, where the model had none"
 
     def end(self, error: BaseException | None) -> None:
-        """Leave the model with no part in our graphs. It may raise, so call it last."""
+        """Make the last checks, and detach the model's buffers. It may raise, so call it last."""
         if not self._places:
             return
         if isinstance(error, RuntimeError) and not isinstance(error, HookError):
@@ -245,7 +257,7 @@ def _before_start_node(graphs: weakref.ref[StartedGraphs], _: object) -> None:
 
 
 def _detach_state(model: nn.Module) -> None:
-    """After `self.total += x`, a buffer requires a gradient, as it would not without us."""
+    """Detach the weights and buffers that have a graph only from an alias, as by `total += x`."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if not _has_only_our_sources(node_of(tensor)):
             continue
@@ -271,7 +283,9 @@ def _leaves_below(node: Node | None) -> Iterator[Tensor]:
 
 
 def _may_train(function: Any) -> bool:
-    """False only for a module, or a method of one, whose weights are all frozen."""
+    """Whether a checkpointed function may have trainable weights. Only a module can show it has
+    none.
+    """
     while isinstance(function, partial):
         function = function.func
     owner = getattr(function, "__self__", function)

@@ -38,14 +38,14 @@ class _Arguments:
 
 
 class GraphStarter:
-    """At a selected module's first argument, at its embeddings, or else at its output."""
+    """Starts a graph at a selected module's first argument, its embeddings, or else its output."""
 
     def __init__(self, model: nn.Module) -> None:
         self._graphs = StartedGraphs(model)
         self._arguments: dict[Call[Any], _Arguments] = {}
 
     def add_taps(self, taps: dict[nn.Module, Tap]) -> None:
-        """With integer inputs and frozen weights, a call's graph starts at an embedding."""
+        """Also tap frozen embeddings, where the graph starts for a call with only integer inputs."""
         for tap in [*taps.values()]:
             tap.inputs = True
             if not (tap.options.outputs or tap.options.inside):
@@ -107,7 +107,11 @@ class GraphStarter:
         return self._with_graph(leaves, output, call.name, arguments.given if arguments else ())
 
     def _wants_embeddings(self, call: Call[Any] | None) -> bool:
-        """Whether any of the calls around does. With none, this may be their recomputation."""
+        """Whether `call` or a call around it needs a graph to start at an embedding inside it.
+
+        With no such call the answer is yes, since a checkpoint may be recomputing the embedding
+        alone.
+        """
         needs = []
         while call is not None:
             if call.is_taken:
@@ -116,6 +120,7 @@ class GraphStarter:
         return not needs or any(needs)
 
     def inside(self, name: str, path: Path, root: Any, value: Any) -> Any:
+        """`root`, with aliases for the frozen tensors in `value`, which is inside a `forward`."""
         if not torch.is_grad_enabled():
             return root
         return self._with_graph(may_start_graph(leaves_under(path.text, value)), root, name, ())
@@ -126,7 +131,7 @@ class GraphStarter:
         return replace_leaves(root, aliases) if aliases else root
 
     def break_if_frozen(self, call: Call[Any], side: str, value: Any) -> None:
-        """From traced code, which cannot start a graph."""
+        """Break Dynamo's graph if a tensor needs an alias, which traced code cannot make."""
         chosen = call.options
         if side == "input":
             leaves = _input_leaves(chosen.inputs, call.parameters, *value)

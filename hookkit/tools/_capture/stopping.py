@@ -21,9 +21,10 @@ class Stop(BaseException):
 
 
 class _StopReplica(Exception):
-    """torch passes on only an `Exception` from a replica, as `type(error)(message)`.
+    """Carries a `Stop` from a thread of `DataParallel` to the thread that called the model.
 
-    Each `Stopper` has a subclass of its own, and that call gives its `Stop`.
+    torch catches only an `Exception` in a replica, and raises it again in the caller as
+    `type(error)(message)`. Here that call returns the `Stop`, which `signal` gives.
     """
 
     signal: Callable[[], Stop]
@@ -38,7 +39,10 @@ class _Progress(threading.local):
 
 
 class Stopper:
-    """Raises `Stop` in the block's own calls. `each_call` ends only one call of the model."""
+    """Raises `Stop` once each selected module has run, in calls from the capture's own block.
+
+    The block catches it. With `each_call`, `call_model` does, so only one call of the model ends.
+    """
 
     def __init__(
         self, capture: Observer, finish: Callable[[Call[Any]], None], *, each_call: bool
@@ -57,7 +61,7 @@ class Stopper:
             taps.setdefault(self._model, unselected).around = "outermost"
 
     def after(self, call: Call[Any]) -> None:
-        """A selected module has returned."""
+        """Note that a selected module has returned, and stop if it was the last one."""
         self._progress.done.add(call.name)
         signal, replica = self._signals.get(threading.get_ident()), this_thread.replica
         for_caller = None if replica is None else self._signals.get(replica.batch.caller)
@@ -73,19 +77,21 @@ class Stopper:
         raise signal
 
     def _under_way(self, call: Call[Any] | None) -> Iterator[Call[Any]]:
+        """Of `call` and the calls around it, those of selected modules that have yet to return."""
         while call is not None:
             if call.is_taken and call.name in self._names - self._progress.done:
                 yield call
             call = call.outer
 
     def _has_all(self, innermost: Call[Any] | None) -> bool:
-        """A call that is still running counts, if only its arguments are wanted."""
+        """Whether all is recorded. A running call counts if only its arguments are wanted."""
         running = [
             c for c in self._under_way(innermost) if not (c.options.outputs or c.options.inside)
         ]
         return self._names <= {*self._progress.done, *(call.name for call in running)}
 
     def catches(self, error: BaseException | None) -> bool:
+        """Whether `error` is this stopper's signal. If so, finish the calls that it cut short."""
         if error is None or error not in [*self._signals.values()]:
             return False
         finish_interrupted_calls(error.__traceback__)

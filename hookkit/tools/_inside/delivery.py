@@ -20,6 +20,8 @@ _UNNUMBERED = re.compile(r"^attention\.(?=\D)")
 
 
 class RequestsByPoint:
+    """All tools' requests for one call of a module, and the points that the call has reached."""
+
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = requests
         self.listeners = [request for request in requests if request.point == EVERYTHING]
@@ -44,7 +46,11 @@ class RequestsByPoint:
         locate: Locate = lambda value, path: (value, path),
         made_since: int | None = None,
     ) -> Any:
-        """Hand a value to each tool that wants it, and give the one to go on with."""
+        """Hand a value to each tool that asked for it, and return what the model goes on with.
+
+        `locate` resolves a user's path within the value, such as an argument's position to its
+        name. `made_since` is the number of the first autograd node that the operation made.
+        """
         self.reached.add(point)
         requests = [each for each in self.by_point.get(point, ()) if each.side == side]
         with outside_dispatch_modes():
@@ -58,7 +64,11 @@ class RequestsByPoint:
 
 
 def pass_gradient(request: Request, path: str, grad: Tensor) -> None:
-    """The engine's paths begin with `kwargs` for arguments, and with nothing for a value."""
+    """Give a gradient to a request, under the path that the tool knows it by.
+
+    `_backward` reports `kwargs.x` for an argument and `0` for an item of a result. The tool gets
+    `input.x` and `output.0`.
+    """
     assert request.on_gradient is not None
     rest = path.removeprefix("kwargs.") if request.side == "input" else path
     request.on_gradient(join(request.side, rest) if rest else request.side, grad)
@@ -69,12 +79,15 @@ def place_of(request: Request) -> str:
 
 
 def message_for(request: Request, problem: str) -> str:
-    """`problem` goes on from the module's name: "has dropout inside ..."."""
+    """A message that names the tool and the module. `problem` goes on, as in "has dropout ..."."""
     return f"{request.tool}: {module_label(request.module_name)!r} {problem}"
 
 
 def refuse(requests: Iterable[Request], problem: str) -> None:
-    """Their values would be wrong. It returns only if each belongs to a tool that can withhold."""
+    """Raise for requests whose values would be wrong, unless their tool can withhold a value.
+
+    `capture` can: it lets the model run, and raises when that value is read.
+    """
     for request in requests:
         if request.withhold is None:
             raise HookError(message_for(request, problem))

@@ -49,6 +49,8 @@ _rank = attrgetter("tool.rank")
 
 
 class _Calls(threading.local):
+    """The modes of the calls that are under way on this thread, with the innermost last."""
+
     def __init__(self) -> None:
         self.open: list[OperationMode] = []
 
@@ -57,7 +59,7 @@ _calls = _Calls()
 
 
 class _SharedHook(ToolHook):
-    """It only serves the taps' own hooks, so it is listed and removed as one entry."""
+    """A hook that works for all taps on a module. Users list and remove the taps, and not this."""
 
     __slots__ = ()
 
@@ -102,6 +104,7 @@ class _UnderMode(_SharedHook):
             entry.taps = tuple(taps)
 
     def for_call(self, module: nn.Module) -> AnyHook | None:
+        """The around hook for the call that begins, or `None` if no tool wants anything in it."""
         requests: list[Request] = []
         for tap in self.taps:
             call, tool = tap.current(), tap.tool
@@ -112,7 +115,7 @@ class _UnderMode(_SharedHook):
 
 
 class _Run:
-    """The around hook for one call."""
+    """The around hook for one call, which runs `forward` under an `OperationMode`."""
 
     may_return_none = True
 
@@ -145,6 +148,8 @@ class _Run:
 
 
 class _BeforeChild(_SharedHook):
+    """Suspends the mode as a child's call begins, unless the child may be part of an attention."""
+
     __slots__ = ()
 
     @always_eager
@@ -159,6 +164,8 @@ class _BeforeChild(_SharedHook):
 
 
 class _AfterChild(_SharedHook):
+    """Puts the mode back where it stood, as the child that suspended it returns."""
+
     __slots__ = ()
 
     @always_eager
@@ -173,6 +180,7 @@ class _AfterChild(_SharedHook):
 
 
 def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterable[nn.Module]:
+    """The children that have a `forward`, looking through containers such as `ModuleList`."""
     for child in children_of(module).values():
         if child is None or isinstance(child, ScriptModule):
             continue
@@ -183,7 +191,8 @@ def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterabl
     return found
 
 
-# An operation's origin is told from the frames above it, of which these belong to around hooks.
+# `origins` tells whose an operation is from the frames above it, and must know which of those run
+# around hooks.
 around_code.run_hook = InstanceForward.run.__code__
 around_code.run_forward = InstanceForward.run_forward.__code__
 [around_code.given_forward] = [

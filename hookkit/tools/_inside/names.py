@@ -52,7 +52,10 @@ def operation_name(func: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def parameters_of(func: Any, count: int) -> ForwardParameters:
-    """For a call with `count` positional arguments. One has a name if all overloads agree on it."""
+    """The parameters of an operation that is called with `count` positional arguments.
+
+    A position gets a name if all overloads agree on it, and otherwise its number.
+    """
     overloads = _overloads(func)
     # `x.view(2, 3)` spreads one parameter over several positions.
     fitting = [each for each in overloads if len(each[0]) >= count]
@@ -66,6 +69,7 @@ def parameters_of(func: Any, count: int) -> ForwardParameters:
 
 
 def _overloads(func: Any) -> list[tuple[list[str], list[str], dict[str, Any]]]:
+    """For each signature of `func`: its positional names, all its names, and its defaults."""
     name, raw = operation_name(func), _raw_name(func)
     if name in ("getitem", "setitem"):
         return [_positional("input", "index", "value")]

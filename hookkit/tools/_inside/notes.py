@@ -1,4 +1,4 @@
-"""What is known of each tensor, without keeping it alive."""
+"""A mapping from tensors that does not keep them alive."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ T = TypeVar("T")
 
 
 class TensorNotes(Generic[T]):
-    """A mapping by identity for the length of one call, so it never drops a dead tensor's entry."""
+    """A note for each tensor, by identity.
+
+    The entry of a tensor that was freed is never dropped, so use this only for the length of one
+    call.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[weakref.ref[Tensor], T]] = {}
@@ -25,6 +29,7 @@ class TensorNotes(Generic[T]):
         return entry[1] if entry is not None and entry[0]() is value else None
 
     def copy(self, old: object, new: Tensor) -> None:
+        """Give `new` the note that `old` has, if it has one."""
         if (note := self.get(old)) is not None:
             self[new] = note
 

@@ -1,4 +1,4 @@
-"""The mode that sees each operation of one call, and hands the wanted ones to the tools."""
+"""The mode that sees each operation of one call, and hands the requested ones to the tools."""
 
 from __future__ import annotations
 
@@ -57,17 +57,22 @@ from hookkit.tools._runtime.requests import Request
 
 _MOST_PARTS_SHOWN = 24
 _QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device"}
-"""They give no tensor, and a forward asks them all the time."""
+"""Operations that give no tensor. A forward runs many of them, so they are passed over early."""
 _REDUCTIONS = "sum", "cumsum", "prod", "cumprod"
 
 
 class OperationMode(TorchFunctionMode):
-    """One run of one `forward`."""
+    """Sees the operations of one run of one `forward`, and numbers them by name.
+
+    In `x + f(x) + 1`, the first sum is `ops.add.0` and the second `ops.add.1`. What a child or a
+    hook computes gets no number.
+    """
 
     suspended: tuple[nn.Module | None, int | None] | None = None
-    """While a child runs: that child, and how many modes lay above this one."""
+    """While the mode is off the stack: the child that is running, and where to put the mode back.
+    """
     is_finished = False
-    """Whether all that was wanted has been reached, so that the rest can run with no mode."""
+    """Whether every requested point has been reached, so that the rest can run with no mode."""
     _frame: Frame | None = None
 
     def __init__(self, module: nn.Module, requests: Sequence[Request]) -> None:
@@ -103,6 +108,11 @@ class OperationMode(TorchFunctionMode):
         return output
 
     def _must_stay_fused(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether one of torch's own transformer modules has to run without the mode.
+
+        Under a mode these leave their fused path, which changes rounding and so earns a warning. A
+        nested tensor works only on that path.
+        """
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         if not would_take_fused_path(self.module, tensors):
             return False
@@ -127,6 +137,7 @@ class OperationMode(TorchFunctionMode):
         return False
 
     def _check_at_end(self) -> None:
+        """Raise for requests that were not served, and tell listeners of the attentions found."""
         requested, attention = self._requested, self.attention
         for request, was_written in self._edited_views:
             if was_written():
@@ -198,6 +209,7 @@ class OperationMode(TorchFunctionMode):
         return result
 
     def _origin(self, func: Any, caller: Frame) -> Origin:
+        """Who ran an operation. It also notes kernels that may hide an attention, for messages."""
         origin = origin_of(self.module, caller, self._frame, through_graphs=is_flex_kernel(func))
         if self.attention is not None:
             if origin.runner is Runner.KERNEL:
@@ -207,6 +219,7 @@ class OperationMode(TorchFunctionMode):
         return origin
 
     def _operation(self, origin: Origin, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run an operation that may matter to a tool. If it is the forward's own, number it."""
         name, requested = operation_name(func), self._requested
         if origin.runner is Runner.OTHER:
             return func(*args, **kwargs)
@@ -246,6 +259,7 @@ class OperationMode(TorchFunctionMode):
     def _requested_operation(
         self, point: str, func: Any, run: Any, args: Args, kwargs: Kwargs
     ) -> Any:
+        """Run an operation whose arguments, result or gradients a tool reads or replaces."""
         requested, parameters = self._requested, parameters_of(func, len(args))
         given = parameters.by_name(args, kwargs)
         target = written_argument(func, given)
@@ -287,6 +301,7 @@ class OperationMode(TorchFunctionMode):
         return None if operation_name(func) == "setitem" else final
 
     def _advise_if_moved(self, point: str, source: Source) -> None:
+        """Warn if a point is on another source line than it was in the module's first call."""
         for request in self._requested.by_point[point]:
             first = request.notes.setdefault((request.module_name, point), source)
             if (first.code.co_filename, first.line) != (source.code.co_filename, source.line):
@@ -300,9 +315,10 @@ class OperationMode(TorchFunctionMode):
     def _note_edited_views(
         self, request: Request, given: Kwargs, named: Kwargs, result: Any, final: Any
     ) -> None:
-        """In `out[:, :16].copy_(v)`, a new tensor in place of the slice would swallow the write.
+        """Note where an edit has parted a view from its base, so that a later write is refused.
 
-        So would a slice of a new tensor, if it is the operation's argument that was edited.
+        In `out[:, :16].copy_(v)`, a new tensor in place of the slice would take the write, and
+        `out` would miss it. So would a slice of a new tensor, if the argument `out` was edited.
         """
         pairs = list(zip(leaves(result), leaves(final), strict=False))
         for (_, own), (_, used) in zip(leaves(given), leaves(named), strict=False):
@@ -314,7 +330,11 @@ class OperationMode(TorchFunctionMode):
     # --- A checkpoint that the forward itself begins ------------------------------------------
 
     def _repeat_in_recomputation(self) -> None:
-        """Such a region is recomputed with no call of the module, so no hook would put us back."""
+        """Have the checkpoints that this `forward` began recompute under a mode too.
+
+        Such a region is recomputed with no call of the module, so no hook would install the mode,
+        and backward would use values without the edits.
+        """
         attention, requested = self.attention, self._requested
         live = [request for request in requested.requests if request.effect != "watch"]
         for region in enclosing_recomputations(until=self._frame) if live else ():
@@ -342,7 +362,7 @@ def _mode_for_recomputation(
     counts: dict[str, int],
     resume: Callable[[RequestsByPoint], Recogniser],
 ) -> Iterator[None]:
-    """For the recomputation of a region, before which so many operations ran."""
+    """Put a recomputed region under a mode that numbers its operations from `counts` on."""
     call = OperationMode(module, requests)
     call._counts = counts.copy()
     if call.attention is not None:
@@ -357,6 +377,7 @@ def _mode_for_recomputation(
 def _notify(
     listeners: list[Request], point: str, source: Source, arguments: Any, result: Any, node: int
 ) -> None:
+    """Tell listeners of an operation. For `setitem`, the tensor written to counts as the result."""
     result = arguments[0][0] if point.startswith("ops.setitem") else result
     for listener in listeners:
         assert listener.on_operation is not None
@@ -382,6 +403,7 @@ def _locate_argument(parameters: ForwardParameters, named: Kwargs, path: str) ->
 
 
 def _overwrite(target: Tensor, values: Tensor) -> Tensor:
+    """Write `values` into `target`, which the caller of an in-place operation still holds."""
     with outside_dispatch_modes():
         if _address(values) != _address(target):
             return target.copy_(values)
@@ -393,6 +415,7 @@ def _overwrite(target: Tensor, values: Tensor) -> Tensor:
 
 
 def _address(tensor: Tensor) -> int:
+    """Where a tensor's storage begins, or 0 if it has none that can be compared."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     try:
         return tensor.untyped_storage().data_ptr() if is_plain else 0

@@ -132,7 +132,7 @@ class Monitor(GroupHandle):
             self._block.after_end(error)
 
     def __repr__(self) -> str:
-        """Without the figures, which would mean a wait for the device."""
+        """Show the counts of calls. Showing the figures would mean a wait for the device."""
         tool, calls = self._tool, self._tally.calls()
         count = 0 if tool is None else len(tool.choice.modules)
         state = "removed" if not (tool and tool.is_open) else "paused" if tool.pauses else "running"
@@ -142,11 +142,13 @@ class Monitor(GroupHandle):
         return "\n".join(lines) + " none" * (not calls)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model that holds its monitor can be copied. The copy's has ended."""
+        """Copy as a monitor that has ended, so that a model which holds one can be copied."""
         return Monitor, ()
 
 
 class _Monitoring(Observer):
+    """The tool behind a `Monitor`."""
+
     name = "monitor"
     store: Statistics
     optimizer: Optimizer | None = None
@@ -171,7 +173,7 @@ class _Monitoring(Observer):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """A pause of its taps keeps new calls away, and this the gradients of earlier ones."""
+        """Drop the gradients of calls from before the pause. Pausing the taps only stops new calls."""
         self.pauses += 1
         try:
             yield
@@ -183,6 +185,8 @@ class _Monitoring(Observer):
 
 
 class Statistics:
+    """A `Store` that adds each tensor to a `Tally`, and keeps no values."""
+
     def __init__(self, modules: Mapping[str, nn.Module], by: int | None, scaler: Any) -> None:
         self.tally, self._by, self._scaler = Tally(), by, scaler
         self._layouts = {name: output_layout(module) for name, module in modules.items()}
@@ -216,13 +220,15 @@ class Statistics:
                 self.tally.add(measure(key, tensor, self._by, scale, layout))
             return
         with outside_dispatch_modes(), torch.no_grad():
-            if scale is not None:  # in half precision, what the scale is there to save would be 0
+            # Unscaled in half precision, small gradients would round to 0.
+            if scale is not None:
                 tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32)) / scale
             kept = reduced(reduce, tensor, key.path)
         add = partial(self._add_kept, key, tensor.dim(), layout)
         fold(kept, key.path, add, lambda *_: None)
 
     def _add_kept(self, key: Key, rank: int, layout: Any, item: Any, path: str) -> None:
+        """Measure one item that `keep` returned for a tensor with `rank` dimensions."""
         if item is None:
             return
         tensor = item if isinstance(item, Tensor) else as_tensor(item)

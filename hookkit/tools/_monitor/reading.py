@@ -44,7 +44,7 @@ class Reading(Rows[ReadingRow]):
 
     _columns = ReadingRow._fields
     _left_out: Sequence[str] = ()
-    """Why some values have no row. A reading that 0.2 pickled has only this default."""
+    """Why some values have no row. The default serves readings that release 0.2 pickled."""
 
     def __init__(self, rows: Sequence[ReadingRow], left_out: Sequence[str] = ()) -> None:
         super().__init__(rows)

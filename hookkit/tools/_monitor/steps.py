@@ -17,7 +17,7 @@ from hookkit.tools._numbers.plain import outside_modes_and_transforms
 
 
 def own_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
-    """Without the wrappers of accelerate and Lightning, whose `step` calls that of this one."""
+    """The torch optimizer inside any wrappers of accelerate or Lightning, checked against `model`."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
@@ -35,7 +35,10 @@ def _held_by(optimizer: Optimizer) -> set[int]:
 
 
 class Steps:
-    """Nothing is counted before a step has ended, so one that raises leaves no rows."""
+    """Hooks on an optimizer that add each step's weights, gradients and updates to a tally.
+
+    Nothing is added before a step has ended, so a step that raises leaves no rows.
+    """
 
     def __init__(
         self,
@@ -94,7 +97,10 @@ class Steps:
 
     @always_eager
     def _measure_gradients(self, optimizer: Optimizer) -> None:
-        """Before the step, which may write into them. A fused one is given them still scaled."""
+        """Measure the gradients once, before the step can write into them.
+
+        A fused optimizer is given them still scaled, with the scale in its `grad_scale`.
+        """
         if self._gradients is None:
             scale = getattr(optimizer, "grad_scale", None)
             self._gradients = [

@@ -1,4 +1,4 @@
-"""Which part of a whole tensor this process holds, and joining the figures of all the parts."""
+"""A monitor's figures since its last read, and joining those of several processes."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ from hookkit.tools._numbers.plain import (
 
 
 class Piece(NamedTuple):
-    """A plain tensor has none: it is taken for this process's own samples."""
+    """Which part of a distributed tensor this process holds.
+
+    A plain tensor has no piece: it is taken to hold this process's own samples.
+    """
 
     whole: Hashable
     """Equal on all the processes that share the tensor."""
     shard: Hashable
-    """Equal on those that hold the same numbers, of which only one may count."""
+    """Equal on processes that hold the same numbers, of which only one may be counted."""
     along: tuple[int, ...]
     """The shard's place along the dimension `by`."""
 
@@ -40,7 +43,10 @@ def piece_of(mesh: Any, placements: Sequence[Any], by: int | None, rank: int) ->
 
 
 def join_pieces(parts: Iterable[tuple[Piece | None, Total]]) -> Total | None:
-    """`None` if the parts differ in the size of `by`."""
+    """One total for the totals of all processes, or `None` if they differ in the size of `by`.
+
+    Replicas count once. Shards along `by` are laid side by side, and all others are pooled.
+    """
     distinct: dict[Hashable, tuple[Piece | None, Total]] = {}
     for number, (piece, total) in enumerate(parts):
         distinct.setdefault(piece or number, (piece, total))
@@ -61,7 +67,7 @@ def join_pieces(parts: Iterable[tuple[Piece | None, Total]]) -> Total | None:
 
 PHASES = "forward", "backward", "update"
 PARAMETERS = "params."
-"""Before a parameter's name, to make its path."""
+"""The prefix of a parameter's path, as in `params.weight`."""
 
 
 class Key(NamedTuple):
@@ -74,7 +80,7 @@ class Key(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """One tensor, reduced to rows that are still on its device."""
+    """One tensor, reduced to rows of `_numbers/moments.py` that are still on its device."""
 
     key: Key
     piece: Piece | None
@@ -89,7 +95,10 @@ def measure(
     scale: Tensor | None = None,
     layout: tuple[Any, Any] | None = None,
 ) -> Measured:
-    """`layout` is the mesh and placements, if a plain tensor is the local part of a `DTensor`."""
+    """Reduce a tensor, divided by `scale`, to statistics for each index of dimension `by`.
+
+    `layout` is the mesh and placements, if a plain tensor is the local part of a `DTensor`.
+    """
     rank = tensor.dim()
     if by is not None:
         if tensor.is_nested or not -rank <= by < rank:
@@ -110,13 +119,15 @@ def measure(
 
 
 class Taken(NamedTuple):
-    """What one process had gathered."""
+    """What one process has gathered between two reads, on the CPU."""
 
     totals: list[tuple[Key, Piece | None, Total]]
     withheld: dict[Key, str]
 
 
 class Tally:
+    """The running statistics for each key. Any thread may add to it."""
+
     def __init__(self) -> None:
         self._moments: dict[tuple[Key, Piece | None], Moments] = {}
         self._withheld: dict[Key, str] = {}
@@ -145,6 +156,7 @@ class Tally:
             self._withheld.setdefault(key, reason)
 
     def take(self) -> Taken:
+        """Read all statistics from their devices, and start afresh."""
         with self._lock:
             moments, withheld = self._moments, self._withheld
             self._moments, self._withheld = {}, {}

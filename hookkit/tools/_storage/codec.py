@@ -50,7 +50,10 @@ def encode(
     put: Put,
     otherwise: Callable[[Any, str], Any] = placeholder_for,
 ) -> Json:
-    """`otherwise` is given each item that cannot be stored, and may give one that can."""
+    """`value` as JSON. `on_tensor` encodes each tensor, and `put` stores the bytes of arrays.
+
+    `otherwise` is given each item that cannot be stored, and may return one that can.
+    """
 
     def on_item(item: Any, at: str) -> Json:
         if isinstance(item, Tensor):
@@ -131,7 +134,7 @@ def encode_tensor(tensor: Tensor, put: Callable[[Tensor], Json]) -> Json:
 
 
 def decode(data: Json, sources: Mapping[str, Callable[[Any], Any]]) -> Any:
-    """`sources` reads the objects that refer to something else: "tensor" and "grad"."""
+    """The reverse of `encode`. `sources` has the functions that read a "tensor" and a "grad"."""
     if not isinstance(data, dict):
         return data
     [(kind, body)] = data.items()

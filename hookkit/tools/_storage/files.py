@@ -1,4 +1,4 @@
-"""The files of a capture folder."""
+"""The files of a capture folder: their names, the lock, and replacing one safely."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FORMAT = "hookkit-capture"
 VERSION = 3
 MANIFEST = "manifest.json"
 EVENTS = "events"
-"""The JSON list of what a shard's tensors are: a tensor of bytes, or in version 1 metadata."""
+"""The key of a shard's list of events: a tensor of JSON bytes, or in version 1 a metadata entry."""
 LOCK = "writer.lock"
 
 _SHARD = re.compile(r"shard-([0-9]{6,})\.safetensors")
@@ -37,7 +37,7 @@ def count_shards(folder: Path) -> int:
 
 
 def digest_of(manifest: Mapping[str, Any]) -> str:
-    """Stands for a capture and what it was asked for. Each of its shards holds this."""
+    """A hash of a capture's id and of what it was asked for. Each of its shards holds this."""
     fixed = [manifest[key] for key in ("id", "at", "modules", "other_names", "grads")]
     return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -91,6 +91,7 @@ def move_into_place(finished: Path, file: Path) -> None:
 
 
 def _sync(path: Path, mode: int) -> None:
+    """Flush a file or folder to the disk, where the file system can do that."""
     descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)

@@ -46,7 +46,7 @@ def load(folder: str | os.PathLike[str], *, rank: int | None = None) -> Capture:
 
 @stored
 def reopen(folder: str, identity: str | None) -> FolderRecords:
-    """Pickles name this function, so it stays as it is."""
+    """Unpickle a capture on disk. It raises if the folder now holds one with another id."""
     records = FolderRecords(Path(folder), read_manifest(Path(folder)))
     if records.manifest.get("id") != identity:
         raise records.shards.replaced()
@@ -55,6 +55,7 @@ def reopen(folder: str, identity: str | None) -> FolderRecords:
 
 
 def _resolve(folder: Path, rank: int | None) -> Path:
+    """The folder to read: `folder` itself, or that of one rank inside it."""
     ranks = files.rank_folders(folder) if folder.is_dir() else []
     if rank is not None:
         return files.rank_folder(folder, rank)
@@ -132,6 +133,7 @@ class FolderRecords(Recording):
             self.passes = self.fewest_calls()
 
     def _replay(self, event: Json) -> None:
+        """Bring the records up to date with one event, as the writer had them at that point."""
         if "ended" in event:
             self.unfinished.pop(event["ended"], None)
             self.passes += 1

@@ -56,6 +56,8 @@ class _Header(NamedTuple):
 
 
 class Shards:
+    """The shards of one folder. `digest` is the one that each must hold, or `None` in version 1."""
+
     def __init__(self, folder: Path, digest: str | None) -> None:
         self.folder, self.digest = folder, digest
         self._headers: dict[int, _Header] = {}
@@ -88,7 +90,7 @@ class Shards:
             raise self.damaged(number, error) from error
 
     def describe(self, place: Any) -> str:
-        """Without reading the tensor."""
+        """The dtype and rank of a stored tensor, in words, from the header alone."""
         entry = self._header(int(place[0])).tensors[str(place[1])]
         return describe_tensor(DTYPES[entry["dtype"]], len(entry["shape"]))
 
@@ -145,6 +147,7 @@ def describe_tensor(dtype: torch.dtype, rank: int) -> str:
 
 
 def _mark_of(file: BinaryIO, at: int | None) -> object:
+    """What shows that a file was replaced: the digest at offset `at`, or else its size and time."""
     if at is None:
         status = os.fstat(file.fileno())
         return status.st_size, status.st_mtime_ns

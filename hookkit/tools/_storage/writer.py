@@ -1,4 +1,14 @@
-"""Streaming a capture into a folder."""
+"""Streaming a capture into a folder.
+
+Tensors and events wait in memory until they fill a shard, which is then written whole and renamed
+into place. So a writer that is killed leaves only whole shards. Two passes may look like this:
+
+    {"module": "h.0", "call": 0, "within": 0, "values": {"output": {"tensor": [0, 0]}}, ...}
+    {"ended": 0}
+    {"module": "h.0", "call": 1, "within": 1, "values": {"output": {"tensor": [0, 1]}}, ...}
+
+Pass 1 has no end. A run with `resume=True` adds `{"dropped": [1]}`, and makes that pass again.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +46,8 @@ SHARD_BYTES = 32 * 2**20
 _ALIGNMENT = 16
 _SHARD_ENTRIES = 10_000  # safetensors limits the size of a header
 _EVENT_BYTES = 8 * 2**20
-_SHARD_SECONDS = 10  # of work that a kill may cost, beyond the model's call under way
+# A shard is also written as a pass ends after this long, which bounds the work that a kill loses.
+_SHARD_SECONDS = 10
 
 
 @stored
@@ -106,6 +117,7 @@ class Destination:
         return manifest | {"version": files.VERSION, "parameters": self._shapes}
 
     def open(self) -> Writer:
+        """Lock the folder, check it again under the lock, and begin to write."""
         folder = self._folder
         is_new = not folder.exists()
         try:
@@ -176,6 +188,7 @@ class Writer(FolderRecords):
         }
         """For each module and path that has no new value yet, how many calls the folder held."""
         self._misfit: WriteError | None = None
+        """The error, once a resumed run has given a value unlike those that are stored."""
         self._as_found = None
         """The manifest and the counts of shards and calls, if the folder held a capture."""
         if self._unchecked:
@@ -200,6 +213,7 @@ class Writer(FolderRecords):
         return os.getpid() != self._process
 
     def _encode(self, record: Record, value: Any, reduce: Reduce, path: str) -> Json:
+        """Store what `reduce` keeps of each tensor in `value`, and give the JSON for the whole."""
         if self._is_forked():
             return None
         put = partial(self._put_tensor, record)
@@ -215,7 +229,10 @@ class Writer(FolderRecords):
         return encode(value, path, on_tensor, put)
 
     def _check_fit(self, module: str, path: str, data: Json) -> None:
-        """Only a run's first value must be like the stored ones, since one run may vary too."""
+        """Raise if a resumed run's first value at a path is unlike all the stored ones.
+
+        Later values are not checked, since dtype and rank may vary within one run too.
+        """
         with self.lock:
             count = self._unchecked.pop((module, path), 0)
             stored = (each.values[path] for each in self.by_module.get(module, [])[:count])
@@ -234,6 +251,11 @@ class Writer(FolderRecords):
         return describe_tensor(waiting.dtype, waiting.dim())
 
     def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
+        """Note the structure of a value's gradients, with `{"grad": path}` for each tensor.
+
+        `encode` takes only real values, so each leaf is first filled with an empty tensor that is
+        then known by its id.
+        """
         put = partial(self._put_tensor, record)
         marks = {id(mark := torch.empty(0)): (mark, leaf) for leaf in leaves}
 
@@ -268,6 +290,7 @@ class Writer(FolderRecords):
         self._add(json.dumps({"module": record.module, "call": record.number, **fields}))
 
     def _put_tensor(self, record: Record, tensor: Tensor, path: str) -> Json:
+        """Copy a dense tensor into the waiting shard, and give the JSON that refers to it."""
         if not _can_store(tensor.dtype):
             raise HookError(
                 f"capture: {path!r} of {module_label(record.module)!r} has dtype {tensor.dtype}, "
@@ -285,6 +308,7 @@ class Writer(FolderRecords):
         return {"tensor": place}
 
     def _room_for(self, tensor: Tensor, start: int) -> Tensor:
+        """A view of the buffer from byte `start` on, with the dtype and shape of `tensor`."""
         dtype, shape = tensor.dtype, tensor.shape
         if dtype not in self._typed_buffers:
             with torch.inference_mode(False):  # or only that mode could write into it
@@ -294,6 +318,7 @@ class Writer(FolderRecords):
         )
 
     def tensor(self, place: Any) -> Tensor:
+        """Read a tensor, which may still be waiting in memory."""
         with self.lock:
             if place[0] == self.shard_count and not self._has_failed:
                 return self._tensors[str(place[1])].clone()
@@ -339,6 +364,7 @@ class Writer(FolderRecords):
                     self._folder.rmdir()
 
     def _close(self, error: BaseException | None) -> None:
+        """Write what is waiting and the manifest, or clear up after a run that was a mistake."""
         if self._misfit and self._undo():
             return
         awaits_backward = "returned" in self._pending.values()
@@ -386,6 +412,7 @@ class Writer(FolderRecords):
             self._flush()
 
     def _flush(self) -> None:
+        """Write the waiting tensors and events as the next shard."""
         if self._is_forked():
             return
         if self._has_failed:
@@ -428,6 +455,7 @@ class Writer(FolderRecords):
             ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Flush first, since the pickle holds only the folder's path."""
         with self.lock:
             if not (self._is_closed or self._has_failed):
                 self._flush()
@@ -454,7 +482,7 @@ _UNKNOWN = "lazy"
 
 
 def _parameter_shapes(model: nn.Module) -> list[str]:
-    """Without their names, which a wrapper such as `torch.compile` changes."""
+    """The shapes that identify a model. Names would not do, since `torch.compile` changes them."""
     return [
         _UNKNOWN if nn.parameter.is_lazy(each) else str(list(each.shape))
         for each in model.parameters()
@@ -462,7 +490,7 @@ def _parameter_shapes(model: nn.Module) -> list[str]:
 
 
 def _other_shapes(stored: Sequence[str], shapes: Sequence[str]) -> str | None:
-    """How two models differ, if they do."""
+    """How the model that was captured differs from this one, in words, or `None`."""
     for number, (old, new) in enumerate(zip_longest(stored, shapes, fillvalue="absent")):
         if old != new and _UNKNOWN not in (old, new):
             return f"it is from another model, whose parameter {number} is {old}, and not {new}"

@@ -17,7 +17,7 @@ def copy_of(value: Any) -> Any:
 
 
 def repeated(value: Any, times: int, batch: int) -> Any:
-    """A copy, with `times` copies in a row of each tensor that has the batch's size."""
+    """A copy of `value`, in which each tensor with `batch` rows is repeated `times` over."""
 
     def repeat(tensor: Tensor) -> Tensor:
         has_batch = times > 1 and tensor.dim() > 0 and len(tensor) == batch
@@ -27,10 +27,11 @@ def repeated(value: Any, times: int, batch: int) -> Any:
 
 
 def share_of(value: Any, plain: Any, position: int, times: int, withheld_uses: list[object]) -> Any:
-    """One cell's part of a batch's `value`, which a call for one cell gives as `plain`.
+    """Share number `position` of an output for `times` cells. `plain` is an output for one cell.
 
-    All else is withheld: a mean loss, a cache, a string, a list with an item for each row. Each use
-    of such a thing is noted in `touches`, since a metric may catch the error that it gets.
+    Whatever cannot be split by rows is replaced by a `_Withheld`: a mean loss, a cache, a string, a
+    list with an item for each row. Each use of one is noted in `withheld_uses`, since the metric
+    may catch the error that it gets.
     """
     if isinstance(value, Tensor):
         if isinstance(plain, Tensor) and is_repeated(value, times, plain.shape):
@@ -46,6 +47,8 @@ def share_of(value: Any, plain: Any, position: int, times: int, withheld_uses: l
 
 
 class _Withheld:
+    """Stands for a part of the output that belongs to no single cell. Any use of it raises."""
+
     def __init__(self, withheld_uses: list[object]) -> None:
         self._withheld_uses = withheld_uses
 
@@ -62,6 +65,7 @@ class _WithheldError(ShortcutError, AttributeError):
 
 
 def is_repeated(tensor: Tensor, times: int, shape: torch.Size | None) -> bool:
+    """Whether `tensor` is as large as `times` tensors of `shape`, joined along dimension 0."""
     return bool(shape) and shape is not None and tensor.shape == (times * shape[0], *shape[1:])
 
 

@@ -1,4 +1,4 @@
-"""Putting back what a sweep changes, wherever Ctrl-C strikes."""
+"""Calling the model and the metric for a sweep, and restoring what those calls change."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from hookkit.tools._sweep.cells import SweepPatch
 
 
 class StateKept(SureExit):
-    """The grad mode, whether torch compiles, and the buffers, which a batch norm may move."""
+    """Restores the grad mode, whether torch compiles, and the model's buffers, even on Ctrl-C.
+
+    Without it, a batch norm in training mode would keep the statistics of the edited calls.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._had_grad, self._restore_stance = torch.is_grad_enabled(), stance_restorer()
@@ -53,6 +56,8 @@ class StateKept(SureExit):
 
 
 class Mode(SureExit, TorchFunctionMode):
+    """A torch function mode that is sure to leave torch's stack, wherever Ctrl-C strikes."""
+
     def __enter__(self) -> None:
         insert_mode(self)
 
@@ -64,11 +69,15 @@ class Mode(SureExit, TorchFunctionMode):
 
 
 class Result(NamedTuple):
+    """The model's output, and the metric's value for it."""
+
     output: Any
     value: Tensor
 
 
 class ModelCalls:
+    """Calls the model on fresh copies of the sweep's inputs, which it may write into."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -81,6 +90,7 @@ class ModelCalls:
         self.batch = next((len(t) for _, t in leaves(arguments) if t.dim() > 0), 0)
 
     def output(self, *tools: Tool[Any] | Mode, times: int = 1) -> Any:
+        """The model's output with these tools on, for the inputs repeated `times` over."""
         if tools:  # A `with` statement ends its block wherever Ctrl-C strikes. `ExitStack` may not.
             first = tools[0]
             with first if isinstance(first, Mode) else Block(first, is_quiet=True):
@@ -89,12 +99,13 @@ class ModelCalls:
         return self._model(*args, **kwargs)
 
     def result(self, *tools: Tool[Any]) -> Result:
-        """With a copy: the metric may write into the output, and the model may use it again."""
+        """Call the model and the metric. The output is copied first, as either may overwrite it."""
         output = self.output(*tools)
         return Result(copy_of(output), measure(self.metric, output))
 
 
 def measure(metric: Callable[[Any], Any], output: Any) -> Tensor:
+    """`metric(output)` as a tensor with no dimensions, in float32 or wider."""
     value = metric(output)
     if isinstance(value, Real):
         return torch.tensor(float(value), dtype=torch.float64, device="cpu")

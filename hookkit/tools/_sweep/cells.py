@@ -29,7 +29,7 @@ Cell = tuple[int, ...]
 
 
 class NotBatchedError(ShortcutError):
-    """The value that is edited does not have the batch as its first dimension."""
+    """The target does not have the batch as its first dimension, so cells cannot share a call."""
 
 
 @dataclass
@@ -37,20 +37,22 @@ class Target:
     """The value that is edited in one module, as a run without an edit has it."""
 
     calls_before: int
-    """How many calls had ended at its first edit."""
+    """How many calls of modules had ended when the target was first reached."""
     sizes: tuple[int, ...]
     dims: tuple[int, ...]
     first_value: Any = None
     shapes: list[dict[str, torch.Size]] = field(default_factory=list)
-    """For each call."""
+    """For each call of the module, the shape of each tensor in the value."""
     changes: Tensor | None = None
     """By cell, whether the edit changes anything. `None` if that is not known."""
     strength: Tensor | None = None
+    """For an estimate, a zero for each cell. Its gradient is that cell's effect."""
 
     def cells(self) -> Iterator[Cell]:
         return itertools.product(*map(range, self.sizes))
 
     def index_of(self, cell: Cell) -> tuple[Any, ...] | None:
+        """The index that picks a cell: `[:, 3, ...]` for the cell `(3,)` and `dims=(1,)`."""
         if not self.dims:
             return None
         at = dict(zip(self.dims, cell, strict=True))
@@ -60,7 +62,10 @@ class Target:
 
 
 class SweepPatch(Patch):
-    """The user's patch. It is entered again for each call of the model, in one of several roles."""
+    """The user's patch. It is entered again for each call of the model, in one of four roles.
+
+    `surveying`, `estimating`, `editing` and `editing_all` each set a role and return the patch.
+    """
 
     name = "sweep"
 
@@ -69,27 +74,30 @@ class SweepPatch(Patch):
         self.is_traceable, self._over = False, tuple(over)
         self.targets: dict[str, Target] = {}
         self.own_pass: ModelPass | None = None
-        """For `Place.inputs`, which must not show that a call is for several cells."""
+        """A pass with the user's own inputs, so that `Place.inputs` never shows repeated ones."""
         self._only: str | None = None
         self._role: Callable[[SweepPatch, Call[None], Any], Any] = SweepPatch._edit_at_zero_strength
-        """Not a bound method, whose cycle would keep each site's value alive."""
+        """What `edited` does. A bound method would make a cycle that keeps the targets alive."""
         self._calls_made: Counter[str] = Counter()
         self._calls_held = {name: len(edit._of(name)) for name in self._recorded}
 
     def surveying(self, clock: Callable[[], int]) -> SweepPatch:
+        """Edit nothing, and fill in `targets`. `clock` gives the number of calls that ended."""
         self._only, self._role = None, partial(SweepPatch._survey, clock=clock)
         return self
 
     def estimating(self) -> SweepPatch:
+        """Apply every cell's edit with a strength of zero, whose gradient can then be taken."""
         self._only, self._role = None, SweepPatch._edit_at_zero_strength
         return self
 
     def editing(self, name: str, cells: Sequence[Cell | None]) -> SweepPatch:
-        """Each of `cells` has its share of the batch. `None` stands for one with no edit."""
+        """Edit one module, with a share of the batch for each cell. `None` gets no edit."""
         self._only, self._role = name, partial(SweepPatch._edit_each, cells=cells)
         return self
 
     def editing_all(self) -> SweepPatch:
+        """Apply the edits of all cells of all modules in one call."""
         self._only, self._role = None, SweepPatch._edit_in_turn
         return self
 
@@ -138,7 +146,7 @@ class SweepPatch(Patch):
     # --- What an edit means -------------------------------------------------------------------
 
     def _tensor_pairs(self, old: Any) -> list[tuple[Tensor | None, Tensor]]:
-        """For each tensor of the value: a constant edit's tensor for it, and then itself."""
+        """Pairs each tensor in `old` with the tensor that a constant edit has for it, if any."""
         if not self._over or callable(self.edit):
             return []
         edit = torch.tensor(self.edit) if is_numpy(self.edit) else self.edit
@@ -146,7 +154,10 @@ class SweepPatch(Patch):
         return [(given.get("", given.get(path)), tensor) for path, tensor in leaves(old)]
 
     def _whole_tensors(self, old: Any) -> Any:
-        """A constant in the structure of `old`, if its tensors have as many dimensions."""
+        """A constant edit in the structure of `old`, if it has all of `old`'s dimensions.
+
+        Each cell then takes its own part of the constant, as from a capture. Otherwise `None`.
+        """
         pairs = self._tensor_pairs(old)
         if not pairs or any(new is None or new.dim() != own.dim() for new, own in pairs):
             return None
@@ -154,6 +165,7 @@ class SweepPatch(Patch):
         return map_leaves(lambda _: next(news)[0], old)
 
     def _require_one_meaning(self, call: Call[None], old: Any) -> None:
+        """Refuse an edit whose shape does not fit, or fits the whole value and a cell differently."""
         is_capture = call.options is not None
         whole = call.options.for_call(call.number) if is_capture else self._whole_tensors(old)
         shapes, place = shapes_of(whole), self._place(call.name)
@@ -181,6 +193,7 @@ class SweepPatch(Patch):
     # --- Without an edit ----------------------------------------------------------------------
 
     def _target_for(self, call: Call[None], old: Any, calls_before: int) -> Target:
+        """The module's `Target`, after checking that `over` and the edit fit the value `old`."""
         place = self._place(call.name)
         self._calls_made[call.name] = call.number + 1
         Edit(self.name, call.name, self.at, None).require_shapes(old)
@@ -210,6 +223,7 @@ class SweepPatch(Patch):
         return self.targets.setdefault(call.name, Target(calls_before, known, dims))
 
     def _survey(self, call: Call[None], old: Any, clock: Callable[[], int]) -> Any:
+        """Note the target's shapes, and which cells the edit would leave as they are."""
         target = self._target_for(call, old, clock())
         if not target.shapes:
             target.first_value = copy_of(old)
@@ -224,7 +238,10 @@ class SweepPatch(Patch):
         return old
 
     def _edit_all_at_once(self, call: Call[None], old: Any) -> Any:
-        """For a number, or a capture of the same shapes: each cell gets what it would alone."""
+        """`old` with all cells edited in one step, or `None` if they must be edited one by one.
+
+        One step is right for a number, and for a capture of the same shapes.
+        """
         if not leaves(old):
             return None
         if call.options is None:
@@ -236,7 +253,11 @@ class SweepPatch(Patch):
         return Edit(self.name, call.name, self.at, None).by_recorded(old, recorded)
 
     def _edit_at_zero_strength(self, call: Call[None], old: Any) -> Any:
-        """`old + gate * (new - old)`. Each cell has a gate of 0, whose gradient is the estimate."""
+        """Give `old + strength * (new - old)`, where each cell has a strength of 0.
+
+        The model's results stay the same, and the metric's gradient with respect to a cell's
+        strength is the first-order effect of editing that cell.
+        """
         target = self._target_for(call, old, 0)
         if not torch.is_grad_enabled():
             raise self.unreached(call.name)
@@ -284,6 +305,7 @@ class SweepPatch(Patch):
         return old
 
     def _edit_each(self, call: Call[None], old: Any, cells: Sequence[Cell | None]) -> Any:
+        """Split `old` into a share for each cell, edit each share, and join them again."""
         if len(cells) == 1:
             return old if cells[0] is None else self._edit_one(call, old, cells[0])
         target, times = self.targets[call.name], len(cells)
@@ -313,12 +335,12 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def _by_cell(tensor: Tensor, dims: Sequence[int]) -> Tensor:
-    """The sum over all other dimensions."""
+    """Sum `tensor` over all dimensions but `dims`, which leaves one number for each cell."""
     front = tensor.movedim(tuple(dims), tuple(range(len(dims))))
     return front.reshape(*front.shape[: len(dims)], -1).sum(-1)
 
 
 def _spread(by_cell: Tensor, dims: Sequence[int], rank: int) -> Tensor:
-    """The reverse: `by_cell`, ready to broadcast along all other dimensions."""
+    """Reshape a number for each cell to broadcast over a tensor with `rank` dimensions."""
     padded = by_cell.reshape(*by_cell.shape, *[1] * (rank - len(dims))) if rank else by_cell
     return padded.movedim(tuple(range(len(dims))), tuple(dims))

@@ -16,9 +16,9 @@ from torch import Tensor
 from hookkit._tree.walk import leaves
 
 SHORTCUT = 1e-3
-"""The part of the greatest effect by which a shortcut may be off."""
+"""The fraction of the greatest effect by which a shortcut may be off."""
 NOISE = 0.05
-"""The part by which two plain calls may differ. It is larger, since no slower plan would help."""
+"""The fraction by which two plain calls may differ. It is larger, as no slower plan would help."""
 
 
 class ShortcutError(Exception):
@@ -32,7 +32,7 @@ class Differences:
     error: float = 0.0
     """The greatest difference between a shortcut's result and a plain call's."""
     effect: float = 0.0
-    """The greatest from the baseline. Only plain calls count, or an error could excuse itself."""
+    """The greatest effect in a plain call. A shortcut's own error must not count as an effect."""
 
     def note(self, result: Any, plain: Any, baseline: Any) -> None:
         self.error = max(self.error, distance(result, plain))
@@ -40,6 +40,7 @@ class Differences:
             self.effect = max(self.effect, effect)
 
     def require(self, part: float, rounding: float = 0.0) -> None:
+        """Raise if the error exceeds both this `part` of the effect and `rounding`."""
         if self.error > max(part * self.effect, rounding):
             raise ShortcutError
 
@@ -60,7 +61,8 @@ def _distance(tensor: Tensor, expected: Tensor | None) -> float:
         return math.inf
     if not tensor.numel():
         return 0.0
-    if not (tensor.is_floating_point() or tensor.is_complex()):  # a label is no nearer to the next
+    # Integers may be labels, whose differences mean nothing, so count how many differ.
+    if not (tensor.is_floating_point() or tensor.is_complex()):
         return float((tensor != expected).float().mean())
     gaps = tensor - expected
     gaps = gaps.abs() if gaps.is_complex() else gaps.abs_()

@@ -30,11 +30,11 @@ from hookkit.tools._sweep.probes import RoutingProbe
 from hookkit.tools._sweep.shortcuts import BaselineCall, Replay, SharedRows
 
 _CELLS_FOR_A_CHECK = 48
-"""A module with this many cells has one run again as a plain call. The first and last always do."""
+"""A module with this many cells gets a check by a plain call. The first and last always do."""
 
 
 class _Candidate(NamedTuple):
-    """A cell as a shortcut gave it."""
+    """A cell that may be checked: its result by a shortcut, and its distance from the baseline."""
 
     movement: float
     name: str
@@ -43,6 +43,8 @@ class _Candidate(NamedTuple):
 
 
 class Plan:
+    """One attempt to compute all cells. `run` raises `ShortcutError` if a check fails."""
+
     def __init__(
         self, calls: ModelCalls, baseline: Result, size: int, earlier: dict[str, list[BaselineCall]]
     ) -> None:
@@ -69,7 +71,8 @@ class Plan:
             for name, target in self._targets.items()
         }
         progress.update(sum(results[name].numel() - len(work[name]) for name in work))
-        # The last module first: what a reused module has stored on itself is then never edited.
+        # A module may store a value on itself, which a reused call does not renew. Going from the
+        # last module to the first, such a value always comes from before the edit.
         names = sorted(
             filter(work.__getitem__, work), key=lambda name: -self._targets[name].calls_before
         )
@@ -113,9 +116,10 @@ class Plan:
         return best
 
     def _run_batch(self, name: str, batch: list[Cell | None], values: Tensor) -> _Candidate | None:
+        """Fill in `values` for the cells of one call, and give the one whose output moved most."""
         outputs, baseline, best = self._outputs(name, batch), self._baseline, None
         moved = [distance(output, baseline.output) for output in outputs]
-        # The first is not chosen, since it is right even where only row 0 is.
+        # The first cell is a poor check: it comes out right even if the model only handles row 0.
         places = [at for at, cell in enumerate(batch) if cell is not None][batch[0] is not None :]
         chosen = max(places, key=moved.__getitem__, default=0)
         for at, (cell, output) in enumerate(zip(batch, outputs, strict=True)):
@@ -136,7 +140,7 @@ class Plan:
         return best
 
     def _outputs(self, name: str, batch: Sequence[Cell | None]) -> list[Any]:
-        """One for each cell, from one call of the model."""
+        """The output for each cell of `batch`, from one call of the model."""
         calls, times, plain = self._calls, len(batch), self._baseline.output
         tools: list[Tool[Any]] = [calls.patch.editing(name, batch)]
         if self._earlier.get(name):
@@ -151,6 +155,7 @@ class Plan:
         return [share_of(output, plain, at, times, self._withheld_uses) for at in range(times)]
 
     def _check_routing(self) -> None:
+        """Compare a batch with a single call, while all tokens are forced to the same expert."""
         self._has_checked_routing = True
         times = min(
             self._size, 1 + max(math.prod(target.sizes) for target in self._targets.values())
@@ -161,6 +166,7 @@ class Plan:
         self._calls.output()  # so that what a reused module has stored on itself is plain again
 
     def _check(self, candidate: _Candidate | None) -> None:
+        """Run a cell again as a plain call, and note how far the shortcut was off."""
         if candidate is None or (candidate.name, candidate.cell) in self._checked:
             return
         _, name, cell, result = candidate

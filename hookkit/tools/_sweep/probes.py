@@ -1,4 +1,7 @@
-"""Calling the user's metric, and seeing what it reads beside the output that it is given."""
+"""Finding the metrics, hooks and models for which a sweep's shortcuts are unsafe.
+
+Each of these faults may spoil only a few cells, which checking a sample of cells would not find.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +46,7 @@ class MetricReads(Mode):
         self._known.clear()
 
     def are_as_in(self, earlier: MetricReads) -> bool:
+        """Whether the metric read the same other tensors as in `earlier`, none changed since."""
         was_written = any(detect() for _, detect in earlier._others.values())
         return self._others.keys() == earlier._others.keys() and not was_written
 
@@ -54,7 +58,14 @@ _TO_PYTHON = {getattr(Tensor, name) for name in _CONVERSION_NAMES.split()}
 
 
 class OtherHooks:
-    """A tool says whether it edits. Of a hook, we compare the values before it and after it."""
+    """Finds out whether the model's other hooks and tools can be given a batch of many cells.
+
+    Their authors expect the user's own batch. A patch of row 0 would reach only the first cell. A
+    number that a hook takes from row 0 would be the first cell's, and could reach the metric
+    unnoticed. So any edit, and any conversion to a Python value, rules out batches.
+
+    A tool says whether it edits. For a hook, `tools` compare the values before it and after it.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._may_edit = has_global_forward_hooks()
@@ -89,6 +100,8 @@ class _Conversions(Mode):
 
 
 class _Side(Tool[None]):
+    """One of two tools that stand before and after a module's hooks, and share `seen`."""
+
     name = "sweep"
 
     def __init__(
@@ -125,7 +138,11 @@ _CHOICES = {getattr(owner, name) for owner in (torch, Tensor) for name in _CHOIC
 
 
 class RoutingProbe(Mode):
-    """Notices a choice among scores. If it `forces`, every row makes the same choice."""
+    """Notices a choice among scores, as in `topk`. If it `forces`, all rows make the same choice.
+
+    In a mixture of experts with one capacity for the whole batch, rows affect each other only when
+    an expert is full. Sending every token to the same expert makes that happen at once.
+    """
 
     def __init__(self, *, forces: bool) -> None:
         super().__init__()

@@ -1,4 +1,12 @@
-"""Answering the calls that end before an edit with what they gave in an earlier run."""
+"""Two ways to leave out work that a sweep's cells have in common.
+
+Reused calls. To edit block 9, blocks 0 to 8 need not run again. `Timeline` finds the calls that end
+before the edit, `OutputRecorder` keeps their outputs, and `Replay` returns those in place of
+running `forward`.
+
+Shared rows. An edit leaves most rows of a matrix product as they were: in a causal model, all the
+positions before the first one that it changes. `SharedRows` computes those only once.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +35,18 @@ class BaselineCall:
     module: nn.Module
     number: int
     first: int
-    """How many calls had ended when it began. Those from there up to itself ran inside it."""
+    """How many calls had ended when it began. `Timeline.ended[first:]` starts with its children."""
     can_stand_in: bool
+    """Whether its output can be reused. One that holds state, such as a cache, cannot."""
     output: Any = None
 
 
 class _Around(Tool[None]):
-    """Outside users' around hooks and inside their forward hooks, so that each acts once."""
+    """A tool that wraps the `forward` of these modules.
+
+    It stands outside users' around hooks, whose work is part of a recorded output, and inside their
+    forward hooks, which run on a replayed output. So each hook acts once.
+    """
 
     name = "sweep"
 
@@ -60,7 +73,7 @@ class Timeline(_Around):
         return output
 
     def before(self, calls_before: int) -> list[BaselineCall]:
-        """The largest calls that had ended when `moment` calls had, in their order."""
+        """The outermost reusable calls among the first `calls_before` that ended, in order."""
         found = []
         while calls_before > 0:
             earlier = self.ended[calls_before - 1]
@@ -70,7 +83,7 @@ class Timeline(_Around):
 
 
 class OutputRecorder(_Around):
-    """Keeps the outputs of these calls, in a second run."""
+    """Sets the `output` of each of these calls, in a second run of the model with no edit."""
 
     def __init__(self, wanted: Iterable[BaselineCall]) -> None:
         self._wanted = {(earlier.module, earlier.number): earlier for earlier in wanted}
@@ -86,7 +99,7 @@ class OutputRecorder(_Around):
 
 
 class Replay(_Around):
-    """Gives those outputs again, each `times` over."""
+    """Answers these calls with their recorded outputs, repeated `times` over for a batch of cells."""
 
     def __init__(self, calls: list[BaselineCall], times: int, batch: int) -> None:
         super().__init__(earlier.module for earlier in calls)
@@ -101,10 +114,17 @@ class Replay(_Around):
 
 
 _LEAST_WEIGHT = 1 << 15
-"""With fewer elements, comparing the rows costs more than it saves."""
+"""For a weight matrix with fewer elements, comparing the rows costs more than it saves."""
 
 
 class SharedRows(Mode):
+    """Computes the rows of a `linear` or `addmm` only once where cells have them in common.
+
+    The batch holds `cells` shares, of which number `control` has no edit. A row of another share
+    that equals the control's row gets that row's result. This holds for any model, since a matrix
+    product takes each row by itself.
+    """
+
     def __init__(self, cells: int, control: int) -> None:
         super().__init__()
         self._cells, self._control = cells, control
@@ -126,7 +146,10 @@ class SharedRows(Mode):
         return results.index_select(0, places.flatten()).view(*given.shape[:-1], -1)
 
     def _is_worth_it(self, func: Any, args: Any, at: int) -> bool:
-        """Only on the CPU: a device would have to be waited for, to count the rows."""
+        """Whether this is a large, plain product on the CPU, with its rows in `args[at]`.
+
+        On another device, counting the rows would mean a wait for that device.
+        """
         if len(args) < at + 2 or any(type(each) not in _PLAIN for each in args):
             return False
         given, weight, bias = args[at], args[at + 1], args[0] if at else (*args, None)[2]

@@ -1,4 +1,10 @@
-"""A patch for each module and each index of some dimensions, faster than the loop."""
+"""`sweep`, and its choice of the fastest plan that gives what plain calls give.
+
+A plan may batch cells, reuse what ends before the edit, do both or do neither. A survey first rules
+out the plans whose errors no check would notice. The others check themselves as they run. If a
+check fails, or the model raises, the sweep starts over with the next plan. The last one is the
+plain loop, whose errors reach the user.
+"""
 
 from __future__ import annotations
 
@@ -117,7 +123,7 @@ def _progress_bar(count: Callable[[], int]) -> Any:
 
 
 _REPEATS = 6
-"""Further calls of a model that may be random. Two can agree by chance."""
+"""How often a model that may be random is called again, since two calls can agree by chance."""
 
 _TWO_RESULTS = (
     "sweep: the model gave two results for one input, so the cells could not be compared. If it "
@@ -126,6 +132,8 @@ _TWO_RESULTS = (
 
 
 class Sweeper:
+    """Runs one sweep: either `survey` and then `run`, or `estimate` alone."""
+
     baseline: Result
 
     def __init__(
@@ -147,7 +155,10 @@ class Sweeper:
             self._compare(self._calls.result(), has_drawn)
 
     def _compare(self, result: Result, has_drawn: bool) -> bool:
-        """Whether it differs from the baseline."""
+        """Whether a plain call with no edit differs from the baseline.
+
+        That is an error if the model `has_drawn` random numbers, as dropout does.
+        """
         differs = distance(result, self.baseline) > 0
         if differs and has_drawn:
             raise HookError(_TWO_RESULTS)
@@ -155,7 +166,11 @@ class Sweeper:
         return differs
 
     def refuse_noise_beside(self, values: Tensor) -> None:
-        """A sum whose order varies draws no random number, and is harmless while it is small."""
+        """Raise if plain calls differed from each other by much, compared with the effects.
+
+        A sum whose order varies from call to call draws no random number, so `_compare` lets it
+        pass. It is harmless only while it is small.
+        """
         baseline = self.baseline.value.cpu()
         effects = (values - baseline).abs().nan_to_num(0, 0, 0)
         effect = float(effects.max()) if effects.numel() else 0.0
@@ -168,6 +183,7 @@ class Sweeper:
     # --- The estimate -------------------------------------------------------------------------
 
     def estimate(self) -> dict[str, Tensor]:
+        """The first-order estimate of each cell, by module, from one forward and backward pass."""
         before = _random_state(self._model)
         with torch.inference_mode(False), torch.enable_grad():
             output = self._calls.output(self._patch.estimating())
@@ -195,9 +211,10 @@ class Sweeper:
     # --- Exact values -------------------------------------------------------------------------
 
     def survey(self) -> int:
-        """Three calls: to see what can be reused, to try the metric, and to keep what is reused.
+        """Find the baseline and the shortcuts that are allowed, and give the number of cells.
 
-        It gives the number of cells.
+        It takes three calls: to see what can be reused, to try the metric, and to record the
+        outputs that will be reused.
         """
         timeline, other_hooks = Timeline(self._model), OtherHooks(self._model)
         before = _random_state(self._model)
@@ -222,15 +239,18 @@ class Sweeper:
         return sum(math.prod(target.sizes) for target in targets.values())
 
     def _measure_reading(self, output: Any) -> tuple[Tensor, MetricReads]:
+        """The metric's value, and the tensors that it read beside `output`."""
         output = copy_of(output)  # so that a hook's reference to it counts as another tensor
         with (reads := MetricReads(output)):
             return measure(self._metric, output), reads
 
     def _try_the_metric(self, other_hooks: OtherHooks) -> MetricReads | None:
-        """What the metric reads, or `None` unless it shows that it goes by the output alone.
+        """What the metric reads, or `None` unless it proves to depend on the output alone.
 
-        After a call with the edits of all cells at once, whatever a hook kept has moved. The metric
-        must still give the baseline for the baseline's output, and something else for the new one.
+        A metric may read what a hook has kept, which in a batch would be the values of many cells.
+        So the model is called with all cells edited at once, which changes whatever hooks keep. The
+        metric must then still give the baseline for the baseline's output, and something else for
+        the new output.
         """
         with suppress(Exception):
             editing = self._patch.editing_all()
@@ -244,6 +264,7 @@ class Sweeper:
         return None
 
     def run(self, batch_size: int, progress: Any) -> dict[str, Tensor]:
+        """The value of each cell, by module, from the first plan that passes its checks."""
         can_batch = batch_size > 2 and self._can_batch  # a batch has its unedited cell too
         plans = [(batch_size, True), (batch_size, False)] * can_batch + [(1, True)]
         for size, reuses in plans * self._can_check:

@@ -26,6 +26,8 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 class Form(NamedTuple):
+    """`show` turns the model's tensor into `(batch, heads, ...)`, and `restore` turns it back."""
+
     show: Callable[[Tensor], Tensor] = _same
     restore: Callable[[Tensor], Tensor] = _same
     is_shared: bool = False
@@ -34,7 +36,7 @@ class Form(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """The batch and the heads, where a model has merged them into one dimension."""
+    """How a model has merged batch and heads, as in `(2, 8, n, d) -> (16, n, d)`."""
 
     batch: int
     heads: int
@@ -54,13 +56,20 @@ class Fold(NamedTuple):
 
 
 class _Order(Enum):
+    """Which of batch and heads comes first in a tensor that has been transposed."""
+
     BATCH_FIRST = auto()
     HEADS_FIRST = auto()
     UNCLEAR = auto()
 
 
 class Folds:
-    """Which tensors have their heads in another dimension. Only the reshape that did it tells."""
+    """Tracks which tensors of a call have their heads merged into another dimension.
+
+    The shape `(16, n, d)` could be 2 samples of 8 heads, or 16 of one. Only the reshape that made
+    it tells. So each such reshape is noted, and the note is passed on to what is computed from its
+    result.
+    """
 
     def __init__(self, unsplit: frozenset[int] | None) -> None:
         self.unsplit = unsplit
@@ -83,7 +92,7 @@ class Folds:
         return self._in_batch.any_alive() or self.in_positions.any_alive()
 
     def of(self, scores: Sequence[int], *tensors: Tensor) -> Fold | None:
-        """What the first of three dimensions stands for, in scores from any of these tensors."""
+        """The fold of three-dimensional scores of this shape, made from `tensors`, if it is known."""
         size = scores[0]
         if self.known_heads:
             return Fold(size // self.known_heads, self.known_heads)
@@ -93,6 +102,7 @@ class Folds:
         return Fold(size, 1) if size in (self.unsplit or ()) else None
 
     def notice_projection(self, result: Any) -> None:
+        """Note the batch size of a linear layer's result, while nothing has been reshaped."""
         if self.unsplit is not None and is_dense(result) and result.dim() == 3:
             self.unsplit |= {len(result)}
 
@@ -101,10 +111,11 @@ class Folds:
             notes.copy(old, new)
 
     def keep(self, result: Tensor, fold: Fold) -> None:
+        """Note that `result` has this fold."""
         self._in_batch[result] = fold
 
     def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
-        """`result` was computed from `arguments`, which have no containers among them."""
+        """Note any fold that an operation makes or passes on. `arguments` is a flat list."""
         if self and name not in _PROJECTIONS:
             self._pass_on(arguments, result)
         if name in CHANGE_LAYOUT and is_dense(first := arguments[0]):
@@ -149,7 +160,10 @@ def _is_multiple(large: int, small: int) -> bool:
 
 
 def _order_of(reordered: Tensor) -> _Order:
-    """Heads are split from the features, so they lie closer in memory than samples or positions."""
+    """Tell from its strides whether a transposed tensor has the batch or the heads first.
+
+    Heads are split from the features, so their stride is less than that of samples or positions.
+    """
     first, second, positions = reordered.stride()[-4:-1]
     if first >= second:
         return _Order.BATCH_FIRST
@@ -161,10 +175,12 @@ def is_dense(value: object) -> bool:
 
 
 def with_values(computed: Tensor, exact: Tensor, is_changed: Tensor | None) -> Tensor:
-    """The gradient of `computed`, with the values and strides of `exact` where nothing changed.
+    """A tensor with the graph of `computed`, and the numbers of `exact` except where `is_changed`.
 
-    `exact` is what the model would have got. `computed` is the same by way of the tools' tensors,
-    so that their edits and gradients count, but it may round otherwise.
+    `exact` is what the model would have got. `computed` is the same quantity, worked out from the
+    tools' tensors so that their edits and gradients count. It may round differently, and using it
+    throughout would change the model's output where nothing was edited. The result has the strides
+    of `exact`, on which later kernels depend.
     """
     values = exact.detach()
     if is_changed is not None:

@@ -40,7 +40,7 @@ def _is_autocast(tensor: Tensor) -> bool:
 
 
 class Kernel(ABC):
-    """One call of a kernel. Its subclasses know the arguments other than these three."""
+    """One call of a fused attention. A subclass knows the kernel's mask, scale and other options."""
 
     def __init__(self, parts: Parts, query: Tensor, key: Tensor, value: Tensor) -> None:
         self.parts, self.query, self.key, self.value = parts, query, key, value
@@ -55,27 +55,29 @@ class Kernel(ABC):
 
     @abstractmethod
     def call_by_heads(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Run it on the three as the tools get them."""
+        """Run the kernel on tensors in the tools' layout, with keys and values for each head."""
 
     @abstractmethod
     def scores(self, query: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-        """By the formula, for a kernel whose arguments are rounded to `dtype`."""
+        """The scores by the formula, for a kernel whose arguments are rounded to `dtype`."""
 
     def probs(self, query: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-        """For when they are only watched, and the scores are not wanted."""
+        """The probabilities by the formula, when they are only watched and scores are not wanted."""
         return softmax_as_fused(self.scores(query, key, dtype))
 
     def dropped(self, probs: Tensor) -> Tensor:
+        """`probs` with the dropout mask that the kernel drew."""
         return probs
 
     def on_new_scores(self, scores: Tensor, is_changed: Tensor | None) -> None:
-        """The model is to go on with these."""
+        """Update the kernel's other results for the scores that the model goes on with."""
         return
 
     def take_apart(self, source: Source, *, formula: bool = True, live: bool = True) -> Tensor:
-        """Do what the kernel does, and hand over the parts.
+        """Run the kernel, offer its parts, and return the heads that the model goes on with.
 
-        The options say whether the formula is known, and whether it can stand in for the kernel.
+        `formula` says whether scores and probabilities can be computed at all. `live` says whether
+        the model can go on with those, as an edit or a gradient needs.
         """
         parts = self.parts
         with outside_dispatch_modes(), torch.no_grad():
@@ -106,6 +108,7 @@ class Kernel(ABC):
         return tensor.expand(len(self.query), -1, -1, -1) if is_one_for_all else tensor
 
     def _run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Run the kernel on what the tools gave back, in which groups may have become heads."""
         if key.shape == self.key.shape and value.shape == self.value.shape:
             return self.call(query, key, value)
         # Each head now has keys or values of its own, which may round otherwise than in groups.
@@ -123,6 +126,10 @@ class Kernel(ABC):
     def _by_formula(
         self, query: Tensor, key: Tensor, value: Tensor, heads: Tensor, *, is_live: bool
     ) -> Tensor:
+        """Compute and offer scores and probabilities. `heads` is the kernel's own result.
+
+        If they are live, the result has the formula's graph, and its numbers in edited rows.
+        """
         parts, device, dtype = self.parts, query.device.type, heads.dtype
         wide = torch.promote_types(dtype, torch.float32)  # as the kernels compute
         with torch.autocast(device, enabled=False) if _is_autocast(query) else nullcontext():
@@ -146,6 +153,8 @@ class Kernel(ABC):
 
 
 class ScaledDotProduct(Kernel):
+    """A call of `scaled_dot_product_attention`, with its arguments by name in `named`."""
+
     def __init__(self, parts: Parts, func: Any, named: dict[str, Any]) -> None:
         super().__init__(parts, named["query"], named["key"], named["value"])
         self._func, self._named = func, named
@@ -180,6 +189,7 @@ class ScaledDotProduct(Kernel):
         return self.take_apart(source, formula=has_formula, live=is_repeatable)
 
     def _find_forms(self, folds: Folds) -> bool:
+        """Set `query_form` and `key_form`. The result is false if the heads cannot be told."""
         given = query, key, value = self.query, self.key, self.value
         if any(tensor.is_nested or tensor.dim() != query.dim() for tensor in given):
             return False
@@ -205,6 +215,7 @@ class ScaledDotProduct(Kernel):
         return heads
 
     def _arguments(self, query: Tensor, key: Tensor, value: Tensor) -> dict[str, Any]:
+        """The kernel's arguments. It also saves the random state, for `dropped` to draw again."""
         if self.dropout and self.parts.is_live(*_BY_FORMULA):
             self._random_state = torch.get_rng_state()
         return self._named | {"query": query, "key": key, "value": value}
@@ -219,7 +230,7 @@ class ScaledDotProduct(Kernel):
         return probs * kept
 
     def _mask(self) -> Tensor | None:
-        """As a plain tensor that broadcasts to the scores as the tools get them."""
+        """The mask, as a plain tensor that broadcasts to the scores in the tools' layout."""
         if (given := self._named.get("attn_mask")) is None:
             return None
         mask = plain_mask(given, self.query.device)
@@ -232,7 +243,7 @@ class ScaledDotProduct(Kernel):
         return self._rows_of_scores(query, key, self._mask(), dtype, 0)
 
     def probs(self, query: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-        """A few rows at a time, so that nothing but the result is as large as the result."""
+        """Compute a few rows at a time, so that the whole scores are never in memory too."""
         mask, shape = self._mask(), (*query.shape[:-1], key.shape[-2])
         step = max(1, _SCORES_AT_ONCE * shape[2] // max(1, math.prod(shape)))
         if step >= shape[2] or type(query) is not Tensor:
@@ -249,6 +260,7 @@ class ScaledDotProduct(Kernel):
     def _rows_of_scores(
         self, query: Tensor, key: Tensor, mask: Tensor | None, dtype: torch.dtype, first: int
     ) -> Tensor:
+        """The masked scores for a run of queries that begins at position `first`."""
         scale = self._named.get("scale")
         scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5 if scale is None else scale)
         if self._named.get("is_causal"):
@@ -278,6 +290,7 @@ class Flex(Kernel):
         return heads
 
     def call_by_heads(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The same as `call`, but apart: only the operation in `call` counts as the model's own."""
         heads, *self._statistics = run_flex_kernel(self._func, query, key, value, *self._options)
         return heads
 

@@ -17,6 +17,8 @@ _AS_IT_IS = Form()
 
 
 class Parts:
+    """One attention of a call. It offers each part to the requests for `attention.N.part`."""
+
     def __init__(self, requested: RequestsByPoint, number: int) -> None:
         self._requested, self.number = requested, number
         self.found: dict[str, tuple[Source, Sequence[int]]] = {}
@@ -52,18 +54,18 @@ class Parts:
             return form.restore(new) if is_live and new is not shown else tensor
 
     def doubt(self, parts: Sequence[str], reason: str) -> None:
-        """These parts cannot be told for certain, so asking for one is a wrong path."""
+        """Mark parts as not recognised. A request for one then gets a `PathError` with `reason`."""
         for part in parts:
             self.found.pop(part, None)
             self.doubts[part] = reason
 
     def withhold(self, parts: Sequence[str], problem: str, *effects: str) -> None:
-        """These parts exist, but requests with such an effect would get wrong values."""
+        """Refuse the requests with one of these effects, for parts that do exist."""
         refuse(self.requests(parts, *effects), problem)
 
 
 class Attentions(list[Parts]):
-    """Those that a call has begun, in order."""
+    """The attentions that a call has begun, in order."""
 
     def __init__(self, requested: RequestsByPoint) -> None:
         self.requested = requested

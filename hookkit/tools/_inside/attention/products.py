@@ -33,6 +33,8 @@ def factors_of(name: str, func: Any, named: dict[str, Any]) -> list[str] | None:
 
 
 class Product(NamedTuple):
+    """A product as `einsum` would write it: `bhqd,bhkd->bhqk` has the inner letter `d`."""
+
     factors: tuple[str, str]
     result: str
     inner: str
@@ -44,7 +46,10 @@ class Product(NamedTuple):
 
     @staticmethod
     def read(equation: str | None, left: Tensor, right: Tensor) -> Product | None:
-        """`None` unless just one dimension is summed over. With no equation, it is `@`."""
+        """Describe `einsum(equation, left, right)`, or `left @ right` if there is no equation.
+
+        The result is `None` unless exactly one dimension is summed over.
+        """
         given, arrow, result = (equation or "...ij,...jk->...ik").replace(" ", "").partition("->")
         first, _, second = given.partition(",")
         batch = "012345"[: max(left.dim() - len(first) + 3, 0)]
@@ -76,7 +81,10 @@ class Product(NamedTuple):
         return letter not in self.varying[at]
 
     def form(self, at: int | None, target: Sequence[str], fold: Fold | None) -> Form:
-        """Of a factor, or with `None` of the result. `wanted` are its letters as a tool gets it."""
+        """The form of factor number `at`, or of the result for `None`.
+
+        `target` has the tensor's letters in the order in which the tools get them.
+        """
         letters = self.result if at is None else self.factors[at]
         is_shared = at is not None and any(
             letter not in letters or (self.is_shared_over(at, letter) and self.sizes[letter] > 1)
@@ -93,9 +101,13 @@ def _varying(letters: str, tensor: Tensor) -> set[str]:
 def form_for(
     letters: str, target: Sequence[str], sizes: Sequence[int], fold: Fold | None, is_shared: bool
 ) -> Form:
-    """Orders the dimensions as `wanted`, and makes the leading ones `(batch, heads)`.
+    """The form that reorders `letters` as `target`, and makes the leading ones `(batch, heads)`.
 
-    One of them is a fold of both. Three are the batch, the groups, and the heads of a group.
+    Before its last two letters, `target` has one of:
+
+        one letter      batch and heads in one, which `fold` splits
+        two letters     batch and heads
+        three letters   batch, groups and the heads of a group, of which the last two are merged
     """
     order = [letters.index(letter) for letter in target if letter in letters]
     is_ordered = order == sorted(order)

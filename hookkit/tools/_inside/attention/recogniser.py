@@ -22,7 +22,7 @@ from hookkit.tools._inside.names import parameters_of
 from hookkit.tools._runtime.requests import Request
 
 STEPS = {*OPERANDS, "softmax", "scaled_dot_product_attention", "flex_attention"}
-"""The operations that `step` wants to run."""
+"""The operations that `Recogniser.step` runs itself, since it may replace their arguments."""
 
 # Whatever else this package computes is hookkit's own arithmetic, and has no path.
 RUN_THE_MODELS_OPERATION.update(
@@ -33,13 +33,15 @@ _UNSURE = ": hookkit cannot recognise it for certain, since "
 
 
 class Recogniser:
+    """Finds the attentions of one call. Each operation goes to either `step` or `notice`."""
+
     def __init__(
         self,
         requested: RequestsByPoint,
         earlier: int = 0,
         unsplit: frozenset[int] | None = frozenset(),
     ) -> None:
-        """`earlier` attentions came before the part of the call that is to be followed."""
+        """For a recomputation, `earlier` and `unsplit` give the state where its region begins."""
         self._requested, self.folds = requested, Folds(unsplit)
         self.attentions = Attentions(requested)
         for _ in range(earlier):
@@ -53,11 +55,11 @@ class Recogniser:
         return self._written.is_under_way() or self.folds.any_alive()
 
     def from_here(self) -> Callable[[RequestsByPoint], Recogniser]:
-        """Makes one for a recomputation that begins at this point of the call."""
+        """A function that makes the recogniser for a recomputation that begins at this point."""
         return partial(Recogniser, earlier=len(self.attentions), unsplit=self.folds.unsplit)
 
     def step(self, name: str, func: Any, source: Source, /, *args: Any, **kwargs: Any) -> Any:
-        """Run one of `STEPS`."""
+        """Run one of `STEPS`, and offer any parts of an attention that it takes or gives."""
         if is_flex_kernel(func):
             return Flex(self.attentions.begin(), func, args).run(source)
         if name == "einsum" and len(args) == 2 and isinstance(args[1], list | tuple):
@@ -73,7 +75,7 @@ class Recogniser:
         return self._written.multiply(operation) if name in OPERANDS else operation.run()
 
     def notice(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """An operation has run that is not one of `STEPS`."""
+        """Pass folds and lineages on through an operation that has run and is not in `STEPS`."""
         if name == "add":
             self._written.notice_sum(args, result)
         elif name == "linear":
@@ -140,7 +142,7 @@ class Recogniser:
 
 
 def _flattened(values: Sequence[Any]) -> list[Any]:
-    """With the items of each list or tuple in its place, as `cat` takes and `chunk` gives them."""
+    """Replace each list or tuple by its items, for what `cat` takes and `chunk` gives."""
     return [
         item
         for value in values

@@ -32,7 +32,7 @@ _CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
 
 
 class Operation(NamedTuple):
-    """One that is about to run. `run` reads `named`, so an argument can be replaced first."""
+    """An operation that is about to run. Changing `named` first replaces an argument."""
 
     name: str
     func: Any
@@ -63,20 +63,25 @@ class _Scores:
 
 @dataclass(eq=False)
 class _Probs:
-    """What a softmax made of such a product."""
+    """The result of a softmax over a `_Scores`."""
 
     parts: Parts
     shape: Sequence[int] = ()
-    """As the model has them, less any sinks. Empty if they were not recognised."""
+    """The shape that the model has, without sinks. It is empty if they were not recognised."""
     shown: Sequence[int] = ()
+    """The shape that the tools get: `(batch, heads, queries, keys)`."""
     fold: Fold | None = None
     products: int = 0
-    """How many they have entered."""
+    """How many matrix products have had them as a factor."""
 
 
 @dataclass(frozen=True)
 class _Lineage:
-    """What one tensor was computed from."""
+    """The scores and probabilities that one tensor was computed from.
+
+    In `(q @ k.mT) * scale + mask`, all three results have the product in `straight`. After a
+    transpose it is in `rearranged`, since the last dimension may then not be the keys.
+    """
 
     straight: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
     rearranged: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
@@ -91,6 +96,8 @@ _NO_LINEAGE = _Lineage()
 
 
 class WrittenOut:
+    """Recognises written-out attentions, from each product and softmax of a call as it runs."""
+
     def __init__(self, attentions: Attentions, folds: Folds) -> None:
         self._attentions, self._folds = attentions, folds
         self.lineages: TensorNotes[_Lineage] = TensorNotes()
@@ -112,7 +119,7 @@ class WrittenOut:
     # --- Between the three operations ---------------------------------------------------------
 
     def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
-        """`result` was computed from `arguments`, which have no containers among them."""
+        """Give `result` the lineages of the operation's `arguments`, which is a flat list."""
         lineages = [*filter(None, map(self.lineages.get, arguments))] if self.lineages else []
         if not lineages or not result.is_floating_point():
             return
@@ -128,12 +135,13 @@ class WrittenOut:
         self.lineages[result] = _Lineage(straight, rearranged, keys, shift)
 
     def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
+        """Note whether a sum adds a parameter, which marks the queries of relative attention."""
         if isinstance(result, Tensor) and result.dim() == 4:
             tensors = (each for each in arguments if isinstance(each, Tensor))
             self._biased[result] = any(isinstance(owner_of(t), nn.Parameter) for t in tensors)
 
     def _columns_in(self, result: Tensor, name: str, arguments: Sequence[Any]) -> slice | None:
-        """Where the one argument with a trail lies in `result`, if that only has more columns."""
+        """The columns of `result` that hold the scores, after `cat` or `pad` has added sinks."""
         at = next(at for at, each in enumerate(arguments) if self.lineages.get(each))
         shape = arguments[at].shape
         if shape[:-1] != result.shape[:-1] or self._lineage(arguments[at]).keys:
@@ -147,6 +155,7 @@ class WrittenOut:
     # --- The two products ---------------------------------------------------------------------
 
     def multiply(self, operation: Operation) -> Tensor:
+        """Run a matrix product. It weighs values if a factor comes from a softmax, or may score."""
         named = operation.named
         if (keys := factors_of(operation.name, operation.func, named)) is None:
             self.notice(operation.name, [*named.values()], result := operation.run())
@@ -160,6 +169,10 @@ class WrittenOut:
         return self._score(operation, keys, product)
 
     def _score(self, operation: Operation, keys: list[str], product: Product | None) -> Tensor:
+        """Run what may be `query @ key.mT`, and offer its factors if their layout is clear.
+
+        `keys` are the names of the two factors in `operation.named`.
+        """
         scores, fold, named = _Scores(), None, operation.named
         if product is not None and (at := _side_of_queries(product)) is not None:
             *batch, query, key = [*product.result]
@@ -202,7 +215,10 @@ class WrittenOut:
         at: int,
         weights: list[_Probs],
     ) -> Tensor:
-        """Factor number `at` was computed from these probabilities."""
+        """Run what may be `probs @ value`, and offer `value` and `heads` if it certainly is.
+
+        Factor number `at` was computed from the probabilities in `weights`.
+        """
         probs, given = weights[0], operation.named[keys[at]]
         for each in weights:
             each.products += 1
@@ -235,6 +251,7 @@ class WrittenOut:
     # --- The softmax --------------------------------------------------------------------------
 
     def softmax(self, operation: Operation) -> Tensor:
+        """Run a softmax. If it is over a product, begin an attention and offer scores and probs."""
         named = operation.named
         key = "input" if "input" in named else next(iter(named))
         given, lineage = named[key], self._lineage(named[key])
@@ -246,7 +263,8 @@ class WrittenOut:
         if given.dim() < 4 and math.prod(shape) not in [math.prod(s.shape) for s in products]:
             return operation.run()  # such as a router's, further on
 
-        # Even one that cannot be taken apart gets a number, or another would pass for the only one.
+        # An attention that cannot be taken apart still gets a number. Otherwise `attention.probs`
+        # would silently mean another one of the call.
         probs = _Probs(parts := self._attentions.begin())
         fitting = [s for s in products if s in lineage.straight and _fits(s.shape, shape)]
         fitting = [each for each in fitting if each.is_plain]
@@ -309,7 +327,7 @@ def _confirm(parts: Parts, products: list[_Scores]) -> None:
 
 
 def _side_of_queries(product: Product) -> int | None:
-    """Which factor they are, if the result is `(batch..., one's positions, the other's)`."""
+    """Which factor holds the queries, if the result has the form `(batch..., queries, keys)`."""
     if len(product.result) < 3:
         return None
     *batch, query, key = [*product.result]
@@ -325,7 +343,7 @@ def _side_of_queries(product: Product) -> int | None:
 def _batch_and_heads(
     sizes: Sequence[int], fold: Fold | None, is_grouped: bool
 ) -> tuple[int, int] | None:
-    """From the sizes of the dimensions before the queries and keys, if they tell."""
+    """The numbers of samples and heads, from the `sizes` before queries and keys, if they tell."""
     if fold is not None:
         return fold.batch, fold.heads
     return (sizes[0], math.prod(sizes[1:])) if len(sizes) == 2 or is_grouped else None
@@ -337,7 +355,10 @@ def _fits(one: Sequence[int], other: Sequence[int]) -> bool:
 
 
 def _without_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) -> Form:
-    """`form` for the keys' columns of `whole`. With `shift`, as they were before that."""
+    """A form that shows only the columns `keys` of `whole`, and puts the sinks back after.
+
+    If the model has subtracted `shift` from each row, the tools get the scores from before that.
+    """
     if keys == slice(0, whole.shape[-1]):
         return form
 
@@ -354,9 +375,11 @@ def _without_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None)
 
 
 class _Factor(NamedTuple):
+    """One factor of a product, and the part that it is offered as, if any."""
+
     part: str | None
     key: str
-    """Of the operation's argument."""
+    """Its name in `Operation.named`."""
     form: Form
 
 
@@ -367,7 +390,10 @@ def _multiply(
     form: Form,
     by_heads: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """Hand over the factors, and run the product. `by_heads` is the same in four dimensions."""
+    """Offer the factors, and run the product on what the tools give back.
+
+    `by_heads` computes the same product in the tools' layout, and `form` is that of the result.
+    """
     named, apart = operation.named, {}
     for part, key, own_form in factors:
         new = named[key] if part is None else parts.offer(part, named[key], own_form)
