@@ -31,7 +31,7 @@ _MAY_DO_NOTHING = "contiguous", "to", "float", "type", "type_as", "dropout", "fl
 
 @dataclass(eq=False)
 class Value:
-    """One tensor, between two writes."""
+    """One tensor as it is between two writes. A write in place makes a new `Value`."""
 
     number: int
     """Its place in `Flow.values`, which is later than that of each parent."""
@@ -53,18 +53,21 @@ class Value:
 
 @dataclass(eq=False)
 class FlowCall:
+    """One call of a module. The values that it computed are `Flow.values[start:end]`."""
+
     name: str
     module: nn.Module
     start: int
     inputs: list[Value]
     end: int = 0
     outputs: dict[str, Value] = field(default_factory=dict)
-    """The floating-point ones, by path."""
+    """The floating-point tensors that it returned, by path."""
     children: list[FlowCall] = field(default_factory=list)
     attends: bool = False
     """Whether it has `attention.*` paths."""
 
     def holds(self, value: Value) -> bool:
+        """Whether the value was computed during this call, by the module or by a child."""
         return self.start <= value.number < self.end
 
     def with_descendants(self) -> list[FlowCall]:
@@ -75,10 +78,12 @@ class FlowCall:
 
 
 class Flow:
+    """The record of one call of a model: all values in the order of their making, and the calls."""
+
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.calls: list[FlowCall] = []
-        """The outermost ones."""
+        """The outermost calls. The others are among their descendants."""
 
     def inside(self, call: FlowCall) -> list[Value]:
         return self.values[call.start : call.end]
@@ -86,7 +91,10 @@ class Flow:
     def after(
         self, seeds: Iterable[Value], end: int, through: Callable[[Value], bool] = lambda _: True
     ) -> set[Value]:
-        """The seeds, and what was computed from them before `end` by way of values that pass."""
+        """`seeds` and the values before number `end` that were computed from them.
+
+        The search goes on only through values for which `through` is true.
+        """
         reached = set(seeds)
         for value in self.values[min((each.number for each in reached), default=end) : end]:
             if not reached.isdisjoint(value.parents) and through(value):
@@ -95,7 +103,7 @@ class Flow:
 
 
 def before(seeds: Iterable[Value], among: Callable[[Value], bool]) -> set[Value]:
-    """The seeds, and what they were computed from by way of values that pass."""
+    """`seeds` and the values that they were computed from, through values that `among` accepts."""
     reached = set(seeds)
     waiting = [*reached]
     for value in waiting:
@@ -184,8 +192,8 @@ class Recorder(Tool[None]):
         if (value := self._known.get(tensor)) is not None:
             return value
         is_weight = isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers
-        # Code that is not followed made it, such as a hook that edits. If it is shaped as the
-        # result just before, it carries that on.
+        # No recorded operation made this tensor, so a hook that edits may have. If it has the shape
+        # of the latest result, it is taken to be computed from that.
         latest = self._latest
         parents = [latest] if latest and not is_weight and latest.shape == _shape_of(tensor) else []
         return self._add(tensor, "", parents, is_weight)
@@ -201,7 +209,7 @@ class Recorder(Tool[None]):
 
 
 def _tensors_among(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
-    """An operation's arguments nest no deeper, and `leaves` would be the dearest step here."""
+    """The tensors among an operation's arguments. These nest one level, and `leaves` is slower."""
     for argument in *args, *kwargs.values():
         if isinstance(argument, Tensor):
             yield argument

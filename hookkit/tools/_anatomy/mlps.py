@@ -23,7 +23,7 @@ _LINEAR = re.compile(
 
 
 def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | None:
-    """`None` if the block has no MLP, several, or one that is spread over several modules."""
+    """The call that is a block's MLP, or `None` unless it has just one, in one module."""
     bypass = {value for stream in streams for value in stream.bypass}
     if not bypass:
         return None

@@ -102,7 +102,10 @@ def anatomy(model: nn.Module, /, *args: Any, **kwargs: Any) -> Anatomy:
 
 
 def _attentions_in(block: FlowCall) -> tuple[str, ...]:
-    """One that runs in a child with no weights has paths in the parent too. It is named once."""
+    """The names of the modules in a block that attend.
+
+    An attention in a child with no weights has paths in the parent too. Only the child is named.
+    """
     calls = [call for call in block.with_descendants() if call.attends]
     own = [
         call

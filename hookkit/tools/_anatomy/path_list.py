@@ -98,7 +98,8 @@ class _Listing(Tool[list[PathRow]]):
         return False
 
     def begin(self, call: Call[list[PathRow]]) -> bool:
-        # A recomputation is followed too, to no end but that compiled code runs as it did.
+        # A recomputation adds no rows. It still runs under the mode, so that compiled code inside
+        # it takes the same way as it did the first time.
         call.state = (
             [] if call.is_recomputation else self._table.by_module.setdefault(call.name, [])
         )

@@ -1,7 +1,15 @@
 """Which calls are a model's blocks: the outermost that repeat and add to a residual stream.
 
-A whole encoder adds to a stream too, and so may each half of a block. So the search goes from the
-model inwards. It passes over a call that has no fellows, and one that only holds blocks.
+A whole encoder adds to a stream too, and so may each half of a block:
+
+    encoder                 has no peer, and all of its merges are in its layers
+        layers.0            a block
+            attention       adds to the stream, but lies inside a block
+            feed_forward
+        layers.1            a block
+
+So the search goes from the model inwards, and stops at the first calls that have peers and do more
+than hold blocks.
 """
 
 from __future__ import annotations
@@ -21,6 +29,8 @@ Stack = list[FlowCall]
 
 
 class StackFinder:
+    """Finds the stacks of blocks in a `Flow`. `modules` has the model's modules by name."""
+
     def __init__(self, flow: Flow, modules: dict[str, nn.Module]) -> None:
         self._flow, self._modules = flow, modules
         self._streams: dict[FlowCall, list[Stream]] = {}
@@ -32,7 +42,7 @@ class StackFinder:
         return self._streams[call]
 
     def stacks(self) -> list[Stack]:
-        """In running order. The stages of one tower make one stack."""
+        """All stacks in running order. Stages that follow each other are joined into one stack."""
         stages = [stack for call in self._flow.calls for stack in self._stacks_in(call)]
         found: list[Stack] = []
         for stack in sorted(stages + self._lone_blocks(stages), key=lambda each: each[0].start):
@@ -43,7 +53,10 @@ class StackFinder:
         return found
 
     def _lone_blocks(self, stages: list[Stack]) -> list[Stack]:
-        """A stage whose one block changes the stream's shape has its fellows in other stages."""
+        """Blocks that are alone in their stage, and have the class of a block in `stages`.
+
+        Such a block may change the stream's shape, and then only its class shows what it is.
+        """
         blocks = [block for stack in stages for block in stack]
         kinds = {type(block.module) for block in blocks} - {nn.Sequential}
         return [
@@ -56,10 +69,12 @@ class StackFinder:
         ]
 
     def _is_only_one(self, call: FlowCall) -> bool:
+        """Whether the module is the only child of a container."""
         container = self._container_of(call)
         return container is not None and len(children_of(container)) == 1
 
     def _search(self, parent: FlowCall) -> list[Stack]:
+        """The stacks among the children of `parent`, and inside the children that are no blocks."""
         stacks = [run for run in self._runs(self._candidates(parent)) if self._is_repeated(run)]
         blocks = {call for stack in stacks for call in stack}
         for child in parent.children:
@@ -67,6 +82,7 @@ class StackFinder:
         return sorted(stacks, key=lambda stack: stack[0].start)
 
     def _candidates(self, parent: FlowCall) -> list[FlowCall]:
+        """The children of `parent` that may be blocks, in running order."""
         kinds = Counter(type(child.module) for child in parent.children)
         residual = [
             child
@@ -76,8 +92,9 @@ class StackFinder:
         is_alone = len(residual) == 1
         holders = {type(each.module) for each in residual if self._holds_blocks(each, is_alone)}
         chosen = {each for each in residual if type(each.module) not in holders}
-        # A block that changes the stream's shape, as each first one in a ResNet's stage does, has
-        # no route from its input. Nor has one that starts the stream anew. Their fellows tell.
+        # A block that changes the stream's shape, as the first of a ResNet's stage does, has no
+        # bypass from its input. Nor has one that starts the stream anew. These count as blocks if
+        # they share a container with one.
         peers = {
             (type(each.module), self._container_of(each))
             for each in chosen
@@ -96,7 +113,12 @@ class StackFinder:
         return [child for child in parent.children if child in chosen or is_peer(child)]
 
     def _holds_blocks(self, call: FlowCall, is_alone: bool) -> bool:
-        """Whether this is a stage or a tower. A block's halves may be residual too, but unalike."""
+        """Whether a call that adds to a stream is a stage or an encoder, and so no block itself.
+
+        Either has all its merges in residual children. But a block's children, such as an attention
+        and an MLP, are built differently from each other, and a stage's are alike. `is_alone` says
+        that no sibling of the call adds to a stream.
+        """
         inner = [block for stack in self._stacks_in(call) for block in stack]
         merges = [merge for stream in self.streams(call) for merge in stream.merges]
         if not inner or not all(any(block.holds(merge) for block in inner) for merge in merges):
@@ -108,7 +130,7 @@ class StackFinder:
         return len(builds) == 1 or (len(builds) < len(inner) and not is_among_peers)
 
     def _runs(self, calls: list[FlowCall]) -> list[Stack]:
-        """Split where one call does not pass its stream on to the next."""
+        """Group the calls into runs, in which each call passes its stream on to the next."""
         runs: list[Stack] = []
         for call in calls:
             # The layers of a few towers may take turns.
@@ -126,6 +148,7 @@ class StackFinder:
         return self._feeds(earlier, later)
 
     def _feeds(self, earlier: FlowCall, later: FlowCall) -> bool:
+        """Whether the input of `later` was computed from an output of `earlier`, in any way."""
         reached = self._flow.after(earlier.outputs.values(), later.start)
         given = [stream.given for stream in self.streams(later)] or later.inputs
         return not reached.isdisjoint(given)
@@ -150,10 +173,11 @@ class StackFinder:
         return target in reached
 
     def _is_repeated(self, run: Stack) -> bool:
-        """A model with one layer has a stack too, if it keeps that layer in a list of its own."""
+        """Whether a run is a stack. A single layer counts, if it is alone in a container."""
         return any(map(self.streams, run)) and (len(run) > 1 or self._is_only_one(run[0]))
 
     def _is_next_stage(self, earlier: FlowCall, later: FlowCall) -> bool:
+        """Whether the stack that begins with `later` continues the one that ends with `earlier`."""
         pairs = zip(earlier.name.split("."), later.name.split("."), strict=False)
         shared = ".".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         are_listed = _is_container(self._modules[shared])
@@ -162,6 +186,7 @@ class StackFinder:
         return (are_listed or not self.streams(later)) and self._feeds(earlier, later)
 
     def _container_of(self, call: FlowCall) -> nn.Module | None:
+        """The `Sequential`, `ModuleList` or the like that holds the call's module, if one does."""
         parent = self._modules[call.name.rpartition(".")[0]]
         return parent if call.name and _is_container(parent) else None
 
@@ -183,7 +208,7 @@ class StackFinder:
         return paths
 
     def _parts_passed_on(self, block: FlowCall, later: FlowCall) -> int:
-        """More than one, if the stream leaves as two tensors that the next block adds up."""
+        """How many outputs of `block` join the stream in `later`: two for `(hidden, residual)`."""
         targets = [later.outputs[stream.path] for stream in self.streams(later)]
         return sum(
             any(
@@ -200,5 +225,5 @@ def _is_container(module: nn.Module) -> bool:
 
 
 def _build_of(module: nn.Module) -> Any:
-    """Equal for modules that are built alike."""
+    """A module's class and the shapes of its weights, which are equal for modules built alike."""
     return type(module), tuple(weight.shape for weight in weights_under(module))

@@ -1,8 +1,8 @@
 """Whether a call adds to a residual stream.
 
-given ---------------- add ---- norm ---- output      the route: no weights on it
-   \\                  /
-    norm - linear - linear                            a branch: computed from it, with weights
+given ---------------- add ---- norm ---- output      the bypass, which has no projection
+  |                     |
+  norm - linear - linear                              a branch, which `add` merges
 """
 
 from __future__ import annotations
@@ -16,24 +16,26 @@ _SUMS = {"add", "sub", "addcmul", "lerp", "index_add", "scatter_add"}
 
 
 class Stream(NamedTuple):
+    """A residual stream through one call, which enters it as the argument `given`."""
+
     given: Value
     path: str
-    """Where it leaves the call."""
+    """The path of the output at which the stream leaves the call."""
     bypass: set[Value]
     merges: list[Value]
-    """The sums on the route that take in a branch."""
+    """The sums on the bypass that take in a branch."""
 
 
 def carries(size: int) -> Callable[[Value], bool]:
-    """Whether a value can be on the route of a stream of this size.
+    """A test of whether a value can be on the bypass of a stream with `size` elements.
 
-    A slice of the stream can. A statistic of it, such as a norm's variance, cannot.
+    A slice of the stream can. A statistic of it, such as a norm's variance, is too small.
     """
     return lambda value: value.is_float and not value.is_projection and 8 * value.size > size
 
 
 def streams_of(flow: Flow, call: FlowCall) -> list[Stream]:
-    """One for each output that continues a stream, under the first of its paths."""
+    """A `Stream` for each output of the call that is an argument plus a branch."""
     found: dict[Value, Stream] = {}
     for given in dict.fromkeys(call.inputs):
         outputs = {

@@ -286,7 +286,7 @@ class _Capturing(Observer):
             )
 
     def _needs_hint(self, name: str) -> bool:
-        """True only once, and only for a module whose class or name says that it is an attention."""
+        """True only once, and only for a module whose class or name says "attention"."""
         called = f"{type(self.choice.modules[name]).__name__} {name.rpartition('.')[2]}".lower()
         is_needed = not self._has_hinted and ("attention" in called or "attn" in called)
         self._has_hinted |= is_needed

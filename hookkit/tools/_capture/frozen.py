@@ -132,7 +132,7 @@ class GraphStart:
         return is_written and _reaches_trainable(node)
 
     def has_diverged(self) -> bool:
-        """Whether a write gave the alias or the original a shape or a graph that the other lacks."""
+        """Whether a write gave the alias or the original a shape or graph that the other lacks."""
         alias, original, owner = self._alias(), self._original(), self._owner()
         if alias is None or owner is None or owner.is_inference():
             return False
@@ -283,9 +283,7 @@ def _leaves_below(node: Node | None) -> Iterator[Tensor]:
 
 
 def _may_train(function: Any) -> bool:
-    """Whether a checkpointed function may have trainable weights. Only a module can show it has
-    none.
-    """
+    """False only if a checkpointed function is a frozen module, or a method of one."""
     while isinstance(function, partial):
         function = function.func
     owner = getattr(function, "__self__", function)

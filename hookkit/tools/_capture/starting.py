@@ -45,7 +45,7 @@ class GraphStarter:
         self._arguments: dict[Call[Any], _Arguments] = {}
 
     def add_taps(self, taps: dict[nn.Module, Tap]) -> None:
-        """Also tap frozen embeddings, where the graph starts for a call with only integer inputs."""
+        """Also tap frozen embeddings, where the graph starts if all inputs are integers."""
         for tap in [*taps.values()]:
             tap.inputs = True
             if not (tap.options.outputs or tap.options.inside):

@@ -69,8 +69,7 @@ class OperationMode(TorchFunctionMode):
     """
 
     suspended: tuple[nn.Module | None, int | None] | None = None
-    """While the mode is off the stack: the child that is running, and where to put the mode back.
-    """
+    """While the mode is off the stack: the running child, and where to put the mode back."""
     is_finished = False
     """Whether every requested point has been reached, so that the rest can run with no mode."""
     _frame: Frame | None = None

@@ -173,7 +173,7 @@ class _Monitoring(Observer):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Drop the gradients of calls from before the pause. Pausing the taps only stops new calls."""
+        """Drop the gradients of earlier calls. Pausing the taps only stops new calls."""
         self.pauses += 1
         try:
             yield

@@ -17,7 +17,7 @@ from hookkit.tools._numbers.plain import outside_modes_and_transforms
 
 
 def own_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
-    """The torch optimizer inside any wrappers of accelerate or Lightning, checked against `model`."""
+    """The optimizer inside any wrappers of accelerate or Lightning, checked against `model`."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):

@@ -64,7 +64,7 @@ class Extremes:
                 self._found.setdefault(kind, path)
 
     def found(self, kinds: Sequence[str]) -> Found:
-        """Only after `read_together`."""
+        """Which of `kinds` the tensors held, and where. Call `read_together` first."""
         return {kind: self._found[kind] for kind in kinds if kind in self._found}
 
 
@@ -75,7 +75,7 @@ def _ends(numbers: Tensor) -> Tensor:
 
 
 def read_together(every: Iterable[Extremes]) -> None:
-    """With one read for each device and dtype."""
+    """Read the extremes from their devices, with one wait for each device and dtype."""
     groups: dict[object, list[Tensor]] = {}
     waiting = [(extremes, extremes.unread) for extremes in every]
     with outside_modes():
@@ -103,7 +103,7 @@ class Operation:
 
 
 class Operations:
-    """The operations of one call."""
+    """The extremes around each operation of one call, and around its nodes in backward."""
 
     def __init__(self) -> None:
         self._forward: list[Operation] = []
@@ -120,6 +120,7 @@ class Operations:
         result: Any,
         start: int,
     ) -> None:
+        """Note an operation that has run. `start` is the number of its first autograd node."""
         made = leaves(result)
         if not made or "empty" in path:  # new memory holds anything until it is written
             return

@@ -83,7 +83,7 @@ class _Check:
     given: Extremes = field(default_factory=Extremes)
     made: Extremes = field(default_factory=Extremes)
     is_weight: bool = False
-    """Whether it is the gradient of one weight, and no call."""
+    """Whether it checks the gradient of one weight, in place of a call."""
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -171,6 +171,10 @@ class _NanFinder(Tool[_Check]):
                 self._judge_forward()
 
     def _judge_forward(self) -> None:
+        """Raise for the first call that made a bad number which it was not given.
+
+        If the model returns one that came from outside, blame the first call that passed it on.
+        """
         checks, self._forward.checks = self._forward.checks, []
         read_together(_extremes_of(checks))
         passed_on: tuple[_Check, str, str] | None = None
@@ -216,6 +220,7 @@ class _NanFinder(Tool[_Check]):
         self._backward.append(check)
 
     def _judge_backward(self) -> None:
+        """Raise for the innermost call that made a bad gradient from good ones."""
         checks, self._backward, self._pass = self._backward, [], None
         read_together(_extremes_of(checks))
         if not any(check.made.found(self._kinds) for check in checks):
@@ -306,6 +311,7 @@ def _extremes_of(checks: Iterable[_Check]) -> list[Extremes]:
 
 
 def _fact(whose: str, extremes: Extremes, kind: str, sought: str | None = None) -> str:
+    """A sentence on whether `extremes` held a `kind`. The error itself is about `sought`."""
     found = extremes.found([kind])
     what = "one" if sought in (None, kind) else f"{'a' if kind == 'NaN' else 'an'} {kind}"
     return (

@@ -33,7 +33,7 @@ _CPU_CHUNK = 1 << 17  # whose copy stays in the cache
 
 
 def rows_of(numbers: Tensor, by: int | None = None, scale: Tensor | None = None) -> list[Row]:
-    """For a plain real tensor, divided by `scale`."""
+    """The rows that sum up a plain real tensor, divided by `scale`. A large one gives several."""
     if not numbers.numel():
         return []
     if numbers.is_cpu and by is None:
@@ -48,7 +48,7 @@ def rows_of(numbers: Tensor, by: int | None = None, scale: Tensor | None = None)
 
 
 def _rows_by_looking(numbers: Tensor, scale: float) -> list[Row]:
-    """On the CPU a look at a result costs no wait, and saves nine tenths of the time."""
+    """Rows for a CPU tensor. Reading results costs no wait there, and saves 90% of the time."""
     numbers = numbers if numbers.is_floating_point() else numbers.double()
     low, high = (end.item() for end in torch.aminmax(numbers))
     if not (math.isfinite(low) and math.isfinite(high)):
@@ -87,7 +87,7 @@ _scratch = _Scratch()
 
 
 def _row_without_waiting(numbers: Tensor, scale: Tensor | None) -> Tensor:
-    """For each index of the first dimension."""
+    """A row for each index of the first dimension, as a `(7, size)` tensor on the device."""
     wide = torch.float32 if numbers.is_mps else torch.float64  # which that device lacks
     rest = [*range(1, numbers.dim())]
     if not numbers.is_floating_point():
@@ -106,7 +106,7 @@ def _row_without_waiting(numbers: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def _joined(rows: Tensor) -> Tensor:
-    """One row for all of these, with no copies in it."""
+    """Join stacked rows into one, and take out the copies that stood for non-finite elements."""
     is_empty = rows[:, 0] == 0
     counts, copies, bad, means, variances, lows, highs = rows.unbind(1)
     gaps = (highs - means) * copies / counts  # how far the copies have moved the mean
@@ -132,7 +132,7 @@ class Moments:
         self.width, self.calls = width, 0
         self.on_host: list[tuple[float, ...]] = []
         self.by_stream: dict[Any, list[Tensor]] = {}
-        """Only the stream that made a row may use it without a wait."""
+        """Rows on devices, by the stream that made them. Another stream would have to wait."""
         self.voided: Tensor | None = None
         """How many of the calls do not count, which only the device knows."""
 
@@ -156,7 +156,7 @@ class Moments:
 
 
 class Total(NamedTuple):
-    """`Moments` on the CPU."""
+    """A `Moments` that has been read to the CPU."""
 
     calls: int
     is_by_index: bool
@@ -176,7 +176,7 @@ class Total(NamedTuple):
 
 
 def read_all(every: Sequence[Moments]) -> list[Total]:
-    """With one read from each device."""
+    """Bring all these statistics to the CPU, with one read from each device."""
     waiting: list[Tensor] = []
     for stream in {stream for moments in every for stream in moments.by_stream}:
         if isinstance(stream, torch.Stream):

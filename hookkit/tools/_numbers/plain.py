@@ -25,13 +25,13 @@ from hookkit._tree.state import is_instance_of, is_numpy
 
 @contextmanager
 def outside_modes_and_transforms() -> Iterator[None]:
-    """Our arithmetic, on detached tensors, is no part of the model's checkpoints or transforms."""
+    """Hide hookkit's own arithmetic from the model's modes, checkpoints and `torch.func`."""
     with outside_modes(), outside_transforms():
         yield
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Without wrappers. A `DTensor` gives this process's shard."""
+    """The tensor, detached and without wrappers. A `DTensor` gives this process's shard."""
     tensor = taken_out(tensor)
     if type(tensor) is Tensor:
         return tensor.detach()
@@ -44,9 +44,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def without_partial_sums(tensor: Tensor, by: int | None = None) -> Tensor:
-    """A `DTensor` whose local tensor holds some of its numbers, and not terms of a pending sum.
+    """Redistribute a `DTensor` so that its local part holds real elements, not terms of a sum.
 
-    For such a sum the ranks must meet. So they must where shards are interleaved along `by`.
+    Shards that are interleaved along `by` are gathered too. Both need all ranks to make this call.
+    Any other tensor is returned as it is.
     """
     if not is_dtensor(tensor):
         return tensor
@@ -63,6 +64,7 @@ def without_partial_sums(tensor: Tensor, by: int | None = None) -> Tensor:
 
 
 def splits(placement: Any, by: int | None, rank: int) -> bool:
+    """Whether a `DTensor`'s placement shards dimension `by` of a tensor with `rank` dimensions."""
     return by is not None and hasattr(placement, "dim") and (placement.dim - by) % rank == 0
 
 
@@ -88,14 +90,14 @@ def numbers_in(tensor: Tensor, *, stored_only: bool = False) -> Tensor:
 
 
 def real_numbers_in(tensor: Tensor) -> Tensor:
-    """The same as a plain `Tensor`, with the magnitudes of complex numbers."""
+    """`numbers_in(tensor)` as a plain `Tensor`, with the magnitudes of complex numbers."""
     numbers = numbers_in(tensor)
     numbers = numbers if type(numbers) is Tensor else numbers.as_subclass(Tensor)
     return numbers.abs() if numbers.is_complex() else numbers
 
 
 def as_tensor(value: Any) -> Tensor | None:
-    """A number or a NumPy array of numbers, on the CPU."""
+    """A number or a NumPy array of numbers as a CPU tensor, or `None` for anything else."""
     if is_numpy(value):
         if value.dtype.kind not in "biufc":
             return None
@@ -130,7 +132,7 @@ def stored_numbers(tensor: Tensor) -> list[Tensor]:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """On the CPU in double precision, where statistics neither overflow nor round."""
+    """The tensor on the CPU in double precision, where statistics neither overflow nor round."""
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 

@@ -33,14 +33,17 @@ Function = Callable[[Any, str], Any]
 
 
 def refuse(message: str) -> NoReturn:
-    """Traced code cannot raise, but plain Python will once the graph is broken."""
+    """Raise a `HookError`. Traced code cannot, so it first breaks the graph to run as Python."""
     if is_dynamo_compiling():
         break_graph(message)
     raise HookError(message)
 
 
 def run_edit(call: Call[None], old: Any, edit: Callable[..., Any], *arguments: Any) -> Any:
-    """`edit(call, *arguments)`, which gives what replaces `old`, with what checkpoints need."""
+    """Return `edit(call, *arguments)`, which replaces `old`.
+
+    Under a checkpoint, it also checks that the recomputation's edit gives the same result.
+    """
     # Selective checkpointing would save our copies, and then find them written into.
     with nullcontext() if is_dynamo_compiling() else outside_dispatch_modes():
         if not needs_check(call.tap):
@@ -115,7 +118,11 @@ class Edit:
             )
 
     def _has_emptying_slice(self, tensor: Tensor) -> bool:
-        """A mask may pick nothing, and so may a slice such as `:0`, which never picks anything."""
+        """Whether a slice in the index picks nothing only because this tensor is too short.
+
+        `5:` on one token is such a slice. `:0` is not, since it is empty for any tensor. Nor does
+        an empty mask count.
+        """
         assert self.index is not None
         slices = [part for part in self.index if isinstance(part, slice) and part != slice(None)]
         masks = [p for p in self.index if isinstance(p, Tensor) and p.dtype is torch.bool]
@@ -130,6 +137,7 @@ class Edit:
     # --- The three kinds of edit --------------------------------------------------------------
 
     def by_function(self, old: Any, function: Function, name: object) -> Any:
+        """The value that `function` makes of a copy of `old`. Messages call the function `name`."""
         if self.index is not None:
             self.require_shapes(old)
             return self._each_tensor(old, lambda part, path: self._run(part, function, name, path))
@@ -139,6 +147,7 @@ class Edit:
         return self.fitted(old, new)
 
     def by_constant(self, old: Any, constant: Any) -> Any:
+        """`old` with the constant in its place, or at the index, expanded where it broadcasts."""
         self.require_shapes(old)
         if isinstance(old, Tensor) or self.index is not None:
             constant = _as_tensor_or_number(constant)
@@ -160,7 +169,7 @@ class Edit:
         return self.fitted(old, map_leaves(expanded, constant))
 
     def by_recorded(self, old: Any, recorded: Any) -> Any:
-        """The model keeps its own containers, and what is no tensor in them, such as a cache."""
+        """`old` with a capture's tensors in place of its own. All else stays, such as a cache."""
         if self.index is None and not leaves(old):
             return self.fitted(old, map_leaves(lambda tensor: tensor.clone(), recorded))
         self.require_shapes([old, recorded])
@@ -233,7 +242,7 @@ class Edit:
         return part
 
     def _run(self, old: Any, function: Function, name: object, path: str) -> Any:
-        """The function's result for a copy of `old`. What it left unchanged is `old`'s own."""
+        """The function's result for a copy of `old`, with the originals for unchanged copies."""
         copies: list[tuple[Any, Any]] = []
         given = self._copy_of_all(old, copies)
         try:
@@ -283,14 +292,14 @@ class Edit:
             return _laid_out(tensor, tensor) if self.at.point else tensor.clone()
 
     def _expanded(self, value: Any, like: Any) -> Tensor:
-        """A new tensor, since the model may write into it."""
+        """A copy of `value`, which may be written into, with the shape and dtype of `like`."""
         if not isinstance(value, Tensor):
             return torch.full_like(like, value)
         value = value.to(like.device, like.dtype).expand(like.shape)
         return _laid_out(value, like) if self.at.point else value.clone()
 
     def fitted(self, old: Any, new: Any) -> Any:
-        """`new`, if the model can go on with it in place of `old`."""
+        """Check that `new` can replace `old`. Inside a forward, match dtype and strides too."""
         before, after = leaves(old), leaves(new)
         if before and not isinstance(old, Tensor) and _is_tensor_or_number(new):
             kind = "tensor" if isinstance(new, Tensor) else "number"
@@ -315,7 +324,7 @@ class Edit:
 
 @stored
 class _NotATensorError(HookError, TypeError, AttributeError):
-    pass
+    """An edit took a container for a tensor. It is still caught as the error that it replaces."""
 
 
 def _is_tensor_or_number(value: object) -> bool:
@@ -323,6 +332,7 @@ def _is_tensor_or_number(value: object) -> bool:
 
 
 def _is_repeated(given: tuple[Any, ...], new: tuple[Any, ...]) -> bool:
+    """Whether `new` is the tuple `given` several times over, which is what `given * 2` makes."""
     if len(new) == len(given) or not given or len(new) % len(given):
         return False
     return all([item is given[at % len(given)] for at, item in enumerate(new)])  # noqa: C419
@@ -389,7 +399,11 @@ def _has_data(tensor: Tensor) -> bool:
 
 
 def _own_again(value: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
-    """`value` with the original for each copy that is as it was, be it a tensor or a container."""
+    """`value`, with the original in place of each copy that the edit left unchanged.
+
+    A model may rely on identity, as when it returns its argument or later writes into a view.
+    `copies` maps the id of each copied tensor or container to that copy and its original.
+    """
     original = copies.get(id(value), (None, None))[1]
     if isinstance(value, Tensor):
         return original.tensor if original is not None and original.equals(value) else value

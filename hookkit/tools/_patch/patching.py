@@ -153,7 +153,7 @@ def patch(
 
 
 def path_for(choice: Choice, at: object) -> Path:
-    """`at` is a path, or has one for each module, as `Anatomy.stream` does."""
+    """Parse `at`, which is a path or a mapping that gives all chosen modules the same path."""
     if not isinstance(at, Mapping):
         return paths.parse(at)
     wanted = [at.get(name, at.get(module)) for name, module in choice.modules.items()]
@@ -166,6 +166,7 @@ def path_for(choice: Choice, at: object) -> Path:
 
 
 def _numbers(calls: Any) -> Collection[int] | None:
+    """The call numbers that the user's `calls=` stands for, or `None` for all."""
     if calls is None:
         return None
     numbers: Collection[int]
@@ -202,6 +203,8 @@ def _numbers(calls: Any) -> Collection[int] | None:
 
 
 class Patch(Tool[None]):
+    """The tool behind `patch`. A tap's `options` is the module's `Recorded`, if there is one."""
+
     name = "patch"
     edits = True
 
@@ -297,6 +300,7 @@ class Patch(Tool[None]):
         return run_edit(call, old, self.edited, old, self._index)
 
     def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
+        """The new value for `old`. `sweep` overrides this to choose the index for each cell."""
         edit, recorded = Edit(self.name, call.name, self.at, index), call.options
         if recorded is not None:
             return edit.by_recorded(old, recorded.for_call(call.number))

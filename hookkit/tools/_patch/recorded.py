@@ -16,7 +16,7 @@ from hookkit.tools._runtime.paths import Path
 
 
 class Recorded:
-    """It is checked as far as can be when it is made, before the model has run."""
+    """What a capture holds for one module and path. It raises at once if there is nothing."""
 
     def __init__(self, tool: str, capture: Capture, name: str, module: nn.Module, at: Path) -> None:
         self._tool, self._capture, self._name = tool, capture, name
@@ -42,6 +42,7 @@ class Recorded:
         """The value of a capture that has ended with one call."""
 
     def for_call(self, number: int) -> Any:
+        """The value for the call with this number. A capture of one call serves every call."""
         if self.is_constant:
             return self.constant
         count = len(self._calls())

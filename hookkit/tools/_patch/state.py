@@ -29,7 +29,7 @@ def hidden_state(value: Any) -> list[tuple[str, Any]]:
 
 
 def with_own_state(value: Any, model: nn.Module) -> Any:
-    """`value`, or a deep copy if it has such parts. The model and any function stay themselves."""
+    """`value`, or a deep copy if it has `hidden_state`. The model and functions are not copied."""
     if not hidden_state(value):
         return value
     functions = [part for _, part in all_paths(value, "") if callable(part)]
@@ -39,7 +39,7 @@ def with_own_state(value: Any, model: nn.Module) -> Any:
 
 
 class _WithoutGraphs(TorchFunctionMode):
-    """torch refuses to deep-copy a tensor that was computed with gradients on."""
+    """Makes `deepcopy` detach tensors, since torch refuses to deep-copy one that has a graph."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_copy = func is Tensor.__deepcopy__

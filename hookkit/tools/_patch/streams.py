@@ -19,7 +19,7 @@ from hookkit._tree.walk import leaves, map_leaves
 from hookkit.tools._patch.edit import refuse
 
 OUTPUTS = "outputs=lambda x, *args, **kwargs: (x, None)"
-"""The remedy that messages show."""
+"""The remedy that `skip`'s messages show."""
 
 
 class _Argument:
@@ -40,7 +40,7 @@ class _Argument:
 
 
 def _writes_to(tensor: Tensor) -> int | None:
-    """`None` for a tensor from inference mode, which keeps no count."""
+    """A tensor's version counter, or `None` for a tensor from inference mode, which has none."""
     if is_dynamo_compiling():
         return traced_version_of(tensor)
     return None if tensor.is_inference() else version_of(tensor)
@@ -51,7 +51,10 @@ def _shape_of(tensor: Tensor) -> object:
 
 
 class Streams:
-    """Made from a call's arguments, in the order of `forward`'s parameters, before it runs."""
+    """Copies a skipped call's arguments before it runs, and puts them into its result after.
+
+    `arguments` are in the order of `forward`'s parameters. `who` names the module in messages.
+    """
 
     def __init__(self, who: str, arguments: list[Any]) -> None:
         if not arguments:
@@ -69,6 +72,7 @@ class Streams:
         return self._all[0].given if is_first and argument is self._all[0].tensor else argument
 
     def handed_on(self, result: Any) -> Any:
+        """The module's `result`, with each stream as it came in. It raises if that is ambiguous."""
         tensors = [tensor for _, tensor in leaves(result)]
         kept = [self._unwritten_argument(tensor) for tensor in tensors]
         matches = [None if k else self._match_of(t) for t, k in zip(tensors, kept, strict=True)]
@@ -95,6 +99,7 @@ class Streams:
         return same[0] if same and not same[0].was_written() else None
 
     def _match_of(self, tensor: Tensor) -> _Argument | None:
+        """The first floating-point argument that has the shape of `tensor`."""
         for each in self._all:
             is_stream = each.copy.is_floating_point() or each.copy.is_complex()
             if is_stream and _shape_of(each.copy) == _shape_of(tensor):

@@ -62,7 +62,7 @@ class CallList(list[Any]):
 
 @stored
 def first_calls(capture: Any, name: str, count: int) -> list[Any]:
-    """Pickles name this function. The folder may have grown since."""
+    """Unpickle a `CallList` with the `count` calls that it had. Its folder may have grown."""
     calls: list[Any] = capture.calls(name)
     if isinstance(calls, CallList):
         calls._count = min(count, len(calls))
@@ -74,6 +74,8 @@ def _plain(value: Any) -> Any:
 
 
 class _Placeholder:
+    """The item in a `CallList`'s storage. torch calls it, and it retries with the real items."""
+
     @classmethod
     def __torch_function__(
         cls, function: Any, _: object, args: Any = (), kwargs: Any = None

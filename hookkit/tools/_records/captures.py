@@ -31,7 +31,7 @@ At = str | list[str]
 
 
 class Record:
-    """One call of one module. What its values are is up to the store that has it."""
+    """One call of one module. Its store decides what `values` holds: copies, or JSON."""
 
     grad_shapes: Mapping[str, Any] = {}
     """For each path, the structure that its gradients go into."""
@@ -40,7 +40,7 @@ class Record:
     reduced: Collection[str] = ()
     """The leaves of which `keep` gave something other than a tensor."""
     within: int | None = None
-    """The number of the model's pass."""
+    """The number of the model's pass that the call belongs to."""
     withheld: Mapping[tuple[str, str], str] = {}
     """By phase and path, why a value would have been wrong."""
     as_read: Any = None
@@ -53,7 +53,7 @@ class Record:
         self.values: dict[str, Any] = {}
 
     def add_grad(self, path: str, grad: Any, backward_pass: int) -> None:
-        """The latest pass replaces the earlier ones, so that one structure never mixes two."""
+        """Keep a gradient, and drop those of earlier backward passes so that none are mixed."""
         if backward_pass != self.grad_pass:
             self.grads, self.grad_pass = {}, backward_pass
         self.grads[path], self.grads_as_read = grad, None
@@ -70,7 +70,7 @@ class Selection(NamedTuple):
     """What a capture was asked for."""
 
     at: dict[str, At]
-    """By module."""
+    """The path or paths for each module."""
     other_names: dict[str, str]
     """For a module that was selected under several names, the one that it is recorded under."""
     has_grads: bool
@@ -96,9 +96,11 @@ class Records(ABC):
         self._names: dict[weakref.ref[nn.Module], str] = {}
 
     def know_modules(self, modules: Mapping[str, nn.Module]) -> None:
+        """Let users look up these modules by the module itself, without keeping them alive."""
         self._names = dict(zip(map(weakref.ref, modules.values()), modules, strict=True))
 
     def drop(self, passes: Iterable[int]) -> None:
+        """Forget the calls that these unfinished passes have left."""
         for record in [each for number in passes for each in self.unfinished.pop(number, ())][::-1]:
             for calls in self.in_order, self.by_module[record.module]:
                 del calls[next(at for at in reversed(range(len(calls))) if calls[at] is record)]
@@ -124,10 +126,11 @@ class Records(ABC):
         """The gradients at one of the captured paths, in the structure of the value."""
 
     def fewest_calls(self) -> int:
-        """The best count of passes for a format that has none."""
+        """The fewest calls of any module, which stands for `passes` in old files that lack it."""
         return min(map(len, self.by_module.values()), default=0)
 
     def can_reuse_reads(self) -> bool:
+        """Whether a value that was read once may be handed out again."""
         return False
 
     def name_for(self, name: object) -> str | None:
@@ -175,7 +178,7 @@ class Capture(Mapping[str, Any], Generic[Held]):
     several times. It can be pickled, and one from disk is pickled as a reference to its folder.
     """
 
-    # Pickles name this class and `_records`, so both stay as they are.
+    # Pickles hold the attribute `_records`, so its name must stay.
     def __init__(self, records: Records) -> None:
         self._records = records
 
@@ -311,7 +314,7 @@ class Capture(Mapping[str, Any], Generic[Held]):
 
 @stored
 class Gradients(Capture[Any]):
-    """Its keys are the modules that a gradient has reached. Pickles name this class."""
+    """What `Capture.grads` gives. Its keys are the modules that a gradient has reached."""
 
     def calls(self, name: Any) -> list[Any]:
         if Capture.__contains__(self, name) and name not in self:

@@ -149,12 +149,12 @@ def _partners(a: Capture, b: Capture, names: Mapping[str, str]) -> dict[str, str
 
 
 def _by_plain_name(steps: list[Step]) -> dict[tuple[str, int, str], Step]:
-    """A part that was compiled between two captures has another name, and two if both are taken."""
+    """The steps by module, call and phase, without the `_orig_mod` that compiling adds to names."""
     return {(plain_name(step.module), step.call, step.phase): step for step in steps}
 
 
 def _pairs(a: Capture, b: Capture, partners: dict[str, str]) -> Iterator[list[Step | None]]:
-    """In the order of `a`, and then what only `b` has."""
+    """Each step of `a` with its partner in `b` or `None`, and then the steps that only `b` has."""
     with_grads = has_grads(a) and has_grads(b)
     left, right = (_by_plain_name(steps_of(each, with_grads=with_grads)) for each in (a, b))
     unpaired, spoken_for = dict(right), {*partners.values()}
@@ -182,6 +182,7 @@ def _rows(
 def _verdict(
     a: Tensor | None, b: Tensor | None, rtol: float | None, atol: float | None
 ) -> tuple[float | None, float | None, str]:
+    """The `max_error`, `rel_error` and `status` of a `ComparisonRow` for two tensors."""
     if a is None or b is None:
         return None, None, "only in b" if a is None else "only in a"
     if is_packed(a) or is_packed(b):  # only their bytes can be compared

@@ -32,7 +32,7 @@ def scales(points: Sequence[Point]) -> Figure:
 
 
 def new_figure(width: float, height: float) -> Figure:
-    """Not through pyplot, which would keep the figure alive and may open a window."""
+    """A figure made without pyplot, which would keep it alive and may open a window."""
     make = import_extra("matplotlib.figure", "plot").Figure
     figure: Figure = make(figsize=(width, height), layout="constrained")
     vars(figure)["_repr_png_"] = partial(_png, figure)  # for notebooks that have not used pyplot

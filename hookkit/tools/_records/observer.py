@@ -103,9 +103,9 @@ class Observed(Record):
     """A record, with what is needed only while its call or its backward pass is under way."""
 
     grad_paths: Mapping[tuple[str, str], dict[str, list[str]]] = {}
-    """By point and side: for each tensor's first path there, its paths in the record."""
+    """By point and side, a map from the path that a grad hook reports to the recorded paths."""
     model_pass: ModelPass | None = None
-    """For a `keep` that may read `Place.inputs`."""
+    """The call's pass, kept only for a `keep` that may read `Place.inputs`."""
     _pass: tuple[Callable[[], object], int] = type(None), -1
 
     def outer_pass(self) -> int:
@@ -116,11 +116,11 @@ class Observed(Record):
 
 
 Find = Callable[[], Observed | None]
-"""How a gradient finds its call again. The graph holds it, perhaps long after the block."""
+"""Gives a call's record, or `None` once it takes no gradients. A graph may outlive the block."""
 
 
 class Observer(Tool[Observed]):
-    """Gives `store` the values at `paths_of`' paths, and with `grads` their gradients."""
+    """A tool that gives its `store` the values, and perhaps gradients, at each module's paths."""
 
     store: Store
 
@@ -142,13 +142,14 @@ class Observer(Tool[Observed]):
         self.is_traceable = detach and not any(chosen.inside for chosen in paths_of.values())
 
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
-        """`root`, perhaps with a graph started at the `value` that it has at a path."""
+        """`root`, in which a subclass may start a graph at `value`, the part at `path`."""
         return root
 
     def look_at(self, record: Observed, path: Path, value: Any) -> None:
-        """A value has been taken that may not be what the user meant."""
+        """Lets a subclass warn of a value that may not be what the user meant, such as `None`."""
 
     def finder(self, record: Observed) -> Find:
+        """The function by which a gradient finds this record later."""
         return lambda: record if self.is_open else None
 
     def taps(self) -> Iterator[Tap]:
@@ -189,7 +190,11 @@ class Observer(Tool[Observed]):
             self.take(call.state, path, output, path.text, is_new=not call.is_recomputation)
 
     def take(self, record: Observed, path: Path, root: Any, within: str, *, is_new: bool) -> None:
-        """`root` is the whole input or output, and the value lies at `within`."""
+        """Store the value at `within` in `root`, and prepare for its gradients.
+
+        `root` is the whole input or output. `is_new` is false in a recomputation, whose values are
+        not stored again.
+        """
         is_new = is_new and self.is_open  # another thread's call may outlast the block
         value = (
             root if within == "output" else paths.value_at(root, within, record.module, path.point)
@@ -228,7 +233,11 @@ class Observer(Tool[Observed]):
     def _visit(
         self, name: str, find: Find, path: Path, first_run: int | None, root: Any, locate: Any
     ) -> Any:
-        """A checkpoint inside the `forward` keeps this, and visits again in a backward pass."""
+        """Take a value inside a `forward`, and return what the model goes on with.
+
+        A checkpoint inside the `forward` calls this again during backward. `first_run` is the id of
+        the backward pass in which the call itself ran, normally -1, and tells the two apart.
+        """
         shown, within = locate(root, path.within)
         record = find() or Observed(name, 0)
         if self.grads and backward_pass_id() != -1:
@@ -272,7 +281,11 @@ class Observer(Tool[Observed]):
     # --- Gradients ----------------------------------------------------------------------------
 
     def _note_grad_paths(self, record: Observed, path: Path, root: Any, found: Leaves) -> None:
-        """A grad hook runs once for each tensor, with its first path, which may not be ours."""
+        """Note which recorded paths each gradient belongs to.
+
+        A grad hook runs once for each tensor, under its first path. If a module returns `(h, h)`
+        and `output.1` is captured, the gradient arrives as `output.0`.
+        """
         first: dict[int, str] = {}
         owners: dict[str, set[int]] = {}
         for leaf, tensor in leaves_under(path.side, root):
@@ -327,7 +340,7 @@ class _GradientTaker:
             self._observer.take_gradient(record, self._point, self._side, path, grad)
 
     def withhold(self, reason: str) -> None:
-        """The engine calls this in place of raising, if the gradient would be wrong."""
+        """`_backward` calls this in place of raising, if the gradient would be wrong."""
         if (record := self._find()) is not None:
             chosen = self._observer.paths_of[record.module]
             for path in *chosen.inputs, *chosen.outputs, *chosen.inside:

@@ -45,7 +45,7 @@ def _is_partly_on_cpu(value: Any) -> bool:
 
 
 def refuse_kept(verb: str, module: str, item: object, path: str) -> NoReturn:
-    """A placeholder would stand for the very thing that the user asked for."""
+    """Raise for a result of `keep` that cannot be kept, as a placeholder would lose it."""
     raise UsageError(
         f"capture: keep returned a {type(item).__name__} for {path!r} of {module_label(module)!r}, "
         f"which cannot be {verb}. Return tensors, NumPy arrays, numbers or text, or containers of "
@@ -54,7 +54,7 @@ def refuse_kept(verb: str, module: str, item: object, path: str) -> NoReturn:
 
 
 class Store(Protocol):
-    """It owns the records, and may keep copies, files or only statistics."""
+    """What an `Observer` hands its values to. It may keep copies, files or only statistics."""
 
     def put(self, record: Record, path: str, value: Any, reduce: Reduce) -> None:
         """Take a value now, since the model may write into it later."""
@@ -87,7 +87,7 @@ class Recording(Records):
         """The passes that have ended since the latest began, and whose end is not yet final."""
 
     def settle_pass(self, number: int, *, is_whole: bool) -> None:
-        """A pass is over for good, and counts."""
+        """Make the end of a pass final: keep its calls if it `is_whole`, or else drop them."""
         if is_whole:
             self.unfinished.pop(number, None)
         else:
@@ -103,7 +103,7 @@ class Recording(Records):
             return self.next_pass - 1
 
     def end_pass(self, number: int, outcome: Outcome) -> None:
-        """After Ctrl-C, a pass counts only once the program has shown that it goes on."""
+        """Count a pass. One that Ctrl-C ended counts only if the program goes on to another."""
         with self.lock:
             self.passes += outcome != "interrupted"
             if outcome == "returned" and not self.selection.has_grads:
@@ -124,14 +124,14 @@ class Recording(Records):
                     self.count_failed_pass(number)
 
     def count_failed_pass(self, number: int) -> None:
-        """The last pass failed and the error was caught. It counts, and its calls stay for now."""
+        """Note a pass whose error the program caught. It counts, so a resumed run goes past it."""
 
     def withhold(self, record: Record, phase: str, path: str, reason: str) -> None:
         record.withhold(phase, path, reason)
 
 
 class Memory(Recording):
-    """Copies, on their own devices or on `device`."""
+    """The store that keeps copies in memory, on each tensor's own device or on `device`."""
 
     def __init__(self, selection: Selection, device: torch.device | None = None) -> None:
         super().__init__(selection)
@@ -160,7 +160,10 @@ class Memory(Recording):
         return copy
 
     def _usable(self, value: Any) -> Any:
-        """Unwrapped only now, since the transformed function may read its own values."""
+        """`value` without the wrappers of `torch.func` transforms that have ended.
+
+        This waits until a read, since the transformed function may itself read the capture.
+        """
         return map_leaves(usable_here, value) if self._has_wrappers else value
 
     def put_shape(self, record: Record, path: str, outline: Outline, leaves: list[str]) -> None:
@@ -197,7 +200,7 @@ class Memory(Recording):
 def from_pickle(
     version: int, selection: tuple[Any, ...], calls: list[tuple[Any, ...]], passes: int = 0
 ) -> Memory:
-    """Pickles name this function, so it stays as it is. They hold plain data, and no outline."""
+    """Unpickle a `Memory` from the plain data that its `__reduce__` gave, in any release."""
     memory = Memory(Selection(*selection))
     for module, number, values, grads, not_tensors, *withheld in calls:
         record = Record(module, number)

@@ -165,7 +165,7 @@ class SweepPatch(Patch):
         return map_leaves(lambda _: next(news)[0], old)
 
     def _require_one_meaning(self, call: Call[None], old: Any) -> None:
-        """Refuse an edit whose shape does not fit, or fits the whole value and a cell differently."""
+        """Refuse an edit whose shape does not fit, or fits a cell and the whole differently."""
         is_capture = call.options is not None
         whole = call.options.for_call(call.number) if is_capture else self._whole_tensors(old)
         shapes, place = shapes_of(whole), self._place(call.name)

@@ -72,7 +72,7 @@ class Plan:
         }
         progress.update(sum(results[name].numel() - len(work[name]) for name in work))
         # A module may store a value on itself, which a reused call does not renew. Going from the
-        # last module to the first, such a value always comes from before the edit.
+        # last module to the first, no edit has reached such a value yet.
         names = sorted(
             filter(work.__getitem__, work), key=lambda name: -self._targets[name].calls_before
         )

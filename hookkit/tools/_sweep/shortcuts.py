@@ -99,7 +99,7 @@ class OutputRecorder(_Around):
 
 
 class Replay(_Around):
-    """Answers these calls with their recorded outputs, repeated `times` over for a batch of cells."""
+    """Answers these calls with their recorded outputs, repeated for `times` cells."""
 
     def __init__(self, calls: list[BaselineCall], times: int, batch: int) -> None:
         super().__init__(earlier.module for earlier in calls)

@@ -92,7 +92,7 @@ class Folds:
         return self._in_batch.any_alive() or self.in_positions.any_alive()
 
     def of(self, scores: Sequence[int], *tensors: Tensor) -> Fold | None:
-        """The fold of three-dimensional scores of this shape, made from `tensors`, if it is known."""
+        """The fold, if known, of three-dimensional scores of this shape made from `tensors`."""
         size = scores[0]
         if self.known_heads:
             return Fold(size // self.known_heads, self.known_heads)

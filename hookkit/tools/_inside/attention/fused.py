@@ -40,7 +40,7 @@ def _is_autocast(tensor: Tensor) -> bool:
 
 
 class Kernel(ABC):
-    """One call of a fused attention. A subclass knows the kernel's mask, scale and other options."""
+    """One call of a fused attention. A subclass knows its mask, scale and other options."""
 
     def __init__(self, parts: Parts, query: Tensor, key: Tensor, value: Tensor) -> None:
         self.parts, self.query, self.key, self.value = parts, query, key, value
@@ -62,7 +62,7 @@ class Kernel(ABC):
         """The scores by the formula, for a kernel whose arguments are rounded to `dtype`."""
 
     def probs(self, query: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-        """The probabilities by the formula, when they are only watched and scores are not wanted."""
+        """The probabilities by the formula, for tools that only watch and want no scores."""
         return softmax_as_fused(self.scores(query, key, dtype))
 
     def dropped(self, probs: Tensor) -> Tensor:
