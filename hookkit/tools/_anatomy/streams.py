@@ -1,8 +1,8 @@
 """Whether a call adds to a residual stream.
 
-given ---------------- add ---- norm ---- output      the route: no weights on it
-   \\                  /
-    norm - linear - linear                            a branch: computed from it, with weights
+given ---------------- add ---- norm ---- output      the bypass, which has no projection
+  |                     |
+  norm - linear - linear                              a branch, which `add` merges
 """
 
 from __future__ import annotations
@@ -16,24 +16,26 @@ _SUMS = {"add", "sub", "addcmul", "lerp", "index_add", "scatter_add"}
 
 
 class Stream(NamedTuple):
+    """A residual stream through one call, which enters it as the argument `given`."""
+
     given: Value
     path: str
-    """Where it leaves the call."""
-    route: set[Value]
+    """The path of the output at which the stream leaves the call."""
+    bypass: set[Value]
     merges: list[Value]
-    """The sums on the route that take in a branch."""
+    """The sums on the bypass that take in a branch."""
 
 
 def carries(size: int) -> Callable[[Value], bool]:
-    """Whether a value can be on the route of a stream of this size.
+    """A test of whether a value can be on the bypass of a stream with `size` elements.
 
-    A slice of the stream can. A statistic of it, such as a norm's variance, cannot.
+    A slice of the stream can. A statistic of it, such as a norm's variance, is too small.
     """
     return lambda value: value.is_float and not value.is_projection and 8 * value.size > size
 
 
 def streams_of(flow: Flow, call: FlowCall) -> list[Stream]:
-    """One for each output that continues a stream, under the first of its paths."""
+    """A `Stream` for each output of the call that is an argument plus a branch."""
     found: dict[Value, Stream] = {}
     for given in dict.fromkeys(call.inputs):
         outputs = {
@@ -48,13 +50,13 @@ def streams_of(flow: Flow, call: FlowCall) -> list[Stream]:
         branches = flow.after([v for v in computed if v.is_projection and call.holds(v)], call.end)
         for path, output in outputs.items():
             if output in direct and output not in found:
-                route = before([output], direct.__contains__)
-                sums = [v for v in route if v.operation in _SUMS and call.holds(v)]
-                merges = [v for v in sums if _is_merge(v, route, branches)]
+                bypass = before([output], direct.__contains__)
+                sums = [v for v in bypass if v.operation in _SUMS and call.holds(v)]
+                merges = [v for v in sums if _is_merge(v, bypass, branches)]
                 # Some blocks return their branch beside the stream, for the next one to add.
                 is_deferred = sums and any(v in branches - direct for v in outputs.values())
                 if merges or is_deferred:
-                    found[output] = Stream(given, path, route, merges)
+                    found[output] = Stream(given, path, bypass, merges)
     return [*found.values()]
 
 
@@ -62,8 +64,8 @@ def restarts_stream(flow: Flow, call: FlowCall) -> bool:
     """Whether a call keeps the stream's shape, and ends by adding to a stream that began inside."""
     for output in call.outputs.values():
         if any(given.shape == output.shape for given in call.inputs):
-            route = before([output], _within(call, carries(output.size)))
-            for merge in (value for value in route if value.operation in _SUMS):
+            bypass = before([output], _within(call, carries(output.size)))
+            for merge in (value for value in bypass if value.operation in _SUMS):
                 for parent in filter(call.holds, merge.parents):
                     computed = flow.after([parent], merge.number) - {parent}
                     projections = [value for value in computed if value.is_projection]
@@ -76,9 +78,9 @@ def _within(call: FlowCall, passes: Callable[[Value], bool]) -> Callable[[Value]
     return lambda value: call.holds(value) and passes(value)
 
 
-def _is_merge(value: Value, route: set[Value], branches: set[Value]) -> bool:
+def _is_merge(value: Value, bypass: set[Value], branches: set[Value]) -> bool:
     return any(
-        one in route and other in branches and one is not other
+        one in bypass and other in branches and one is not other
         for one in value.parents
         for other in value.parents
     )

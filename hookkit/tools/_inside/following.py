@@ -28,13 +28,13 @@ from hookkit._torch.operations import insert_mode, remove_mode
 from hookkit._torch.tables import children_of, has_forward, lock
 from hookkit._types import AnyHook, Args
 from hookkit.tools._inside.delivery import refuse
-from hookkit.tools._inside.operations import FollowedCall
+from hookkit.tools._inside.operations import OperationMode
 from hookkit.tools._runtime.hooks import ToolHook
 from hookkit.tools._runtime.requests import EVERYTHING, Request
 from hookkit.tools._runtime.tool import Tap
 
 
-def follow(tap: Tap) -> None:
+def attach_inside(tap: Tap) -> None:
     """Attach a tap to the inside of its module's `forward`."""
     with lock:
         tables = open_tables(tap.module)
@@ -49,15 +49,17 @@ _rank = attrgetter("tool.rank")
 
 
 class _Calls(threading.local):
+    """The modes of the calls that are under way on this thread, with the innermost last."""
+
     def __init__(self) -> None:
-        self.open: list[FollowedCall] = []
+        self.open: list[OperationMode] = []
 
 
 _calls = _Calls()
 
 
 class _SharedHook(ToolHook):
-    """It only serves the taps' own hooks, so it is listed and removed as one entry."""
+    """A hook that works for all taps on a module. Users list and remove the taps, and not this."""
 
     __slots__ = ()
 
@@ -102,6 +104,7 @@ class _UnderMode(_SharedHook):
             entry.taps = tuple(taps)
 
     def for_call(self, module: nn.Module) -> AnyHook | None:
+        """The around hook for the call that begins, or `None` if no tool wants anything in it."""
         requests: list[Request] = []
         for tap in self.taps:
             call, tool = tap.current(), tap.tool
@@ -112,7 +115,7 @@ class _UnderMode(_SharedHook):
 
 
 class _Run:
-    """The around hook for one call."""
+    """The around hook for one call, which runs `forward` under an `OperationMode`."""
 
     may_return_none = True
 
@@ -129,7 +132,7 @@ class _Run:
                 "inside it has several values. Call the module itself each time instead.",
             )
         self._has_run = True
-        call = FollowedCall(module, self._requests)
+        call = OperationMode(module, self._requests)
         _calls.open.append(call)
         try:
             for request in self._requests:
@@ -145,34 +148,39 @@ class _Run:
 
 
 class _BeforeChild(_SharedHook):
+    """Suspends the mode as a child's call begins, unless the child may be part of an attention."""
+
     __slots__ = ()
 
     @always_eager
     def __call__(self, child: nn.Module, *_: object) -> None:
         call = _calls.open[-1] if _calls.open else None
-        if call is None or call.away is not None or call.module is child:
+        if call is None or call.suspended is not None or call.module is child:
             return
         if call.is_finished:
-            call.away = None, remove_mode(call)  # for the rest of the call
+            call.suspended = None, remove_mode(call)  # for the rest of the call
         elif call.attention is None or not is_plain(child):
-            call.away = child, remove_mode(call)
+            call.suspended = child, remove_mode(call)
 
 
 class _AfterChild(_SharedHook):
+    """Puts the mode back where it stood, as the child that suspended it returns."""
+
     __slots__ = ()
 
     @always_eager
     def __call__(self, child: nn.Module, args: Args, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
-        if call is not None and call.away is not None and call.away[0] is child:
+        if call is not None and call.suspended is not None and call.suspended[0] is child:
             if call.attention is not None and isinstance(child, nn.Linear):
                 call.attention.folds.notice_projection(output)
-            below, call.away = call.away[1], None
+            below, call.suspended = call.suspended[1], None
             if below is not None:
                 insert_mode(call, below)
 
 
 def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterable[nn.Module]:
+    """The children that have a `forward`, looking through containers such as `ModuleList`."""
     for child in children_of(module).values():
         if child is None or isinstance(child, ScriptModule):
             continue
@@ -183,7 +191,8 @@ def _called_children(module: nn.Module, found: dict[nn.Module, None]) -> Iterabl
     return found
 
 
-# An operation's origin is told from the frames above it, of which these belong to around hooks.
+# `origins` tells whose an operation is from the frames above it, and must know which of those run
+# around hooks.
 around_code.run_hook = InstanceForward.run.__code__
 around_code.run_forward = InstanceForward.run_forward.__code__
 [around_code.given_forward] = [

@@ -13,11 +13,11 @@ from hookkit._errors import UsageError, name_of
 from hookkit._torch.dynamo import always_eager
 from hookkit._types import Args, Kwargs
 from hookkit.tools._monitor.tally import PARAMETERS, Key, Measured, Tally, measure
-from hookkit.tools._numbers.plain import unseen
+from hookkit.tools._numbers.plain import outside_modes_and_transforms
 
 
 def own_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
-    """Without the wrappers of accelerate and Lightning, whose `step` calls that of this one."""
+    """The optimizer inside any wrappers of accelerate or Lightning, checked against `model`."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
@@ -35,7 +35,10 @@ def _held_by(optimizer: Optimizer) -> set[int]:
 
 
 class Steps:
-    """Nothing is counted before a step has ended, so one that raises leaves no rows."""
+    """Hooks on an optimizer that add each step's weights, gradients and updates to a tally.
+
+    Nothing is added before a step has ended, so a step that raises leaves no rows.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class Steps:
         if not self._is_on():
             return None
         held = _held_by(optimizer)
-        with unseen():
+        with outside_modes_and_transforms():
             self._weights = [
                 (module_name, PARAMETERS + name, weight, weight.detach().clone())
                 for module_name, module in self._modules.items()
@@ -94,7 +97,10 @@ class Steps:
 
     @always_eager
     def _measure_gradients(self, optimizer: Optimizer) -> None:
-        """Before the step, which may write into them. A fused one is given them still scaled."""
+        """Measure the gradients once, before the step can write into them.
+
+        A fused optimizer is given them still scaled, with the scale in its `grad_scale`.
+        """
         if self._gradients is None:
             scale = getattr(optimizer, "grad_scale", None)
             self._gradients = [
@@ -107,7 +113,7 @@ class Steps:
     def _after(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         weights, measured = self._weights, self._gradients or []
         self._weights, self._gradients = [], None
-        with unseen():
+        with outside_modes_and_transforms():
             for module, path, weight, before in weights:
                 measured.append(measure(Key(module, path, "forward"), before))
                 # In half precision the difference would be rounded again.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +17,7 @@ from hookkit._torch.operations import outside_modes
 from hookkit._tree.containers import SCALARS, contents_of, is_cache
 from hookkit._tree.state import attributes_of
 from hookkit._tree.walk import Leaves, all_paths, join, leaves
+from hookkit.tools._inside.notes import TensorNotes
 from hookkit.tools._numbers.plain import stored_numbers
 
 Found = dict[str, str]
@@ -64,7 +64,7 @@ class Extremes:
                 self._found.setdefault(kind, path)
 
     def found(self, kinds: Sequence[str]) -> Found:
-        """Only after `read_together`."""
+        """Which of `kinds` the tensors held, and where. Call `read_together` first."""
         return {kind: self._found[kind] for kind in kinds if kind in self._found}
 
 
@@ -75,7 +75,7 @@ def _ends(numbers: Tensor) -> Tensor:
 
 
 def read_together(every: Iterable[Extremes]) -> None:
-    """With one read for each device and dtype."""
+    """Read the extremes from their devices, with one wait for each device and dtype."""
     groups: dict[object, list[Tensor]] = {}
     waiting = [(extremes, extremes.unread) for extremes in every]
     with outside_modes():
@@ -103,12 +103,12 @@ class Operation:
 
 
 class Operations:
-    """The operations of one call."""
+    """The extremes around each operation of one call, and around its nodes in backward."""
 
     def __init__(self) -> None:
         self._forward: list[Operation] = []
         self._backward: list[Operation] = []
-        self._makers: dict[int, tuple[weakref.ref[Tensor], Operation]] = {}
+        self._makers: TensorNotes[Operation] = TensorNotes()
         self._outputs: dict[str, Operation] = {}
 
     def add(
@@ -120,30 +120,27 @@ class Operations:
         result: Any,
         start: int,
     ) -> None:
+        """Note an operation that has run. `start` is the number of its first autograd node."""
         made = leaves(result)
         if not made or "empty" in path:  # new memory holds anything until it is written
             return
         given = leaves(arguments)
-        earlier = [maker for _, tensor in given if (maker := self._maker_of(tensor)) is not None]
+        earlier = [maker for _, tensor in given if (maker := self._makers.get(tensor)) is not None]
         # An argument that was written holds the result by now, so its maker speaks for it.
         written = {id(tensor) for _, tensor in made}
         unwritten = [leaf for leaf in given if id(leaf[1]) not in written]
         operation = Operation(path, source, Extremes(unwritten), Extremes(made), earlier)
         self._forward.append(operation)
         for _, tensor in made:
-            self._makers[id(tensor)] = weakref.ref(tensor), operation
+            self._makers[tensor] = operation
         own = range(start, next_node_number())
         last = [node for _, tensor in made if with_backward and (node := node_of(tensor))]
         for node in walk(last, lambda node: node_number(node) in own):
             node.register_hook(partial(self._after_node, path, source))
 
-    def _maker_of(self, tensor: Tensor) -> Operation | None:
-        reference, operation = self._makers.get(id(tensor), (None, None))
-        return operation if reference is not None and reference() is tensor else None
-
     def note_outputs(self, outputs: Leaves) -> None:
-        self._outputs = {path: maker for path, t in outputs if (maker := self._maker_of(t))}
-        self._makers.clear()
+        self._outputs = {path: maker for path, t in outputs if (maker := self._makers.get(t))}
+        self._makers = TensorNotes()
 
     def _after_node(self, path: str, source: object, made: Grads, given: Grads) -> None:
         self._backward.append(

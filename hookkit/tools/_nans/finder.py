@@ -29,7 +29,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.tables import is_compiled
 from hookkit._tree.walk import is_under, leaves_under
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._inside.following import follow
+from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._nans.extremes import (
     Extremes,
     Found,
@@ -83,7 +83,7 @@ class _Check:
     given: Extremes = field(default_factory=Extremes)
     made: Extremes = field(default_factory=Extremes)
     is_weight: bool = False
-    """Whether it is the gradient of one weight, and no call."""
+    """Whether it checks the gradient of one weight, in place of a call."""
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -124,7 +124,7 @@ class _NanFinder(Tool[_Check]):
     def taps(self) -> Iterator[Tap]:
         gradients: list[Kind] = ["long"] if self._has_backward else []
         for name, module in self._modules.items():
-            yield Tap(name, module, None, True, gradients, follow if self._has_ops else None)
+            yield Tap(name, module, None, True, gradients, attach_inside if self._has_ops else None)
 
     def end(self, error: BaseException | None) -> None:
         for handle in getattr(self, "_weight_hooks", ()):
@@ -171,6 +171,10 @@ class _NanFinder(Tool[_Check]):
                 self._judge_forward()
 
     def _judge_forward(self) -> None:
+        """Raise for the first call that made a bad number which it was not given.
+
+        If the model returns one that came from outside, blame the first call that passed it on.
+        """
         checks, self._forward.checks = self._forward.checks, []
         read_together(_extremes_of(checks))
         passed_on: tuple[_Check, str, str] | None = None
@@ -216,6 +220,7 @@ class _NanFinder(Tool[_Check]):
         self._backward.append(check)
 
     def _judge_backward(self) -> None:
+        """Raise for the innermost call that made a bad gradient from good ones."""
         checks, self._backward, self._pass = self._backward, [], None
         read_together(_extremes_of(checks))
         if not any(check.made.found(self._kinds) for check in checks):
@@ -266,7 +271,6 @@ class _NanFinder(Tool[_Check]):
         given_as = "output's gradients" if phase == "backward" else "inputs"
         # Weights of one sign can make infinities of the other, and either can make a NaN.
         in_weights = next(iter(weights.found([kind, "NaN", "inf", "-inf"])), kind)
-        in_weights = kind if weights.found([kind]) else in_weights
         facts = [_fact(given_as, check.given, kind), _fact("weights", weights, in_weights, kind)]
         infinities = check.given.found(["inf", "-inf"] if phase == "backward" else ["inf"])
         if kind == "NaN" and infinities and not check.given.found([kind]):
@@ -307,6 +311,7 @@ def _extremes_of(checks: Iterable[_Check]) -> list[Extremes]:
 
 
 def _fact(whose: str, extremes: Extremes, kind: str, sought: str | None = None) -> str:
+    """A sentence on whether `extremes` held a `kind`. The error itself is about `sought`."""
     found = extremes.found([kind])
     what = "one" if sought in (None, kind) else f"{'a' if kind == 'NaN' else 'an'} {kind}"
     return (

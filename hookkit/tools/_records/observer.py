@@ -18,7 +18,7 @@ from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.transforms import has_hidden_batch
 from hookkit._tree.walk import Leaves, leaves_under, outline_of
 from hookkit._types import AnyHook, Args, Kwargs
-from hookkit.tools._inside.following import follow
+from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._records.captures import At, Record, Selection
 from hookkit.tools._records.stores import Store, detached
 from hookkit.tools._runtime import paths
@@ -102,10 +102,10 @@ def _as_list(at: At) -> list[str]:
 class Observed(Record):
     """A record, with what is needed only while its call or its backward pass is under way."""
 
-    routes: Mapping[tuple[str, str], dict[str, list[str]]] = {}
-    """By point and side: for each tensor's first path there, its paths in the record."""
+    grad_paths: Mapping[tuple[str, str], dict[str, list[str]]] = {}
+    """By point and side, a map from the path that a grad hook reports to the recorded paths."""
     model_pass: ModelPass | None = None
-    """For a `keep` that may read `Place.inputs`."""
+    """The call's pass, kept only for a `keep` that may read `Place.inputs`."""
     _pass: tuple[Callable[[], object], int] = type(None), -1
 
     def outer_pass(self) -> int:
@@ -116,11 +116,11 @@ class Observed(Record):
 
 
 Find = Callable[[], Observed | None]
-"""How a gradient finds its call again. The graph holds it, perhaps long after the block."""
+"""Gives a call's record, or `None` once it takes no gradients. A graph may outlive the block."""
 
 
 class Observer(Tool[Observed]):
-    """Gives `store` the values at `paths_of`' paths, and with `grads` their gradients."""
+    """A tool that gives its `store` the values, and perhaps gradients, at each module's paths."""
 
     store: Store
 
@@ -142,20 +142,21 @@ class Observer(Tool[Observed]):
         self.is_traceable = detach and not any(chosen.inside for chosen in paths_of.values())
 
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
-        """`root`, perhaps with a graph started at the `value` that it has at a path."""
+        """`root`, in which a subclass may start a graph at `value`, the part at `path`."""
         return root
 
     def look_at(self, record: Observed, path: Path, value: Any) -> None:
-        """A value has been taken that may not be what the user meant."""
+        """Lets a subclass warn of a value that may not be what the user meant, such as `None`."""
 
     def finder(self, record: Observed) -> Find:
+        """The function by which a gradient finds this record later."""
         return lambda: record if self.is_open else None
 
     def taps(self) -> Iterator[Tap]:
         for name, module in self.choice.modules.items():
             inputs, outputs, inner, _ = chosen = self.paths_of[name]
             sides = _SIDES[bool(inputs), bool(outputs)] if self.grads else ()
-            yield Tap(name, module, chosen, bool(inputs), sides, follow if inner else None)
+            yield Tap(name, module, chosen, bool(inputs), sides, attach_inside if inner else None)
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:
@@ -189,7 +190,11 @@ class Observer(Tool[Observed]):
             self.take(call.state, path, output, path.text, is_new=not call.is_recomputation)
 
     def take(self, record: Observed, path: Path, root: Any, within: str, *, is_new: bool) -> None:
-        """`root` is the whole input or output, and the value lies at `within`."""
+        """Store the value at `within` in `root`, and prepare for its gradients.
+
+        `root` is the whole input or output. `is_new` is false in a recomputation, whose values are
+        not stored again.
+        """
         is_new = is_new and self.is_open  # another thread's call may outlast the block
         value = (
             root if within == "output" else paths.value_at(root, within, record.module, path.point)
@@ -208,7 +213,7 @@ class Observer(Tool[Observed]):
             outline = outline_of(value, path.text, found)
             if is_new:
                 self.store.put_shape(record, path.text, outline, [leaf for leaf, _ in found])
-            self._route_gradients(record, path, root, found)
+            self._note_grad_paths(record, path, root, found)
 
     def requests(self, call: Call[Observed]) -> Sequence[Request]:
         found, find, hooked = [], self.finder(call.state), set()
@@ -228,7 +233,11 @@ class Observer(Tool[Observed]):
     def _visit(
         self, name: str, find: Find, path: Path, first_run: int | None, root: Any, locate: Any
     ) -> Any:
-        """A checkpoint inside the `forward` keeps this, and visits again in a backward pass."""
+        """Take a value inside a `forward`, and return what the model goes on with.
+
+        A checkpoint inside the `forward` calls this again during backward. `first_run` is the id of
+        the backward pass in which the call itself ran, normally -1, and tells the two apart.
+        """
         shown, within = locate(root, path.within)
         record = find() or Observed(name, 0)
         if self.grads and backward_pass_id() != -1:
@@ -271,15 +280,19 @@ class Observer(Tool[Observed]):
 
     # --- Gradients ----------------------------------------------------------------------------
 
-    def _route_gradients(self, record: Observed, path: Path, root: Any, found: Leaves) -> None:
-        """A grad hook runs once for each tensor, with its first path, which may not be ours."""
+    def _note_grad_paths(self, record: Observed, path: Path, root: Any, found: Leaves) -> None:
+        """Note which recorded paths each gradient belongs to.
+
+        A grad hook runs once for each tensor, under its first path. If a module returns `(h, h)`
+        and `output.1` is captured, the gradient arrives as `output.0`.
+        """
         first: dict[int, str] = {}
         owners: dict[str, set[int]] = {}
         for leaf, tensor in leaves_under(path.side, root):
             first.setdefault(id(tensor), leaf)
             owners.setdefault(leaf, set()).add(id(tensor))
-        routes = record.routes.get((path.point, path.side), {})
-        record.routes = {**record.routes, (path.point, path.side): routes}
+        grad_paths = record.grad_paths.get((path.point, path.side), {})
+        record.grad_paths = {**record.grad_paths, (path.point, path.side): grad_paths}
         for leaf, tensor in found:
             source = first.get(id(tensor), "")
             if len(owners.get(source, ())) > 1:
@@ -289,8 +302,8 @@ class Observer(Tool[Observed]):
                 )
                 if self.is_open:
                     self.store.withhold(record, "backward", path.text, reason)
-            elif leaf not in routes.setdefault(source, []):
-                routes[source].append(leaf)
+            elif leaf not in grad_paths.setdefault(source, []):
+                grad_paths[source].append(leaf)
 
     def gradient_hook(self, call: Call[Observed], kind: Kind) -> AnyHook:
         return _GradientTaker(self, self.finder(call.state), "", kind)
@@ -298,7 +311,7 @@ class Observer(Tool[Observed]):
     def take_gradient(
         self, record: Observed, point: str, side: str, path: str, grad: Tensor
     ) -> None:
-        for leaf in record.routes.get((point, side), {}).get(path, ()):
+        for leaf in record.grad_paths.get((point, side), {}).get(path, ()):
             reduce = detached if self._keeps_all else partial(self._reduce, record, "backward")
             self.store.put_grad(record, leaf, grad, reduce, record.outer_pass())
 
@@ -327,7 +340,7 @@ class _GradientTaker:
             self._observer.take_gradient(record, self._point, self._side, path, grad)
 
     def withhold(self, reason: str) -> None:
-        """The engine calls this in place of raising, if the gradient would be wrong."""
+        """`_backward` calls this in place of raising, if the gradient would be wrong."""
         if (record := self._find()) is not None:
             chosen = self._observer.paths_of[record.module]
             for path in *chosen.inputs, *chosen.outputs, *chosen.inside:

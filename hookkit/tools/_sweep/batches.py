@@ -17,7 +17,7 @@ def copy_of(value: Any) -> Any:
 
 
 def repeated(value: Any, times: int, batch: int) -> Any:
-    """A copy, with `times` copies in a row of each tensor that has the batch's size."""
+    """A copy of `value`, in which each tensor with `batch` rows is repeated `times` over."""
 
     def repeat(tensor: Tensor) -> Tensor:
         has_batch = times > 1 and tensor.dim() > 0 and len(tensor) == batch
@@ -26,11 +26,12 @@ def repeated(value: Any, times: int, batch: int) -> Any:
     return map_leaves(repeat, value)
 
 
-def share_of(value: Any, plain: Any, position: int, times: int, touches: list[object]) -> Any:
-    """One cell's part of a batch's `value`, which a call for one cell gives as `plain`.
+def share_of(value: Any, plain: Any, position: int, times: int, withheld_uses: list[object]) -> Any:
+    """Share number `position` of an output for `times` cells. `plain` is an output for one cell.
 
-    All else is withheld: a mean loss, a cache, a string, a list with an item for each row. Each use
-    of such a thing is noted in `touches`, since a metric may catch the error that it gets.
+    Whatever cannot be split by rows is replaced by a `_Withheld`: a mean loss, a cache, a string, a
+    list with an item for each row. Each use of one is noted in `withheld_uses`, since the metric
+    may catch the error that it gets.
     """
     if isinstance(value, Tensor):
         if isinstance(plain, Tensor) and is_repeated(value, times, plain.shape):
@@ -39,16 +40,20 @@ def share_of(value: Any, plain: Any, position: int, times: int, touches: list[ob
         return None
     elif (own := contents_of(value)) and (like := contents_of(plain)) and [*own[0]] == [*like[0]]:
         pairs = zip(own[1], like[1], strict=True)
-        return builder_for(value, own)([share_of(*p, position, times, touches) for p in pairs])
-    return _Withheld(touches)
+        return builder_for(value, own)(
+            [share_of(*p, position, times, withheld_uses) for p in pairs]
+        )
+    return _Withheld(withheld_uses)
 
 
 class _Withheld:
-    def __init__(self, touches: list[object]) -> None:
-        self._touches = touches
+    """Stands for a part of the output that belongs to no single cell. Any use of it raises."""
+
+    def __init__(self, withheld_uses: list[object]) -> None:
+        self._withheld_uses = withheld_uses
 
     def _refuse(self, *_: object) -> NoReturn:
-        self._touches.append(True)
+        self._withheld_uses.append(True)
         raise _WithheldError
 
     __getattr__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
@@ -60,6 +65,7 @@ class _WithheldError(ShortcutError, AttributeError):
 
 
 def is_repeated(tensor: Tensor, times: int, shape: torch.Size | None) -> bool:
+    """Whether `tensor` is as large as `times` tensors of `shape`, joined along dimension 0."""
     return bool(shape) and shape is not None and tensor.shape == (times * shape[0], *shape[1:])
 
 

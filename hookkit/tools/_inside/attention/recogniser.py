@@ -22,7 +22,7 @@ from hookkit.tools._inside.names import parameters_of
 from hookkit.tools._runtime.requests import Request
 
 STEPS = {*OPERANDS, "softmax", "scaled_dot_product_attention", "flex_attention"}
-"""The operations that `step` wants to run."""
+"""The operations that `Recogniser.step` runs itself, since it may replace their arguments."""
 
 # Whatever else this package computes is hookkit's own arithmetic, and has no path.
 RUN_THE_MODELS_OPERATION.update(
@@ -33,15 +33,17 @@ _UNSURE = ": hookkit cannot recognise it for certain, since "
 
 
 class Recogniser:
+    """Finds the attentions of one call. Each operation goes to either `step` or `notice`."""
+
     def __init__(
         self,
-        wanted: RequestsByPoint,
+        requested: RequestsByPoint,
         earlier: int = 0,
         unsplit: frozenset[int] | None = frozenset(),
     ) -> None:
-        """`earlier` attentions came before the part of the call that is to be followed."""
-        self._wanted, self.folds = wanted, Folds(unsplit)
-        self.attentions = Attentions(wanted)
+        """For a recomputation, `earlier` and `unsplit` give the state where its region begins."""
+        self._requested, self.folds = requested, Folds(unsplit)
+        self.attentions = Attentions(requested)
         for _ in range(earlier):
             self.attentions.begin()
         self._written = WrittenOut(self.attentions, self.folds)
@@ -53,11 +55,11 @@ class Recogniser:
         return self._written.is_under_way() or self.folds.any_alive()
 
     def from_here(self) -> Callable[[RequestsByPoint], Recogniser]:
-        """Makes one for a recomputation that begins at this point of the call."""
+        """A function that makes the recogniser for a recomputation that begins at this point."""
         return partial(Recogniser, earlier=len(self.attentions), unsplit=self.folds.unsplit)
 
     def step(self, name: str, func: Any, source: Source, /, *args: Any, **kwargs: Any) -> Any:
-        """Run one of `STEPS`."""
+        """Run one of `STEPS`, and offer any parts of an attention that it takes or gives."""
         if is_flex_kernel(func):
             return Flex(self.attentions.begin(), func, args).run(source)
         if name == "einsum" and len(args) == 2 and isinstance(args[1], list | tuple):
@@ -73,18 +75,18 @@ class Recogniser:
         return self._written.multiply(operation) if name in OPERANDS else operation.run()
 
     def notice(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """An operation has run that is not one of `STEPS`."""
+        """Pass folds and lineages on through an operation that has run and is not in `STEPS`."""
         if name == "add":
             self._written.notice_sum(args, result)
         elif name == "linear":
             self.folds.notice_projection(result)
-        if not (name in CHANGE_LAYOUT or self._written.trails or self.folds):
+        if not (name in CHANGE_LAYOUT or self._written.lineages or self.folds):
             return
-        results = args[:1] if name == "setitem" else _opened([result])
+        results = args[:1] if name == "setitem" else _flattened([result])
         arguments = None
         for tensor in results:
             if isinstance(tensor, Tensor) and not tensor.is_nested:
-                arguments = arguments or _opened((*args, *kwargs.values()))
+                arguments = arguments or _flattened((*args, *kwargs.values()))
                 self.folds.notice(name, arguments, tensor)
                 self._written.notice(name, arguments, tensor)
 
@@ -105,7 +107,7 @@ class Recogniser:
     def first_failure(self) -> tuple[Request, str] | None:
         """At the end of the call: a request that did not get the right value, and why."""
         count = len(self.attentions)
-        for point, requests in self._wanted.by_point.items():
+        for point, requests in self._requested.by_point.items():
             kind, number, part = point.split(".")
             for request in requests if kind == "attention" else ():
                 if count > 1 and request.point != point:
@@ -139,8 +141,8 @@ class Recogniser:
         )
 
 
-def _opened(values: Sequence[Any]) -> list[Any]:
-    """With the items of each list or tuple in its place, as `cat` takes and `chunk` gives them."""
+def _flattened(values: Sequence[Any]) -> list[Any]:
+    """Replace each list or tuple by its items, for what `cat` takes and `chunk` gives."""
     return [
         item
         for value in values

@@ -26,13 +26,13 @@ from hookkit._types import ATTENTION_PARTS
 from hookkit.tools._inside.attention.forms import REORDERINGS, Fold, Folds, Form, with_values
 from hookkit.tools._inside.attention.parts import Attentions, Parts
 from hookkit.tools._inside.attention.products import OPERANDS, Product, factors_of, form_for
-from hookkit.tools._inside.notes import Notes
+from hookkit.tools._inside.notes import TensorNotes
 
 _CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
 
 
 class Operation(NamedTuple):
-    """One that is about to run. `run` reads `named`, so an argument can be replaced first."""
+    """An operation that is about to run. Changing `named` first replaces an argument."""
 
     name: str
     func: Any
@@ -63,20 +63,25 @@ class _Scores:
 
 @dataclass(eq=False)
 class _Probs:
-    """What a softmax made of such a product."""
+    """The result of a softmax over a `_Scores`."""
 
     parts: Parts
     shape: Sequence[int] = ()
-    """As the model has them, less any sinks. Empty if they were not recognised."""
+    """The shape that the model has, without sinks. It is empty if they were not recognised."""
     shown: Sequence[int] = ()
+    """The shape that the tools get: `(batch, heads, queries, keys)`."""
     fold: Fold | None = None
     products: int = 0
-    """How many they have entered."""
+    """How many matrix products have had them as a factor."""
 
 
 @dataclass(frozen=True)
-class _Trail:
-    """What one tensor was computed from."""
+class _Lineage:
+    """The scores and probabilities that one tensor was computed from.
+
+    In `(q @ k.mT) * scale + mask`, all three results have the product in `straight`. After a
+    transpose it is in `rearranged`, since the last dimension may then not be the keys.
+    """
 
     straight: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
     rearranged: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
@@ -87,56 +92,59 @@ class _Trail:
     """What has since been subtracted from each row, to keep the softmax from overflowing."""
 
 
-_NO_TRAIL = _Trail()
+_NO_LINEAGE = _Lineage()
 
 
 class WrittenOut:
+    """Recognises written-out attentions, from each product and softmax of a call as it runs."""
+
     def __init__(self, attentions: Attentions, folds: Folds) -> None:
         self._attentions, self._folds = attentions, folds
-        self.trails: Notes[_Trail] = Notes()
+        self.lineages: TensorNotes[_Lineage] = TensorNotes()
         self._next_number = 0
-        self._biased: Notes[bool] = Notes()
+        self._biased: TensorNotes[bool] = TensorNotes()
         """Sums with a parameter, as the queries are in the relative attention of Transformer-XL."""
         self.has_product = False
 
     def is_under_way(self) -> bool:
-        return self.trails.any_alive()
+        return self.lineages.any_alive()
 
     def copy(self, old: Tensor, new: Tensor) -> None:
-        self.trails.copy(old, new)
+        self.lineages.copy(old, new)
         self._biased.copy(old, new)
 
-    def _trail(self, value: object) -> _Trail:
-        return self.trails.get(value) or _NO_TRAIL
+    def _lineage(self, value: object) -> _Lineage:
+        return self.lineages.get(value) or _NO_LINEAGE
 
     # --- Between the three operations ---------------------------------------------------------
 
     def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
-        """`result` was computed from `arguments`, which have no containers among them."""
-        trails = [*filter(None, map(self.trails.get, arguments))] if self.trails else []
-        if not trails or not result.is_floating_point():
+        """Give `result` the lineages of the operation's `arguments`, which is a flat list."""
+        lineages = [*filter(None, map(self.lineages.get, arguments))] if self.lineages else []
+        if not lineages or not result.is_floating_point():
             return
-        straight = frozenset().union(*(trail.straight for trail in trails))
-        rearranged = frozenset().union(*(trail.rearranged for trail in trails))
+        straight = frozenset().union(*(lineage.straight for lineage in lineages))
+        rearranged = frozenset().union(*(lineage.rearranged for lineage in lineages))
         if name in REORDERINGS or name in OPERANDS:
             straight, rearranged = frozenset(), straight | rearranged
-        keys, shift = trails[0].keys, trails[0].shift if name in _CASTS else None
-        if name in ("cat", "pad") and len(trails) == 1:
+        keys, shift = lineages[0].keys, lineages[0].shift if name in _CASTS else None
+        if name in ("cat", "pad") and len(lineages) == 1:
             keys = self._columns_in(result, name, arguments)
         elif name == "sub" and keys and getattr(arguments[1], "shape", ())[-1:] == (1,):
             shift = arguments[1]
-        self.trails[result] = _Trail(straight, rearranged, keys, shift)
+        self.lineages[result] = _Lineage(straight, rearranged, keys, shift)
 
     def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
+        """Note whether a sum adds a parameter, which marks the queries of relative attention."""
         if isinstance(result, Tensor) and result.dim() == 4:
             tensors = (each for each in arguments if isinstance(each, Tensor))
             self._biased[result] = any(isinstance(owner_of(t), nn.Parameter) for t in tensors)
 
     def _columns_in(self, result: Tensor, name: str, arguments: Sequence[Any]) -> slice | None:
-        """Where the one argument with a trail lies in `result`, if that only has more columns."""
-        at = next(at for at, each in enumerate(arguments) if self.trails.get(each))
+        """The columns of `result` that hold the scores, after `cat` or `pad` has added sinks."""
+        at = next(at for at, each in enumerate(arguments) if self.lineages.get(each))
         shape = arguments[at].shape
-        if shape[:-1] != result.shape[:-1] or self._trail(arguments[at]).keys:
+        if shape[:-1] != result.shape[:-1] or self._lineage(arguments[at]).keys:
             return None
         if name == "pad":
             start = next(each for each in arguments if isinstance(each, int))
@@ -147,19 +155,24 @@ class WrittenOut:
     # --- The two products ---------------------------------------------------------------------
 
     def multiply(self, operation: Operation) -> Tensor:
+        """Run a matrix product. It weighs values if a factor comes from a softmax, or may score."""
         named = operation.named
         if (keys := factors_of(operation.name, operation.func, named)) is None:
             self.notice(operation.name, [*named.values()], result := operation.run())
             return result
         left, right = (named[key] for key in keys)
         product = Product.read(named["0"] if operation.name == "einsum" else None, left, right)
-        for at, trail in enumerate(map(self._trail, (left, right))):
-            weights = [s for s in trail.straight | trail.rearranged if isinstance(s, _Probs)]
+        for at, lineage in enumerate(map(self._lineage, (left, right))):
+            weights = [s for s in lineage.straight | lineage.rearranged if isinstance(s, _Probs)]
             if weights:
                 return self._weigh_values(operation, keys, product, at, weights)
         return self._score(operation, keys, product)
 
     def _score(self, operation: Operation, keys: list[str], product: Product | None) -> Tensor:
+        """Run what may be `query @ key.mT`, and offer its factors if their layout is clear.
+
+        `keys` are the names of the two factors in `operation.named`.
+        """
         scores, fold, named = _Scores(), None, operation.named
         if product is not None and (at := _side_of_queries(product)) is not None:
             *batch, query, key = [*product.result]
@@ -176,7 +189,7 @@ class WrittenOut:
             if lead is not None and not scores.is_relative:
                 number = max(self._next_number, len(self._attentions))
                 self._next_number = number + 1
-                scores.offered = parts = Parts(self._attentions.wanted, number)
+                scores.offered = parts = Parts(self._attentions.requested, number)
                 factors = []
                 for part, side, letter in ("query", at, query), ("key", 1 - at, key):
                     shape = *lead, product.sizes[letter], product.sizes[product.inner]
@@ -190,8 +203,8 @@ class WrittenOut:
         if fold is not None:
             self._folds.keep(result, fold)
         scores.shape, self.has_product = result.shape, True
-        bias = self._trail(named.get("input")) if operation.name == "baddbmm" else _NO_TRAIL
-        self.trails[result] = _Trail(bias.straight | {scores}, bias.rearranged)
+        bias = self._lineage(named.get("input")) if operation.name == "baddbmm" else _NO_LINEAGE
+        self.lineages[result] = _Lineage(bias.straight | {scores}, bias.rearranged)
         return result
 
     def _weigh_values(
@@ -202,15 +215,20 @@ class WrittenOut:
         at: int,
         weights: list[_Probs],
     ) -> Tensor:
-        """Factor number `at` was computed from these probabilities."""
+        """Run what may be `probs @ value`, and offer `value` and `heads` if it certainly is.
+
+        Factor number `at` was computed from the probabilities in `weights`.
+        """
         probs, given = weights[0], operation.named[keys[at]]
         for each in weights:
             each.products += 1
             if len(weights) > 1 and each.shape:
-                each.parts.doubt(_WEIGHED, "its probabilities are mixed with another attention's")
+                each.parts.doubt(
+                    _AFTER_SOFTMAX, "its probabilities are mixed with another attention's"
+                )
             elif each.products > 1 and each.shape:  # as with relative positions among the values
-                each.parts.doubt(_WEIGHED, "its probabilities enter more than one product")
-        is_whole = probs in self._trail(given).straight and _fits(probs.shape, given.shape)
+                each.parts.doubt(_AFTER_SOFTMAX, "its probabilities enter more than one product")
+        is_whole = probs in self._lineage(given).straight and _fits(probs.shape, given.shape)
         if product is None or len(weights) > 1 or probs.products > 1 or not is_whole:
             return operation.run()
         *batch, query, key = [*product.factors[at]]
@@ -233,20 +251,22 @@ class WrittenOut:
     # --- The softmax --------------------------------------------------------------------------
 
     def softmax(self, operation: Operation) -> Tensor:
+        """Run a softmax. If it is over a product, begin an attention and offer scores and probs."""
         named = operation.named
         key = "input" if "input" in named else next(iter(named))
-        given, trail = named[key], self._trail(named[key])
-        products = [s for s in trail.straight | trail.rearranged if isinstance(s, _Scores)]
+        given, lineage = named[key], self._lineage(named[key])
+        products = [s for s in lineage.straight | lineage.rearranged if isinstance(s, _Scores)]
         if not products:
             return operation.run()
-        keys = trail.keys or slice(0, given.shape[-1] if given.dim() else 0)
+        keys = lineage.keys or slice(0, given.shape[-1] if given.dim() else 0)
         shape = *given.shape[:-1], keys.stop - keys.start
         if given.dim() < 4 and math.prod(shape) not in [math.prod(s.shape) for s in products]:
             return operation.run()  # such as a router's, further on
 
-        # Even one that cannot be taken apart gets a number, or another would pass for the only one.
+        # An attention that cannot be taken apart still gets a number. Otherwise `attention.probs`
+        # would silently mean another one of the call.
         probs = _Probs(parts := self._attentions.begin())
-        fitting = [s for s in products if s in trail.straight and _fits(s.shape, shape)]
+        fitting = [s for s in products if s in lineage.straight and _fits(s.shape, shape)]
         fitting = [each for each in fitting if each.is_plain]
         is_last = named.get("dim", named.get("1")) in (-1, given.dim() - 1)
         fold = self._folds.of(shape, given) if len(shape) == 3 else None
@@ -261,19 +281,23 @@ class WrittenOut:
         else:
             probs.shape, probs.shown, probs.fold = shape, (*lead, *shape[-2:]), fold
             _confirm(parts, fitting)
-            parts.doubt(_WEIGHED, "its probabilities are not multiplied with values in one product")
+            parts.doubt(
+                _AFTER_SOFTMAX, "its probabilities are not multiplied with values in one product"
+            )
             parts.found["scores"] = parts.found["probs"] = operation.source, probs.shown
             letters = "bghqk"[-len(shape) :]
             form = form_for(letters, letters, shape, fold, is_shared=False)
-            named[key] = parts.offer("scores", given, _less_sinks(form, given, keys, trail.shift))
+            named[key] = parts.offer(
+                "scores", given, _without_sinks(form, given, keys, lineage.shift)
+            )
             result = operation.run()
-            result = parts.offer("probs", result, _less_sinks(form, result, keys, None))
-        self.trails[result] = _Trail(frozenset({probs}))
+            result = parts.offer("probs", result, _without_sinks(form, result, keys, None))
+        self.lineages[result] = _Lineage(frozenset({probs}))
         self._folds.copy(given, result)
         return result
 
 
-_WEIGHED = "value", "heads"
+_AFTER_SOFTMAX = "value", "heads"
 _NOT_OVER_KEYS = (
     "no softmax is taken along the keys of one product of queries and keys: the product is first "
     "rearranged or joined to others, or the softmax runs along another dimension"
@@ -303,7 +327,7 @@ def _confirm(parts: Parts, products: list[_Scores]) -> None:
 
 
 def _side_of_queries(product: Product) -> int | None:
-    """Which factor they are, if the result is `(batch..., one's positions, the other's)`."""
+    """Which factor holds the queries, if the result has the form `(batch..., queries, keys)`."""
     if len(product.result) < 3:
         return None
     *batch, query, key = [*product.result]
@@ -319,7 +343,7 @@ def _side_of_queries(product: Product) -> int | None:
 def _batch_and_heads(
     sizes: Sequence[int], fold: Fold | None, is_grouped: bool
 ) -> tuple[int, int] | None:
-    """From the sizes of the dimensions before the queries and keys, if they tell."""
+    """The numbers of samples and heads, from the `sizes` before queries and keys, if they tell."""
     if fold is not None:
         return fold.batch, fold.heads
     return (sizes[0], math.prod(sizes[1:])) if len(sizes) == 2 or is_grouped else None
@@ -330,8 +354,11 @@ def _fits(one: Sequence[int], other: Sequence[int]) -> bool:
     return tuple(one[-2:]) == tuple(other[-2:]) and math.prod(one) == math.prod(other)
 
 
-def _less_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) -> Form:
-    """`form` for the keys' columns of `whole`. With `shift`, as they were before that."""
+def _without_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) -> Form:
+    """A form that shows only the columns `keys` of `whole`, and puts the sinks back after.
+
+    If the model has subtracted `shift` from each row, the tools get the scores from before that.
+    """
     if keys == slice(0, whole.shape[-1]):
         return form
 
@@ -348,9 +375,11 @@ def _less_sinks(form: Form, whole: Tensor, keys: slice, shift: Tensor | None) ->
 
 
 class _Factor(NamedTuple):
+    """One factor of a product, and the part that it is offered as, if any."""
+
     part: str | None
     key: str
-    """Of the operation's argument."""
+    """Its name in `Operation.named`."""
     form: Form
 
 
@@ -361,7 +390,10 @@ def _multiply(
     form: Form,
     by_heads: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """Hand over the factors, and run the product. `by_heads` is the same in four dimensions."""
+    """Offer the factors, and run the product on what the tools give back.
+
+    `by_heads` computes the same product in the tools' layout, and `form` is that of the result.
+    """
     named, apart = operation.named, {}
     for part, key, own_form in factors:
         new = named[key] if part is None else parts.offer(part, named[key], own_form)
