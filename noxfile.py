@@ -54,6 +54,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def quick(session: nox.Session) -> None:
+    """Run the fast tests of every part, for use between commits. Arguments go to pytest."""
+    develop(session)
+    session.run("pytest", "-n", "2", "-m", "not (slow or hub or tooling)", *session.posargs)
+
+
+@nox.session
 def architectures(session: nox.Session) -> None:
     """Check hookkit on a tiny model of each type in transformers. Name some after -- for fewer."""
     develop(session)

@@ -9,6 +9,11 @@ import hookkit as hk
 from hookkit._torch import versions
 from tests.devices import backend
 
+# The models are tiny, so more threads would only compete with those of the other workers. The
+# variable reaches every process that a test starts.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 # Set by `tests/devices/test_on_workers.py`, for the process that it starts.
 DEVICE = os.environ.get("HOOKKIT_DEVICE")
 if DEVICE:

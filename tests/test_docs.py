@@ -27,6 +27,7 @@ def case(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.hub] * (page.name == "README.md"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "python")])
 def test_python_blocks(page, tmp_path, monkeypatch, capsys):
     if page.name == "README.md":

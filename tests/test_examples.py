@@ -31,6 +31,7 @@ def test_demo(run):
     assert "NaN in 'output' of 'body.0'" in printed
 
 
+@pytest.mark.slow
 def test_numerics(run, tmp_path):
     printed = run("numerics")
     assert re.search(r"step [1-9]\d*: NaN in the gradient of 'input.features' of 'length'", printed)
@@ -136,6 +137,7 @@ def test_induction_heads(run, tmp_path):
     assert ablated == pytest.approx(model(ids, labels=labels).loss.item(), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_monitor_training(run, tmp_path):
     pytest.importorskip("tensorboard")
     run("monitor_training")

@@ -72,6 +72,7 @@ def test_only_two_parts_and_warnings_look_at_frames():
     assert found == {"_context", "_torch", "_errors"}
 
 
+@pytest.mark.slow
 def test_import_patches_nothing_and_loads_nothing_heavy():
     program = """
 import sys, torch

@@ -33,6 +33,7 @@ WITHOUT_ATTENTION = "mamba", "convnext", "resnet", "mobilenet_v2"
 UNDECLARED = {"fsmt": "coderLayer", "resnet": "BottleNeckLayer", "mobilenet_v2": "InvertedResidual"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_check(kind):
     model, found = tiny.build(kind), {}

@@ -164,6 +164,7 @@ def test_forward_mode_and_torch_func(make):
 
 
 # Dynamo causes both of these by itself.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_compiled_function_that_writes(make, backend):

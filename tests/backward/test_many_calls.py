@@ -29,6 +29,7 @@ def test_a_hook_that_is_paused_while_others_use_its_leaf(make):
     assert seen == ["output.0", "output.1"]
 
 
+@pytest.mark.slow
 def test_removed_hooks_do_not_pile_up_on_a_leaf(make):
     module, x = make(lambda x: (3 * x, x)), leaf(1.0)
 

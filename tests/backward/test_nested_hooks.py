@@ -112,6 +112,7 @@ def test_under_torch_func(make):
     assert listed(torch.vmap(gradient)(torch.tensor([1.0, 2.0]))) == [210, 390]
 
 
+@pytest.mark.slow
 def test_a_dropped_graph_is_freed_at_once(make, no_gc):
     inner = feeding(make)
     outer = make(inner.__call__)

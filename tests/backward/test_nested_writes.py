@@ -216,6 +216,7 @@ def test_a_grad_hook_sees_second_order_gradients_below_a_backward_hook(make):
     assert seen == [1, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["an object", "the module"])
 def test_a_stored_output_is_freed_once_the_hooks_are_removed(make, holder):
     class Recorder:
@@ -234,6 +235,7 @@ def test_a_stored_output_is_freed_once_the_hooks_are_removed(make, holder):
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_failed_pass_frees_its_gradients_though_the_graph_is_kept(make, no_gc):
     def forward(x):
         h = 3 * x

@@ -85,6 +85,7 @@ def test_it_pairs_each_calls_input_with_its_gradient(make, reentrant):
     assert_close(sum(products), layer.weight.grad)
 
 
+@pytest.mark.slow
 def test_the_graph_is_freed_at_once(no_gc):
     seen = Seen()
     reference, y = weakref.ref(seen), hk.on_grad(3 * leaf(), seen)

@@ -202,6 +202,7 @@ def test_hooks_see_the_call_as_a_whole(make, when):
     assert x.grad.tolist() == [30, 30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["forward", "hook", "middle"])
 def test_an_exception_leaves_no_state(make, no_gc, place):
     failing, log, grads = [True], Log(), []
@@ -267,6 +268,7 @@ def test_forward_in_one_thread_and_loss_in_another(make):
     assert log == [(([3, 3], [2, 2]), {}, ([1, 1], [1, 1]))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward", [torch.tanh, torch.relu_, lambda x: x, lambda x: x.sin()[0], lambda x: [x.exp(), x]]
 )
@@ -284,6 +286,7 @@ def test_a_dropped_graph_is_freed_at_once(make, no_gc, forward, backward):
     assert [reference() for reference in references] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_memory_is_flat_over_many_steps(make, no_gc, create_graph):
     layers = [make.like(nn.Linear, 3, 3), make.like(nn.ReLU, inplace=True), make.like(nn.Identity)]

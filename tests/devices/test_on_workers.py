@@ -22,26 +22,25 @@ RUNS = {
     "tools": (
         "worker:1",
         [
-            "tests/calls/test_checkpointing.py",
-            *(
-                f"tests/tools/test_{n}.py"
-                for n in ("capture", "patch", "nans", "monitor", "frozen")
-            ),
+            "tests/context/test_checkpointing.py",
+            *(f"tests/tools/{n}/test_{n}.py" for n in ("capture", "patch", "nans", "monitor")),
+            "tests/tools/capture/test_frozen.py",
         ],
     ),
     "around hooks and inner paths": (
         "worker:0",
         [
-            "tests/test_around.py",
-            "tests/calls/test_local.py",
-            "tests/inside/test_operations.py",
-            "tests/inside/test_generated.py",
+            "tests/entries/test_around.py",
+            "tests/context/test_local.py",
+            "tests/tools/inside/test_operations.py",
+            "tests/tools/inside/test_generated.py",
         ],
     ),
     "two devices and a mix": ("cpu", ["tests/devices/test_threads.py"]),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_on_worker_devices(run, monkeypatch):
     device, files = RUNS[run]

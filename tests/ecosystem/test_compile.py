@@ -83,6 +83,7 @@ def test_forward_hooks_under_fullgraph(make, compiled):
     assert listed(compiled(module, fullgraph=True)(leaf())) == [-12, -18]
 
 
+@pytest.mark.slow
 def test_late_hooks_on_the_mixin(compiled):
     module, x = define(hk.HookableModule), leaf(1.0)
     model = compiled(module, fullgraph=True)
@@ -98,6 +99,7 @@ def test_late_hooks_on_the_mixin(compiled):
     assert torch.autograd.grad(model(x), x) == (3,)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
 def test_inductor():
     module, x = define(hk.HookableModule), leaf()
@@ -108,6 +110,7 @@ def test_inductor():
     assert listed([y, x.grad]) == [[6, 12], [60, 60]]
 
 
+@pytest.mark.slow
 def test_twenty_subclasses(make):
     for n in range(20):
         scope = {"base": make.base}
@@ -118,6 +121,7 @@ def test_twenty_subclasses(make):
         assert torch.compile(module, backend="eager", fullgraph=True)(torch.ones(())) == n + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "hook"),
     [("pre", shift_by_one), ("forward", double), ("grad", grad_times_ten), ("backward", times_ten)],
@@ -133,6 +137,7 @@ def test_registering_each_step_does_not_recompile(compiled, kind, hook):
     assert counts[1] == counts[-1] <= 4
 
 
+@pytest.mark.slow
 def test_backward_and_grad_hooks_see_the_right_values(make, compiled):
     module, x, log = define(make.base, lambda x: {"y": 3 * x}), leaf(), Log()
     make.grad(module, log.grad)
@@ -196,6 +201,7 @@ FORWARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", FORWARDS.values(), ids=FORWARDS)
 def test_a_pure_grad_hook_under_fullgraph(make, compiled, forward):
     module, x = define(make.base, forward), leaf()
@@ -211,6 +217,7 @@ def test_a_pure_grad_hook_on_the_arguments_under_fullgraph(make, compiled):
     assert listed(x.grad) == [31, 31]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward", [lambda x: (3 * x).view(2), lambda x: x, lambda x: x.mul_(3), lambda x: x.view(2)]
 )
@@ -227,6 +234,7 @@ def test_aliases_and_writes_are_as_without_compile(make, forward, inputs):
     assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
 
 
+@pytest.mark.slow
 def test_a_compiled_write_into_one_of_two_aliases_is_refused(make):
     module, x = define(make.base, lambda x: x), leaf()
     make.grad(module, lambda m, path, grad: None)
@@ -257,6 +265,7 @@ def test_after_a_graph_break_a_grad_hook_sees_what_autograd_gives(make):
     assert dict(log)["output.0"] == expected.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm", [False, True])
 def test_tools_on_a_compiled_model(make, warm):
     model, x = Parent(define(make.base), torch.neg), leaf()

@@ -96,6 +96,7 @@ def fits_in_a_graph(kind):
     return kind != "ordered" or torch.__version__ < (2, 14)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, after a graph break
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,6 +119,7 @@ def test_a_value_from_outside_the_graph_is_copied(kind):
     assert read(given).tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_child_that_is_stored_twice_is_replaced_twice():
     output = compiled(lambda x: negated(Aliased(x + 1, None)), fullgraph=False)(torch.ones(2))
     assert output.a.tolist() == output.both[0].tolist() == [-2, -2]
@@ -130,6 +132,7 @@ class Mode(enum.Enum):
 BESIDE = [Mode.FAST, b"raw", {1, 2}, frozenset({1}), slice(1, 2), np.ones(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", BESIDE, ids=lambda other: type(other).__name__)
 def test_what_stands_beside_the_tensors(other):
     model = nn.Sequential(Making(lambda a, b: (a, other)))
@@ -171,6 +174,7 @@ def test_a_packed_sequence_keeps_its_class():
     assert output.batch_sizes.tolist() == [2, 1]
 
 
+@pytest.mark.slow
 def test_the_outputs_of_a_language_model():
     model, ids = tiny_llama(), torch.tensor([[1, 2], [3, 4]])
     stream = model.model(ids).last_hidden_state
@@ -184,6 +188,7 @@ def test_the_outputs_of_a_language_model():
     assert output.past_key_values is None
 
 
+@pytest.mark.slow
 def test_a_skips_function_in_a_language_model():
     model, ids = tiny_llama(), torch.tensor([[1, 2], [3, 4]])
     with hk.skip(model, "model.layers.0.self_attn", lambda x, **kwargs: (0 * x, None)):

@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.registry import lookup_backend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.backward.programs import Double
+from tests.compiling import Counting
 from tests.helpers import (
     grad_times_ten,
     leaf,
@@ -34,28 +34,6 @@ def _fresh_dynamo():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
-
-
-class Counting:
-    """A backend that counts the graphs that it compiles, and their runs."""
-
-    def __init__(self, backend="aot_eager"):
-        self.backend, self.compiled, self.runs = lookup_backend(backend), 0, 0
-
-    def __call__(self, graph, inputs):
-        self.compiled += 1
-        function = self.backend(graph, inputs)
-
-        def run(*args):
-            self.runs += 1
-            return function(*args)
-
-        return run
-
-    def runs_of(self, step):
-        before = self.runs
-        step()
-        return self.runs - before
 
 
 def stack(base, count=4, checkpointed=False):
@@ -99,6 +77,7 @@ def by_hand(model, rows=3):
     return values[1:], torch.autograd.grad(values[-1].sin().square().sum(), values[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
 def test_one_graph_at_every_step(make, checkpointed, backend):
@@ -119,6 +98,7 @@ def test_one_graph_at_every_step(make, checkpointed, backend):
     assert [state_of(m) for m in model.modules()] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 5])
 @pytest.mark.parametrize("tool", ["capture", "patch", "monitor"])
 def test_a_block_at_every_tenth_step_compiles_once(make, first, tool):
@@ -137,6 +117,7 @@ def test_a_block_at_every_tenth_step_compiles_once(make, first, tool):
     assert counter.compiled == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["blocks.*", "blocks.*.linear"])
 @pytest.mark.parametrize("wrap", [False, True])
 def test_blocks_that_are_compiled_one_by_one_share_their_code(make, where, wrap):
@@ -175,6 +156,7 @@ UNTRACEABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("tool", UNTRACEABLE)
 def test_what_cannot_be_traced_is_right_and_does_no_lasting_harm(make, tool, checkpointed):
@@ -196,6 +178,7 @@ def test_what_cannot_be_traced_is_right_and_does_no_lasting_harm(make, tool, che
     assert counts[0] == counts[-1]
 
 
+@pytest.mark.slow
 def test_a_graph_break_outside_any_loop_does_no_lasting_harm(make):
     model, counter = stack(make.base, 1), Counting()
     block = model.blocks[0]
@@ -252,6 +235,7 @@ def test_a_replica_of_a_module_with_a_late_hook_runs_its_own_weights():
     assert replica(torch.ones(1)) == 6
 
 
+@pytest.mark.slow
 def test_dynamic_shapes(make):
     model, counter = stack(make.base, 2), Counting()
     fast = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
@@ -265,6 +249,7 @@ def test_dynamic_shapes(make):
         assert_close(acts.grads.calls("blocks.0")[call]["output"], grads[0])
 
 
+@pytest.mark.slow
 def test_gradients_find_their_calls_across_runs_and_within_one(make):
     module = stack(make.base, 1).blocks[0]
     fast = torch.compile(lambda x: (module(x), module(2 * x)), backend="aot_eager", fullgraph=True)
@@ -275,6 +260,7 @@ def test_gradients_find_their_calls_across_runs_and_within_one(make):
     assert [grad.unique().item() for grad in acts.grads.calls("")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_compiled_blocks(make, reentrant):
     model = stack(make.base, 2)
@@ -288,6 +274,7 @@ def test_a_checkpoint_around_compiled_blocks(make, reentrant):
     assert (len(rows), rows.first) == (4, None)
 
 
+@pytest.mark.slow
 def test_patching_arguments_and_constants(make):
     model = stack(make.base, 2)
     fast = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -310,6 +297,7 @@ def test_options_that_run_inside_the_graph(make, tmp_path):
             fast(batch())
 
 
+@pytest.mark.slow
 def test_gradients_of_a_frozen_compiled_model(make):
     model = stack(make.base, 2)
     _, grads = by_hand(model)
@@ -319,6 +307,7 @@ def test_gradients_of_a_frozen_compiled_model(make):
     assert_close([*acts.grads.values()], list(grads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "blocks", "checkpointed"),
     [
@@ -412,6 +401,7 @@ def test_a_backward_hook_under_compiled_autograd(make, root, traced):
     assert seen == [seen[0]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("is_custom", [False, True])
 def test_a_write_into_an_argument_under_compiled_autograd(make, is_custom, traced):

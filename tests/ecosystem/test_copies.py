@@ -56,6 +56,7 @@ def test_short_hooks_of_version_3():
     assert value_and_gradient(model) == (15**2, 3 * 2 * 15 * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["hk", "torch.nn.Module"])
 def test_a_new_hook_in_a_new_process_overwrites_nothing(tmp_path, library):
     imports = "import sys, torch, hookkit as hk; from tests.ecosystem.picklable import *\n"

@@ -15,12 +15,14 @@ def on_two_processes(module, folder):
         return [*pool.map(lambda rank: run_python("-m", module, rank, folder), "01")]
 
 
+@pytest.mark.slow
 @needs_torch_2_13("an older FSDP2 sums gradients on the CPU, where it should average")
 def test_training_gives_the_figures_of_one_process(tmp_path):
     for printed in on_two_processes("tests.ecosystem.training", tmp_path):
         assert printed.split() == [check.__name__ for check in CHECKS]
 
 
+@pytest.mark.slow
 @needs_torch_2_13("an older FSDP2 sums gradients on the CPU, where it should average")
 def test_two_processes(tmp_path):
     on_two_processes("tests.ecosystem.ranks", tmp_path)

@@ -67,6 +67,7 @@ def test_same_numbers(job, tmp_path):
     assert runs or job is saved
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:captum")
 @pytest.mark.parametrize("method", ["DeepLift", "LayerIntegratedGradients", "LayerGradCam"])
 def test_captum(method):

@@ -69,6 +69,7 @@ def stall(device):
         torch.cuda._sleep(100_000_000)
 
 
+@pytest.mark.slow
 def test_cuda_graphs(device):
     model = llama(device)
     torch.compiler.reset()
@@ -90,6 +91,7 @@ def test_cuda_graphs(device):
         assert graphed_rms == pytest.approx(eager_rms, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_that_saves_on_the_cpu(device):
     model = llama(device)
     torch.compiler.reset()
@@ -100,7 +102,7 @@ def test_a_compiled_model_that_saves_on_the_cpu(device):
     assert [row.phase for row in monitor.read()] == ["forward"] * 2 + ["backward"] * 2
 
 
-@only_on_gpu  # `tests/inside` has it on the CPU, where compiling it is slow
+@only_on_gpu  # `tests/tools/inside` has it on the CPU, where compiling it is slow
 def test_flex_attention(device):
     at = ["attention.probs", "attention.heads"]
     captures = []
@@ -219,6 +221,7 @@ def test_a_forward_on_a_side_stream(device):
         assert monitor.read().scalars() == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tool",
     [

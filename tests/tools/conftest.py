@@ -15,9 +15,19 @@ def mlp(make):
     return make.like(nn.Sequential, layers)
 
 
-@pytest.fixture(params=["eager", "compiled"])
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 def runner(request):
     torch.compiler.reset()
     if request.param == "eager":
         return lambda model: model
     return lambda model: torch.compile(lambda *a: model(*a), backend="aot_eager", fullgraph=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "acts"
+
+
+@pytest.fixture(params=["memory", "disk"])
+def to(request, folder):
+    return folder if request.param == "disk" else None
