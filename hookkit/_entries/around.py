@@ -196,7 +196,7 @@ class AroundHooks(HookGroup[AroundEntry]):
         own = getattr(module.forward, "__self__", None)
         if type(own) is not InstanceForward:
             # With no hooks, it is enough that Dynamo has noticed the other `forward`.
-            return len(self.hooks) == 0 or is_detour(module.forward)
+            return len(self.hooks) == 0 or is_swapped_for_one_call(module.forward)
         return own.module() is module and own.group is self
 
     def forward_of(self, module: nn.Module) -> InstanceForward:
@@ -402,7 +402,7 @@ def _declared_forward(cls: type) -> Any:
 
 
 @dynamo.always_eager
-def is_detour(forward: object) -> bool:
+def is_swapped_for_one_call(forward: object) -> bool:
     """Whether this `forward` is there for one call, and will put ours back.
 
     Lightning runs `training_step` through DDP in that way. The hooks belong around the `forward`

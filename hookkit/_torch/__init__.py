@@ -12,7 +12,7 @@
     versions     what an older torch cannot do
     pytree       torch's registry of containers
 
-`tests/test_private_api.py` pins the behaviour of each, and checks that no other file uses any.
+`tests/torch/test_private_api.py` pins the behaviour of each, and checks that no other file has any.
 """
 
 from __future__ import annotations
