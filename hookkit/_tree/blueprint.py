@@ -89,8 +89,8 @@ class _Survey:
         """The blueprint of `value`, looking `depth` levels into its lists and dicts."""
         items = [(key, self._part(key, item, depth)) for key, item in state.items_of(value)]
         attributes = state.attributes_of(value)
-        # Lists and dicts are searched before plain numbers. With `parts=[7]` and `scale=7`, both are
-        # one object, and it is the one in the list that is the child.
+        # Lists and dicts are searched before plain numbers. With `parts=[7]` and `scale=7`, both
+        # are one object, and it is the one in the list that is the child.
         ordered = sorted(attributes, key=lambda pair: isinstance(pair[1], ATOMS))
         parts = {name: self._part(name, attribute, depth) for name, attribute in ordered}
         return _Blueprint(state.factory_for(value), items, [(n, parts[n]) for n, _ in attributes])

@@ -231,7 +231,7 @@ class Capture(Mapping[str, Any], Generic[Held]):
 
     @property
     def passes(self) -> int:
-        """How many calls of the model it is past, those whose error was caught included."""
+        """How many calls of the model have ended, counting those whose error was caught."""
         return self._records.passes
 
     @property
