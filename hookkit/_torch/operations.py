@@ -186,7 +186,10 @@ def run_flex_kernel(kernel: Any, *args: Any) -> Sequence[Tensor]:
     if isinstance(args[3], nn.Module) or not torch.is_grad_enabled():
         return [*kernel(*args)]
     with require("torch._higher_order_ops.utils.setup_compilation_env", _INSIDE)() as backend:
-        return [*torch.compile(lambda *args: kernel(*args), backend=backend, fullgraph=True)(*args)]
+        traced = torch.compile(lambda *args: kernel(*args), backend=backend, fullgraph=True)
+        # If Dynamo gave up on `flex_attention`'s frame, two empty defaults follow,
+        # and it does not take those.
+        return [*traced(*args[:7])]
 
 
 def flex_scores(query: Tensor, key: Tensor, *options: Any) -> Tensor:

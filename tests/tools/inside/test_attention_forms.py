@@ -228,9 +228,14 @@ def test_a_term_of_relative_positions_that_comes_first():
 
 @pytest.mark.slow
 @needs_torch_2_13("its operator has other arguments")
-def test_compiled_flex_attention():
+@pytest.mark.parametrize("is_traced", [True, False])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_compiled_flex_attention(is_traced, monkeypatch):
     torch.compiler.reset()
     kernel = torch.compile(flex_attention, backend="aot_eager")
+    if not is_traced:  # as when Dynamo has given up on its frame
+        kernel, flag = flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"
+        monkeypatch.setattr(torch.nn.attention.flex_attention, flag, True)
     module, given = Net(partial(flexible, kernel=kernel)), inputs(2)
     with hk.capture(module, "", at=PARTS) as acts:
         output = module(*given)
