@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -58,6 +59,18 @@ def capturing(model: nn.Module, calls: int) -> Job:
     return job
 
 
+def patching(count: int) -> Job:
+    model = stack(count)
+
+    def job() -> None:
+        with ExitStack() as blocks:
+            for number in range(count):
+                blocks.enter_context(hk.patch(model, str(number), torch.neg))
+            model(X)
+
+    return job
+
+
 def peak_memory(job: Job) -> int:
     tracemalloc.start()
     job()
@@ -81,6 +94,7 @@ def main() -> None:
     row("leaves", leaves, 100)
     row("modules under select", select, 1000)
     row("modules under capture", lambda count: capturing(stack(count), 1), 1000)
+    row("modules, with a patch for each", patching, 40)
     row("captured calls", lambda count: capturing(stack(1), count), 1000)
 
 

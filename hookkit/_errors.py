@@ -52,6 +52,12 @@ SCRIPT_REFUSAL = (
     "Remove them first (hookkit.list_hooks shows them), or use torch.compile."
 )
 
+IN_GENERATE = (
+    "transformers' generate compiles by itself if it has a static cache on a GPU. To keep it from "
+    "that, pass it disable_compile=True"
+)
+AS_PLAIN_PYTHON = f"hookkit runs this as plain Python. {IN_GENERATE}"
+"""What torch's error for a graph break quotes, under `fullgraph=True`."""
 
 Phase = Literal["forward", "backward"]
 

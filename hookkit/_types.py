@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 from torch import Tensor, nn
 from typing_extensions import ParamSpec, TypeVar, Unpack
 
+from hookkit._errors import AS_PLAIN_PYTHON
+
 P = ParamSpec("P")
 Q = ParamSpec("Q", default=...)
 M = TypeVar("M", bound=nn.Module, default=Any)
@@ -121,7 +123,7 @@ def _as_plain_python() -> None:
     """Dynamo breaks its graph at a call of this. `torch.compiler.disable` would import Dynamo."""
 
 
-vars(_as_plain_python).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="hookkit")
+vars(_as_plain_python).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=AS_PLAIN_PYTHON)
 
 
 ArgsFrom: TypeAlias = tuple[A, Unpack[tuple[Any, ...]]]

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from hookkit._backward.attach import compiled
 from hookkit._backward.attach.attacher import Attacher
@@ -170,7 +170,10 @@ class Watch(HookGroup[GradientHook]):
 
     def _present(self) -> HookSet:
         """The hooks that run in a call that is being traced, or that a checkpoint may recompute."""
-        return HookSet([hook for hook in [*self.hooks] if runs_now(hook)])
+        hooks = [*self.hooks]
+        if is_dynamo_compiling() and is_exporting():  # which leaves out the tools that watch
+            hooks = [hook for hook in hooks if getattr(hook.function, "is_users", True)]
+        return HookSet([hook for hook in hooks if runs_now(hook)])
 
     def _sort_hooks(self) -> HookSet:
         with lock:

@@ -28,12 +28,14 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id, context_of_backward_pass, thread_without_context
 from hookkit._torch.replicas import this_thread
 
-_entered: ContextVar[tuple[_Scope, ...]] = ContextVar("hookkit.blocks", default=())
+_entered: ContextVar[frozenset[_Scope]] = ContextVar("hookkit.blocks", default=frozenset())
 _handed_over: ContextVar[tuple[_Scope, ...]] = ContextVar("hookkit.handed_over", default=())
 """The blocks in generators from inside which this context is known to have been copied."""
 
-_all_open: dict[_Scope, None] = {}
-"""In order of entry. A generator's block may be in no context that the caller has."""
+_all_open: set[_Scope] = set()
+"""A generator's block may be in no context that the caller has."""
+_open_locals: dict[Local, None] = {}
+"""Those of `local()`, in order of entry."""
 
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
@@ -44,17 +46,17 @@ class _Scope:
     def __init__(self) -> None:
         self.is_open = False
         self.thread = threading.get_ident()
-        self.backward_pass = backward_pass_id()
         self._frame = frame = _suspendable_frame_of_block()
         self._is_generator = frame is not None and bool(frame.f_code.co_flags & _YIELDS)
 
     def open(self) -> None:
-        self.is_open, _all_open[self] = True, None
-        _entered.set((*_open_scopes(), self))
+        self.is_open = True
+        _all_open.add(self)
+        _entered.set(_open_scopes() | {self})
 
     def close(self) -> None:
         self.is_open, self._frame = False, None
-        _all_open.pop(self, None)
+        _all_open.discard(self)
         _entered.set(_open_scopes())  # not `reset`: a generator may end in another context
 
     def has_caller(self) -> bool:
@@ -102,11 +104,11 @@ class _Scope:
         return frame.f_back is not None or is_awaiting
 
 
-def _open_scopes() -> tuple[_Scope, ...]:
-    return tuple([scope for scope in _entered.get() if scope.is_open])
+def _open_scopes() -> frozenset[_Scope]:
+    return _entered.get() & _all_open
 
 
-def _marked_scopes() -> tuple[_Scope, ...]:
+def _marked_scopes() -> frozenset[_Scope]:
     """The blocks that are marked in this context.
 
     A device runs backward on a thread of its own, so there they are those of the code that called
@@ -115,7 +117,7 @@ def _marked_scopes() -> tuple[_Scope, ...]:
     if (scopes := _entered.get()) or backward_pass_id() == -1:
         return scopes
     context = context_of_backward_pass()
-    return () if context is None else context.get(_entered, ())
+    return scopes if context is None else context.get(_entered, scopes)
 
 
 def _suspendable_frame_of_block() -> FrameType | None:
@@ -251,8 +253,8 @@ class Local(_Scope):
 
 def current_local() -> Local | None:
     """The innermost `local()` that the caller is inside."""
-    for scope in reversed([*_all_open]) if _all_open else ():
-        if isinstance(scope, Local) and scope.has_caller():
+    for scope in reversed([*_open_locals]) if _open_locals else ():
+        if scope.has_caller():
             return scope
     return None
 
@@ -281,11 +283,13 @@ class _LocalBlock(SureExit):
         self._scope = Local()
         self._reports: list[Callable[[], object]] = []
         self.is_entered = True
+        _open_locals[self._scope] = None
         self._scope.open()
 
     def end(self, error: BaseException | None) -> None:
         if self.is_entered:
             self._scope.close()
+            _open_locals.pop(self._scope, None)
             for key, (remove, report) in reversed([*self._scope.members.items()]):
                 remove()
                 self._scope.members.pop(key, None)

@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hookkit._errors import HookError
+from hookkit._errors import AS_PLAIN_PYTHON, IN_GENERATE, HookError
 from hookkit._torch import frames, require, versions
 from hookkit._torch.tables import ALL_TABLES, FORWARD_HOOKS, PRE_HOOKS
 from hookkit._torch.tensors import owner_of
@@ -43,8 +43,11 @@ def is_in_use() -> bool:
     converter: Any = sys.modules.get("torch._dynamo.convert_frame")
     if evaluator is None or converter is None:
         return False
-    backends = [*evaluator.cached_backends.values()]
-    return bool(converter.input_codes.seen) or any(map(callable, backends))
+    try:
+        backends = [*evaluator.cached_backends.values()]
+        return bool(converter.input_codes.seen) or any(map(callable, backends))
+    except AttributeError:  # a later torch has renamed one, and a wrong yes only costs time
+        return True
 
 
 def no_compilation() -> AbstractContextManager[object]:
@@ -64,8 +67,9 @@ def stance_restorer() -> Callable[[], None]:
     """A function that undoes any later `without_compiling`, also one that Ctrl-C has cut short."""
     if not is_in_use():
         return lambda: None
-    evaluator = sys.modules["torch._dynamo.eval_frame"]
-    return partial(evaluator._set_stance, evaluator._stance)
+    evaluator, feature = "torch._dynamo.eval_frame", "a sweep in a program that compiles"
+    stance = require(f"{evaluator}._stance", feature)
+    return partial(require(f"{evaluator}._set_stance", feature), stance)
 
 
 # --- Frames that Dynamo leaves alone ----------------------------------------------------------
@@ -105,9 +109,7 @@ def eager_unless_inlined(function: F) -> F:
 
 def always_eager(function: F) -> F:
     """`torch.compiler.disable`: Dynamo breaks its graph at a call, and leaves all of it alone."""
-    vars(function).update(
-        _torchdynamo_disable=True, _torchdynamo_disable_msg="hookkit runs this as plain Python"
-    )
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=AS_PLAIN_PYTHON)
     return eager_unless_inlined(function)
 
 
@@ -123,7 +125,7 @@ def constant_under_dynamo(function: F) -> F:
 def break_graph(reason: str) -> None:
     """Make Dynamo, which is tracing the caller, leave the module's call to plain Python."""
     refuse_if_too_old()
-    torch._dynamo.graph_break(msg=reason)
+    torch._dynamo.graph_break(msg=f"{reason}. {IN_GENERATE}")
 
 
 def refuse_if_too_old() -> None:

@@ -211,7 +211,7 @@ def is_closed_kernel(func: Any) -> bool:
     )
 
 
-CONVERTS_WEIGHTS = nn.Module._apply.__code__
+CONVERTS_WEIGHTS = getattr(getattr(nn.Module, "_apply", None), "__code__", None)
 """What `module.to(...)` and its like run."""
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

@@ -23,7 +23,7 @@ from torch.compiler import is_exporting
 from torch.nn import Module
 from torch.nn.modules import module as module_globals
 
-from hookkit._torch import frames
+from hookkit._torch import frames, function
 
 PRE_HOOKS: Final = "_forward_pre_hooks"
 PRE_KWARGS: Final = "_forward_pre_hooks_with_kwargs"
@@ -50,11 +50,13 @@ lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # the thread that holds it does not exist in the child
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-_GLOBAL_PRE = module_globals._global_forward_pre_hooks
-_GLOBAL_FORWARD = module_globals._global_forward_hooks
-_GLOBAL_BACKWARD = module_globals._global_backward_hooks
-_GLOBAL_BACKWARD_PRE = module_globals._global_backward_pre_hooks
-_MODULE_CALL = Module._wrapped_call_impl
+# If a later torch lacks one of these tables, we assume that it has hooks, and let torch run calls.
+_GLOBAL_PRE, _GLOBAL_FORWARD, _GLOBAL_BACKWARD, _GLOBAL_BACKWARD_PRE = (
+    getattr(module_globals, f"_global_{kind}_hooks", True)
+    for kind in ("forward_pre", "forward", "backward", "backward_pre")
+)
+_MODULE_CALL = getattr(Module, "_wrapped_call_impl", Module.__call__)
+_dispatch_depth = function("torch._C._len_torch_dispatch_stack", "torch.export inside a tool")
 _MODULE_GLOBALS = vars(module_globals)
 # The public function says the same at five times the cost.
 is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
@@ -75,7 +77,7 @@ def needs_torch_dispatch(state: dict[str, Any]) -> object:
             or profiler._is_profiler_enabled  # it finds modules by torch's own frame
             or is_jit_tracing()
         )
-    except KeyError:  # `__init__` has not run, which torch will report
+    except (KeyError, AttributeError):  # `__init__` has not run, or torch lacks a private name
         return True
 
 
@@ -88,6 +90,14 @@ def is_being_exported() -> bool:
     return Module.__call__ is not _MODULE_CALL or is_jit_tracing() or is_exporting()
 
 
+def is_exporting_here() -> bool:
+    """Whether this thread runs a model for a `torch.export` that is not strict.
+
+    torch's flag holds for the whole process, but the mode for fake tensors only for this thread.
+    """
+    return is_exporting() and _dispatch_depth() > 0
+
+
 def is_being_scripted() -> bool:
     """Whether TorchScript is reading the caller's hooks."""
     return any(f.f_globals.get("__name__") == "torch.jit._recursive" for f in frames())
@@ -95,7 +105,7 @@ def is_being_scripted() -> bool:
 
 def has_own_dispatch(cls: type[nn.Module]) -> bool:
     """Whether a class replaces the inner half of `Module.__call__`."""
-    return cls._call_impl is not Module._call_impl
+    return getattr(cls, "_call_impl", None) is not getattr(Module, "_call_impl", None)
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from hookkit._errors import HookError
+from hookkit._errors import IN_GENERATE, HookError
 from hookkit._stored import stored
 
 RUNNING = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -40,7 +40,9 @@ class Feature(NamedTuple):
 
 
 COMPILE = Feature(
-    "A hook or tool inside torch.compile", (2, 13), "run the model uncompiled while it has hooks"
+    "A hook or tool inside torch.compile",
+    (2, 13),
+    f"run the model uncompiled while it has hooks. {IN_GENERATE}",
 )
 """Before, Dynamo traces no gradient hook, and torch has no operators with ordered effects."""
 

@@ -428,3 +428,45 @@ def test_a_grad_hook_in_a_graph_reads_its_flag_in_backward(make):
     options["scale"] = 2.0
     y.sum().backward()
     assert listed(module.bias.grad) == [6] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", ["report", "check_repeat"])
+def test_our_operators_stay_out_of_cuda_graphs(operator):
+    """Inductor does not see their tag. It gives up CUDA graphs for their argument on the CPU."""
+    from torch._inductor.cudagraph_utils import check_multiple_devices_or_any_cpu_nodes
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    model, graphs = nn.Sequential(nn.Linear(2, 2, device="meta")), []
+    fast = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)
+    with hk.patch(model, "0", torch.neg), torch.device("meta"):
+        checkpoint(fast, torch.ones(2), use_reentrant=False)
+    calls = [node for node in graphs[0].graph.nodes if operator in str(node.target)]
+    [device] = {node.args[0].meta["example_value"].device for node in calls}
+    assert device == torch.device("cpu")
+    with torch._inductor.config.patch(graph_partition=False):
+        devices = {torch.device("cuda:0"): calls[0], device: calls[0].args[0]}
+        assert "cpu device" in check_multiple_devices_or_any_cpu_nodes(devices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda m: hk.patch(m, "model.layers.0", 0, calls=[1]),
+        lambda m: hk.capture(m, "model.layers.0.self_attn", at="attention.probs"),
+        lambda m: hk.patch(m, "model.layers.0", lambda h, at: h),
+    ],
+)
+def test_generate_that_compiles_by_itself_names_the_remedy(tool):
+    model, ids = tiny_llama(), torch.tensor([[1, 2]])
+    config = pytest.importorskip("transformers").CompileConfig(True, backend="eager", mode=None)
+    config._compile_all_devices = True  # as on a GPU
+    options = {"cache_implementation": "static", "max_new_tokens": 3, "compile_config": config}
+    with pytest.raises(Exception, match="disable_compile=True"), tool(model):
+        model.generate(ids, **options)
+    with tool(model):
+        assert model.generate(ids, disable_compile=True, **options).shape == (1, 5)

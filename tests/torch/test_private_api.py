@@ -343,3 +343,22 @@ except hk.HookError as error:
 """
     expected = "1 hookkit needs torch._C._will_engine_execute_node for backward and grad hooks"
     assert run_python("-c", program).startswith(expected)
+
+
+@pytest.mark.slow
+def test_hooks_and_an_eager_capture_need_none_of_dynamos_private_names():
+    program = """
+import torch, torch._dynamo
+from torch._dynamo import convert_frame, eval_frame
+del eval_frame.cached_backends, eval_frame._stance, convert_frame.input_codes
+del convert_frame.compile_lock, torch._C._dynamo.eval_frame.set_code_exec_strategy
+del torch.nn.Module._wrapped_call_impl, torch.nn.Module._apply
+del torch.autograd.profiler._is_profiler_enabled, torch.utils._pytree.SUPPORTED_NODES
+import hookkit as hk
+layer = type("Layer", (hk.HookMixin, torch.nn.Identity), {})()
+layer.register_forward_hook(lambda module, args, output: output + 1)
+with hk.capture(layer) as acts, hk.patch(layer, "", 5):
+    layer(torch.ones(()))
+print(acts[""].item())
+"""
+    assert run_python("-c", program) == "6.0\n"

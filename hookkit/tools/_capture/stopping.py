@@ -13,7 +13,7 @@ from hookkit._torch.replicas import this_thread
 from hookkit._torch.tables import finish_interrupted_calls
 from hookkit._types import Args, Kwargs
 from hookkit.tools._records.observer import NO_PATHS, Observer
-from hookkit.tools._runtime.tool import Call, Tap
+from hookkit.tools._runtime.tool import Call, Tap, open_tools
 
 
 class Stop(BaseException):
@@ -71,6 +71,8 @@ class Stopper:
         for other in self._under_way(call.outer):
             if not (self._each_call and other.module is self._model):
                 self._finish(other)  # it will never return
+        for tool in [*open_tools]:  # which must not be told that the later modules never ran
+            tool.may_miss_calls |= tool.callers.includes_this_one()
         self.has_ended_block = not self._each_call
         if signal is None:
             raise type("StopReplica", (_StopReplica,), {"signal": lambda: for_caller})()

@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.jit import ScriptModule
 
 from hookkit._context.origins import around_code, is_plain
@@ -22,7 +23,7 @@ from hookkit._entries.handles import remove_hook
 from hookkit._entries.tables import Tables
 from hookkit._entries.temporary import Copies, remove_from_copies
 from hookkit._register import add_around_hook, free_id, open_tables, temporary_id
-from hookkit._torch.dynamo import always_eager
+from hookkit._torch.dynamo import always_eager, eager_unless_inlined
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.operations import insert_mode, remove_mode
 from hookkit._torch.tables import children_of, has_forward, lock
@@ -103,6 +104,11 @@ class _UnderMode(_SharedHook):
         for entry in self, *self._entries:
             entry.taps = tuple(taps)
 
+    def for_traced_call(self, module: nn.Module) -> AnyHook | None:
+        if is_exporting() and not self.traced_taps(module):
+            return None
+        return super().for_traced_call(module)
+
     def for_call(self, module: nn.Module) -> AnyHook | None:
         """The around hook for the call that begins, or `None` if no tool wants anything in it."""
         requests: list[Request] = []
@@ -147,13 +153,27 @@ class _Run:
         return output
 
 
-class _BeforeChild(_SharedHook):
+class _OnChild(_SharedHook):
+    """A hook on a child. It breaks a compiled graph, but must leave a strict export whole."""
+
+    __slots__ = ()
+
+    @eager_unless_inlined
+    def __call__(self, child: nn.Module, args: Args, output: object = None) -> None:
+        if not (is_dynamo_compiling() and is_exporting()):
+            self.run(child, output)
+
+    def run(self, child: nn.Module, output: object) -> None:
+        raise NotImplementedError
+
+
+class _BeforeChild(_OnChild):
     """Suspends the mode as a child's call begins, unless the child may be part of an attention."""
 
     __slots__ = ()
 
     @always_eager
-    def __call__(self, child: nn.Module, *_: object) -> None:
+    def run(self, child: nn.Module, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
         if call is None or call.suspended is not None or call.module is child:
             return
@@ -163,13 +183,13 @@ class _BeforeChild(_SharedHook):
             call.suspended = child, remove_mode(call)
 
 
-class _AfterChild(_SharedHook):
+class _AfterChild(_OnChild):
     """Puts the mode back where it stood, as the child that suspended it returns."""
 
     __slots__ = ()
 
     @always_eager
-    def __call__(self, child: nn.Module, args: Args, output: object) -> None:
+    def run(self, child: nn.Module, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
         if call is not None and call.suspended is not None and call.suspended[0] is child:
             if call.attention is not None and isinstance(child, nn.Linear):

@@ -10,6 +10,7 @@ A tap's place in the tables decides which value it sees. From the first to run t
 
 from __future__ import annotations
 
+from bisect import bisect, bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -92,7 +93,8 @@ def _join_pair(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
     after = tables.forward.get(key)
     if type(after) is AfterCall:
         tap.undo.append(partial(_leave_pair, tap, after))
-        after.taps = after.before.taps = tuple(sorted([*after.taps, tap], key=_rank))
+        at = bisect(after.taps, tap.tool.rank, key=_rank)
+        after.taps = after.before.taps = (*after.taps[:at], tap, *after.taps[at:])
     else:
         if after is not None:
             after()  # a `LeftoverHook`, in a copy that was made inside a block
@@ -144,8 +146,9 @@ def _move_first(table: Table) -> None:
 
 
 def _leave_pair(tap: Tap, after: AfterCall) -> None:
-    others = () if after.taps == (tap,) else tuple([each for each in after.taps if each is not tap])
-    after.taps = after.before.taps = others
+    at = bisect_left(after.taps, tap.tool.rank, key=_rank)
+    if after.taps[at : at + 1] == (tap,):  # unless Ctrl-C struck before it had joined
+        after.taps = after.before.taps = after.taps[:at] + after.taps[at + 1 :]
     if not after.taps:
         if after.tables.forward.get(after.key, after) is after:  # the id may be another's
             remove_hook(after.tables, after.key)
@@ -209,7 +212,7 @@ class TapHandle(Handle):
 
     def paused(self) -> AbstractContextManager[None]:
         for tap in self._taps:
-            tap.tool.was_paused = True
+            tap.tool.may_miss_calls = True
         return _paused([*self._taps])
 
     def _description(self) -> str:

@@ -21,7 +21,7 @@ from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward, lock
 from hookkit.tools._runtime.attaching import TapHandle, attach, paused_tap, remove
 from hookkit.tools._runtime.passes import Passes
-from hookkit.tools._runtime.tool import Tap, Tool
+from hookkit.tools._runtime.tool import Tap, Tool, open_tools
 
 _ranks = itertools.count()
 
@@ -61,12 +61,13 @@ class Block(SureExit):
         tool, self._function = self._tool, self._tool.function
         tool.rank = next(_ranks) + (not tool.edits) * (1 << 62)
         tool.backward_pass, tool.may_be_compiled = backward_pass_id(), dynamo.is_in_use()
-        tool.innermost, tool.notes, tool.passes, tool.was_paused = {}, {}, None, False
+        tool.innermost, tool.notes, tool.passes, tool.may_miss_calls = {}, {}, None, False
         tool.handle_of = TapHandle
         tool.callers = self._callers = Callers.of_tool(has_block=has_block, shared=self._is_shared)
         try:  # all the rest, so that Ctrl-C at any line leaves nothing behind
             self.is_entered = tool.is_open = True
             tool.callers.open()
+            open_tools.add(tool)
             result = tool.start()
             self.taps = self._all_taps()
             with dynamo.no_compilation(), lock:
@@ -102,6 +103,7 @@ class Block(SureExit):
             return
         tool = self._tool
         tool.callers.close()
+        open_tools.discard(tool)
         self._ran = {tap.name for tap in self.taps if tap.latest is not None}
         with dynamo.no_compilation(), lock:
             for tap in reversed(self.taps):
@@ -129,8 +131,8 @@ class Block(SureExit):
             names = ", ".join(repr(module_label(name)) for name in self._selected[:3])
             calls = f"calls of {names}{' and others' * (len(self._selected) > 3)}"
             callers.report(tool.name, calls, edits=tool.edits)
-        # A pause, or calls that were all another's, explain by themselves why a module did not run.
-        is_explained = tool.was_paused or (callers.has_passed_over and not callers.has_served)
+        # If all calls were another's, `report` has said why no module ran.
+        is_explained = tool.may_miss_calls or (callers.has_passed_over and not callers.has_served)
         return tool.conclude(error, None if error or is_explained else self._ran)
 
     # --- Using the block as if it were its result ---------------------------------------------

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from hookkit._backward import Kind
 from hookkit._context.frames import callers_frame, outside_adapters
@@ -68,10 +68,19 @@ class ToolHook(TemporaryHook):
         """The taps that serve the call that begins now, in the form that traced code may read."""
         return tuple([TracedTap.of(tap) for tap in self.taps if tap.serves()])
 
+    @property
+    @dynamo.eager_unless_inlined
+    def exported(self) -> tuple[TracedTap, ...]:
+        """`serving` for a strict export, which leaves out the tools that only watch."""
+        for traced in self.serving:
+            traced.tool.may_miss_calls = True  # since an exported program reports no call
+        return tuple([traced for traced in self.serving if traced.edits])
+
     def traced_taps(self, module: nn.Module) -> tuple[TracedTap, ...]:
         """`serving`, from traced code. Dynamo reads it again before each run of the graph."""
         dynamo.note_hooked_trace(module)
-        taps: tuple[TracedTap, ...] = dynamo.read_at_each_run(self, "serving")
+        name = "exported" if is_exporting() else "serving"
+        taps: tuple[TracedTap, ...] = dynamo.read_at_each_run(self, name)
         return taps
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -137,11 +138,14 @@ def _select_each(
     whether it names them one by one.
     """
     check_module(model)
+    choices = [*_flattened(where or ("**",))]
+    if len(choices) == 1 and (found := _by_name_alone(model, choices[0])):
+        return found, [(found, True)]
     modules = {"": model}
     _add_names(children_of(model), "", (model,), modules)
-    choices = [*_flattened(where or ("**",))]
-    by_identity = any(isinstance(one, nn.Module) for one in choices)
-    names_by_id = {id(m): name for name, m in reversed(modules.items())} if by_identity else {}
+    names_by_id: dict[int, str] = {}
+    if any(isinstance(one, nn.Module) for one in choices):
+        names_by_id = _last_names[model] = {id(m): name for name, m in reversed(modules.items())}
     plain_names = _plain_names(modules)
     matched: set[str] = set()
     parts = []
@@ -155,6 +159,25 @@ def _select_each(
         is_by_name = isinstance(one, nn.Module) or (isinstance(one, str) and "*" not in one)
         parts.append(({name: modules[name] for name in names}, is_by_name))
     return {name: module for name, module in modules.items() if name in matched}, parts
+
+
+_last_names: WeakKeyDictionary[nn.Module, dict[int, str]] = WeakKeyDictionary()
+"""For each model, where its modules were last found, by id. It is a hint, and is checked."""
+
+
+def _by_name_alone(model: nn.Module, one: object) -> Modules:
+    """The module that `one` is or names, if it can be found without listing the whole model.
+
+    One tool for each of many modules would otherwise take quadratic time.
+    """
+    name = _last_names.get(model, {}).get(id(one)) if isinstance(one, nn.Module) else one
+    if not isinstance(name, str):
+        return {}
+    module: Any = model
+    for key in name.split(".") if name else ():
+        if (module := children_of(module).get(key)) is None:
+            return {}
+    return {name: module} if one is name or one is module else {}
 
 
 def _add_names(

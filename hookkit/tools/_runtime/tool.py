@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from threading import get_ident
 from typing import Any, ClassVar, Generic, Literal, TypeVar
+from weakref import WeakSet
 
 from torch import nn
 
@@ -38,7 +39,7 @@ from hookkit._torch.checkpoints import in_torch_recomputation
 from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.parallel import in_shape_inference
 from hookkit._torch.replicas import this_thread
-from hookkit._torch.tables import lock
+from hookkit._torch.tables import is_exporting_here, lock
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools._runtime.passes import ModelPass, Outcome, Passes
 from hookkit.tools._runtime.requests import Request
@@ -92,7 +93,9 @@ class Tool(Generic[S]):
     """What the user gave to make the new values, if that is a function."""
 
     # The block sets these as it is entered.
-    is_open = was_paused = may_be_compiled = False
+    is_open = may_be_compiled = False
+    may_miss_calls = False
+    """Set by a pause, an export or a `stop=`, after which a module that never ran is no mistake."""
     callers: Callers
     rank: int
     """Where tools meet at a value, the lowest comes first: edits, in the order of entry."""
@@ -184,6 +187,9 @@ class Tool(Generic[S]):
         return None
 
 
+open_tools: WeakSet[Tool[Any]] = WeakSet()
+
+
 class Tap(RecomputedHook):
     """One tool on one module: what the tool wants of its calls. It always gets their output."""
 
@@ -241,8 +247,9 @@ class Tap(RecomputedHook):
         tool = self.tool
         if self.pauses or self.is_removed:
             return False
-        # A pipeline first runs each stage on empty tensors, whose numbers mean nothing.
-        if not tool.edits and in_shape_inference():
+        # An export runs on fake tensors, and a pipeline first runs each stage on empty ones.
+        if not tool.edits and (is_exporting_here() or in_shape_inference()):
+            tool.may_miss_calls = True
             return False
         if (replica := this_thread.replica) and replica.batch.caller in tool.innermost:
             return True

@@ -104,6 +104,8 @@ class TracedTap:
         return self.tool.on_output(self.call, output) if self.edits else None
 
     def _report(self, event: str, value: Any) -> None:
+        if torch.compiler.is_exporting():  # the program must load without hookkit's operator
+            return
         tensors: list[Tensor] = []
         numbers: list[int] = []
         message = _new_message(event, take_apart(value, tensors, numbers))

@@ -39,3 +39,13 @@ def test_a_stop_runs_always_call_hooks(make, stop):
 def test_a_stop_of_the_block_is_refused_for_a_harvest(tmp_path):
     with pytest.raises(hk.UsageError, match='stop="forward"'):
         hk.capture(nn.Tanh(), stop=True, to=tmp_path)
+
+
+@pytest.mark.parametrize("stop", [True, "forward"])
+@pytest.mark.parametrize("where", [["0", "2"], "2"])
+def test_other_tools_say_nothing_of_the_modules_after_a_stop(stop, where):
+    model = nn.Sequential(nn.Identity(), nn.Identity(), nn.Identity())
+    with hk.monitor(model, "2"), hk.patch(model, where, torch.neg):
+        with hk.capture(model, "1", stop=stop) as acts:
+            model(torch.ones(()))
+    assert acts["1"] == (1 if where == "2" else -1)

@@ -3,13 +3,14 @@
 import linecache
 import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
 from torch import nn
 
 import hookkit as hk
-from tests.helpers import ROOT, run_python, state_of
+from tests.helpers import ROOT, python_calls, run_python, state_of
 
 TOOLS = {
     "capture": lambda model: hk.capture(model, at=["input", "output"], grads=True),
@@ -81,3 +82,26 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 go_on.set(), thread.join()
 """
     assert run_python("-c", program) == "7\n"
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_work_for_a_tool_on_each_module_grows_with_their_number(by_name):
+    def work(count):
+        model = nn.Sequential(*(nn.Identity() for _ in range(count)))
+
+        def job():
+            with ExitStack() as stack:
+                for name, module in model.named_children():
+                    stack.enter_context(hk.patch(model, name if by_name else module, torch.neg))
+                assert model(torch.ones(())) == 1
+
+        return python_calls(job)
+
+    assert work(400) < 11 * work(40)
+
+
+def test_a_module_that_has_moved_is_found_at_its_new_place():
+    model = nn.Sequential(nn.ReLU(), nn.Tanh())
+    assert [*hk.select(model, model[1])] == ["1"]
+    model[0], model[1] = model[1], model[0]
+    assert [*hk.select(model, model[0])] == ["0"]
