@@ -20,7 +20,7 @@ if DEVICE:
     backend.load()
     torch.set_default_device(DEVICE)
 else:
-    collect_ignore = ["devices/test_threads.py"]
+    collect_ignore = ["devices/test_threads.py", "devices/test_tools.py"]
 
 
 @pytest.hookimpl(wrapper=True)

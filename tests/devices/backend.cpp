@@ -1,6 +1,8 @@
 // A device type for torch whose tensors live in host memory, with two devices.
 // It exists for what torch does around a device: each gets an autograd worker thread of its own.
 // Only allocation, copies and views are defined here. Every other operator runs on the CPU.
+// As on any GPU, an operator refuses tensors from two devices. As on Apple's, device 1 has no
+// float64, and can be synchronized only as a whole.
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -28,11 +30,12 @@ template <typename T>
 using Maybe = std::optional<T>;
 
 constexpr auto kType = at::DeviceType::PrivateUse1;
+constexpr at::DeviceIndex kLikeApple = 1;
 thread_local at::DeviceIndex current_index = 0;
 thread_local bool in_fallback = false;
 std::atomic<int64_t> reads{0};
 
-// A non-blocking copy to the host arrives only when its thread waits for the stream.
+// A non-blocking copy to the host arrives only when its thread waits for the stream or device.
 thread_local std::vector<std::pair<Tensor, Tensor>> in_flight;
 
 struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
@@ -56,7 +59,11 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   void record(void**, const Stream&, const at::DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  void synchronizeStream(const Stream&) const override {
+  void synchronizeStream(const Stream& stream) const override {
+    TORCH_CHECK(stream.device_index() != kLikeApple, "Backend doesn't support synchronizing streams.");
+    synchronizeDevice(stream.device_index());
+  }
+  void synchronizeDevice(const at::DeviceIndex) const override {
     for (auto& [to, from] : std::exchange(in_flight, {})) to.copy_(from);
   }
   void recordDataPtrOnStream(const at::DataPtr&, const Stream&) const override {}
@@ -88,17 +95,23 @@ const bool registered = [] {
 
 const at::DispatchKeySet kKeys(at::DispatchKey::PrivateUse1);
 
+at::ScalarType supported(Maybe<at::ScalarType> given) {
+  const at::ScalarType dtype = c10::dtype_or_default(given);
+  TORCH_CHECK_TYPE(current_index != kLikeApple || c10::toRealValueType(dtype) != at::kDouble,
+                   "worker:1 doesn't support float64.");
+  return dtype;
+}
+
 Tensor empty(IntArrayRef size, Maybe<at::ScalarType> dtype, Maybe<at::Layout>, Maybe<Device> device,
              Maybe<bool>, Maybe<at::MemoryFormat> format) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, &allocator, kKeys, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, &allocator, kKeys, supported(dtype), format);
 }
 
 Tensor empty_strided(IntArrayRef size, IntArrayRef stride, Maybe<at::ScalarType> dtype,
                      Maybe<at::Layout>, Maybe<Device> device, Maybe<bool>) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, &allocator, kKeys,
-                                           c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, supported(dtype));
 }
 
 const Tensor& resize(const Tensor& tensor, IntArrayRef size, Maybe<at::MemoryFormat>) {
@@ -140,7 +153,26 @@ Tensor resize_and_copy(const Tensor& from, const Tensor& to) {
   return copy(from, to.resize_(from.sizes()), false);
 }
 
+// Only indices and single numbers may come from the CPU.
+void require_one_device(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  Maybe<Device> first;
+  const auto check = [&](const c10::IValue& value, bool is_index) {
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    const Tensor& tensor = value.toTensor();
+    if (tensor.is_cpu() && (is_index || tensor.dim() == 0)) return;
+    if (!first) first = tensor.device();
+    TORCH_CHECK(tensor.device() == *first, "Expected all tensors to be on the same device, but ",
+                op.schema().name(), " got ", *first, " and ", tensor.device(), ".");
+  };
+  for (const c10::IValue& value : torch::jit::last(stack, op.schema().arguments().size())) {
+    check(value, false);
+    if (!value.isList()) continue;
+    for (const c10::IValue& item : value.toListRef()) check(item, value.isOptionalTensorList());
+  }
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  require_one_device(op, *stack);
   // On a real device these wait for it, to give a number or to learn a result's size.
   const std::string& name = op.schema().name();
   if (name == "aten::_local_scalar_dense" || name == "aten::equal" || name == "aten::nonzero" ||

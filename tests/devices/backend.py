@@ -1,5 +1,7 @@
 """Two pretend accelerators, `worker:0` and `worker:1`, each with a real autograd worker thread.
 
+`worker:1` lacks what Apple's GPUs lack: float64, and a way to synchronize one stream.
+
 torch starts its threads at a process's first backward pass, and takes one such back end per
 process. So the tests that use it run in a process of their own: see `test_on_workers.py`.
 """

@@ -19,11 +19,17 @@ ON_CPU_ONLY = "sparse or kinds_of_tensor or conv or autocast or Packed or copy o
 RUNS = {
     "gradient hooks": ("worker:0", ["tests/backward", "--ignore=tests/backward/test_generated.py"]),
     "generated programs": ("worker:0", ["tests/backward/test_generated.py"]),
-    "tools": (
-        "worker:1",
+    "tools whose tests need float64": (
+        "worker:0",
         [
             "tests/context/test_checkpointing.py",
-            *(f"tests/tools/{n}/test_{n}.py" for n in ("capture", "patch", "nans", "monitor")),
+            *(f"tests/tools/{n}/test_{n}.py" for n in ("nans", "monitor")),
+        ],
+    ),
+    "other tools": (
+        "worker:1",
+        [
+            *(f"tests/tools/{n}/test_{n}.py" for n in ("capture", "patch")),
             "tests/tools/capture/test_frozen.py",
         ],
     ),
@@ -37,6 +43,7 @@ RUNS = {
         ],
     ),
     "two devices and a mix": ("cpu", ["tests/devices/test_threads.py"]),
+    "each tool on each device": ("cpu", ["tests/devices/test_tools.py"]),
 }
 
 

@@ -21,7 +21,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookkit.tools._numbers.plain import outside_modes_and_transforms, stream_of
+from hookkit.tools._numbers.plain import (
+    outside_modes_and_transforms,
+    stream_of,
+    wait_for,
+    widest_float,
+)
 
 Row = Tensor | tuple[float, ...]
 """Finite elements, copies among them, non-finite elements, mean, variance, min and max."""
@@ -88,7 +93,7 @@ _scratch = _Scratch()
 
 def _row_without_waiting(numbers: Tensor, scale: Tensor | None) -> Tensor:
     """A row for each index of the first dimension, as a `(7, size)` tensor on the device."""
-    wide = torch.float32 if numbers.is_mps else torch.float64  # which that device lacks
+    wide = widest_float(numbers.device)
     rest = [*range(1, numbers.dim())]
     if not numbers.is_floating_point():
         numbers = numbers.to(torch.bfloat16 if numbers.dtype is torch.bool else wide)
@@ -178,9 +183,8 @@ class Total(NamedTuple):
 def read_all(every: Sequence[Moments]) -> list[Total]:
     """Bring all these statistics to the CPU, with one read from each device."""
     waiting: list[Tensor] = []
-    for stream in {stream for moments in every for stream in moments.by_stream}:
-        if isinstance(stream, torch.Stream):
-            stream.synchronize()
+    for device in {rows[0].device for moments in every for rows in moments.by_stream.values()}:
+        wait_for(device)
     for moments in every:
         waiting += [torch.stack(rows) for rows in moments.by_stream.values()]
         waiting += [] if moments.voided is None else [moments.voided]

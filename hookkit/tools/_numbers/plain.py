@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from numbers import Number
 from typing import Any
 
@@ -134,6 +135,21 @@ def stored_numbers(tensor: Tensor) -> list[Tensor]:
 def widened(tensor: Tensor) -> Tensor:
     """The tensor on the CPU in double precision, where statistics neither overflow nor round."""
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it, as Apple's GPUs do."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
+def wait_for(device: torch.device) -> None:
+    """Wait until a device has done its work. Apple's GPUs cannot wait for only one stream."""
+    if stream_of(device) is not None:
+        torch.accelerator.synchronize(device)
 
 
 def stream_of(device: torch.device) -> torch.Stream | None:

@@ -74,7 +74,14 @@ _INDICES = int, slice, list, tuple, range, Tensor
 def _as_tensor_or_number(value: Any) -> Any:
     if is_dynamo_compiling() or not is_numpy(value):
         return value
-    return torch.tensor(value) if value.ndim else value.item()
+    return torch.tensor(value, device="cpu") if value.ndim else value.item()
+
+
+def _index_for(tensor: Tensor, index: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`index`, with its tensors where torch needs them: on the CPU, or beside `tensor`."""
+    return tuple(
+        [p.to(tensor.device) if isinstance(p, Tensor) and not p.is_cpu else p for p in index]
+    )
 
 
 class Edit:
@@ -132,7 +139,7 @@ class Edit:
             return False
         unsliced = tuple([slice(None) if isinstance(part, slice) else part for part in self.index])
         can_pick = [len(range(1)[part]) + len(range(1 << 40)[part]) > 0 for part in slices]
-        return all(can_pick) and tensor[unsliced].numel() > 0
+        return all(can_pick) and tensor[_index_for(tensor, unsliced)].numel() > 0
 
     # --- The three kinds of edit --------------------------------------------------------------
 
@@ -153,7 +160,8 @@ class Edit:
             constant = _as_tensor_or_number(constant)
         if _is_tensor_or_number(constant) and (self.index is not None or isinstance(old, Tensor)):
             if self.index is None and not _broadcasts(constant, old):
-                return self.fitted(old, constant.clone())  # as for a prompt of another length
+                # It has a shape of its own, as for a prompt of another length.
+                return self.fitted(old, constant.to(old.device, copy=True))
             return self._each_tensor(old, lambda part, path: constant)
         given = dict(leaves(constant))
         if self.index is not None:
@@ -163,8 +171,9 @@ class Edit:
 
         def expanded(tensor: Tensor) -> Tensor:
             like = next(found)
-            fits = like is not None and _broadcasts(tensor, like)
-            return self._expanded(tensor, like) if fits else tensor.clone()
+            if like is not None and _broadcasts(tensor, like):
+                return self._expanded(tensor, like)
+            return tensor.clone() if like is None else tensor.to(like.device, copy=True)
 
         return self.fitted(old, map_leaves(expanded, constant))
 
@@ -222,7 +231,7 @@ class Edit:
             if self.index is None:
                 return self._expanded(new, tensor)
             whole = self._copy(tensor)
-            whole[self.index] = (
+            whole[_index_for(whole, self.index)] = (
                 new.to(whole.device, whole.dtype) if isinstance(new, Tensor) else new
             )
             return whole
@@ -233,7 +242,7 @@ class Edit:
         assert self.index is not None
         problem = _index_problem(self.index, tensor.shape)
         try:
-            part = tensor if problem else tensor[self.index]
+            part = tensor if problem else tensor[_index_for(tensor, self.index)]
         except IndexError as error:
             problem = str(error)
         if problem:

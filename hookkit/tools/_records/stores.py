@@ -17,7 +17,7 @@ from hookkit._torch.transforms import is_wrapper, usable_here
 from hookkit._tree.copies import snapshot
 from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import Outline, all_paths, fill, map_leaves
-from hookkit.tools._numbers.plain import stream_of
+from hookkit.tools._numbers.plain import wait_for
 from hookkit.tools._records.captures import Record, Records, Selection
 from hookkit.tools._runtime.passes import Outcome
 
@@ -34,8 +34,8 @@ def reduced(reduce: Reduce, tensor: Tensor, path: str) -> Any:
     """What to keep of a tensor, ready to be copied."""
     kept = reduce(tensor, path)
     # `tensor.to("cpu", non_blocking=True)` returns before its numbers have arrived.
-    if not tensor.is_cpu and _is_partly_on_cpu(kept) and (stream := stream_of(tensor.device)):
-        stream.synchronize()
+    if not tensor.is_cpu and _is_partly_on_cpu(kept):
+        wait_for(tensor.device)
     return kept
 
 

@@ -27,13 +27,14 @@ from hookkit.tools._sweep.cells import SweepPatch
 class StateKept(SureExit):
     """Restores the grad mode, whether torch compiles, and the model's buffers, even on Ctrl-C.
 
-    Without it, a batch norm in training mode would keep the statistics of the edited calls.
+    Without it, a batch norm in training mode would keep the statistics of the edited calls. The
+    copies are on the CPU, since a quantized model's buffers may be its weights and fill its device.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._had_grad, self._restore_stance = torch.is_grad_enabled(), stance_restorer()
         self._kept = [
-            (module, name, buffer, buffer.clone())
+            (module, name, buffer, None if buffer.is_meta else buffer.to("cpu", copy=True))
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
             if not nn.parameter.is_lazy(buffer)
@@ -48,8 +49,12 @@ class StateKept(SureExit):
         for module, name, buffer, values in self._kept:
             if getattr(module, name, None) is not buffer:
                 setattr(module, name, buffer)
-            if not torch.equal(buffer, values):
-                buffer.data = values if buffer.shape != values.shape else buffer.data.copy_(values)
+            if values is None or torch.equal(buffer.cpu(), values):
+                continue
+            if buffer.shape == values.shape:
+                buffer.data.copy_(values)
+            else:
+                buffer.data = values.to(buffer.device)
 
     def after_end(self, error: BaseException | None) -> bool:
         return False

@@ -149,7 +149,7 @@ class SweepPatch(Patch):
         """Pairs each tensor in `old` with the tensor that a constant edit has for it, if any."""
         if not self._over or callable(self.edit):
             return []
-        edit = torch.tensor(self.edit) if is_numpy(self.edit) else self.edit
+        edit = torch.tensor(self.edit, device="cpu") if is_numpy(self.edit) else self.edit
         given = dict(leaves(edit))
         return [(given.get("", given.get(path)), tensor) for path, tensor in leaves(old)]
 

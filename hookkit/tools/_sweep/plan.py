@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hookkit.tools._runtime.tool import Tool
@@ -97,7 +98,10 @@ class Plan:
     def _run_module(
         self, name: str, cells: list[Cell], size: int, values: Tensor, progress: Any
     ) -> _Candidate | None:
-        """Fill in `values`. If that took a shortcut, give the cell that is best to check."""
+        """Fill in `values`. If that took a shortcut, give the cell that is best to check.
+
+        If a batch runs out of memory, the rest of the sweep goes on with half as many cells a call.
+        """
         if size == 1 and not self._earlier.get(name):
             for cell in cells:
                 output = self._calls.output(self._calls.patch.editing(name, [cell]))
@@ -111,9 +115,19 @@ class Plan:
             batch: list[Cell | None] = [*cells[number::count]]
             if size > 1:
                 batch.insert(len(batch) // 2, None)
-            best = _farther(best, self._run_batch(name, batch, values))
+            try:
+                best = _farther(best, self._run_batch(name, batch, values))
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not _is_out_of_memory(error):
+                    raise
+                break  # Until this clause ends, the error holds the failed call's memory.
             progress.update(len(batch) - (size > 1))
-        return best
+        else:
+            return best
+        half = len(batch) // 2
+        self._size = half if half > 2 else 1  # a batch of two has only one cell with an edit
+        rest = [cell for at, cell in enumerate(cells) if at % count >= number]
+        return _farther(best, self._run_module(name, rest, self._size, values, progress))
 
     def _run_batch(self, name: str, batch: list[Cell | None], values: Tensor) -> _Candidate | None:
         """Fill in `values` for the cells of one call, and give the one whose output moved most."""
@@ -156,7 +170,6 @@ class Plan:
 
     def _check_routing(self) -> None:
         """Compare a batch with a single call, while all tokens are forced to the same expert."""
-        self._has_checked_routing = True
         times = min(
             self._size, 1 + max(math.prod(target.sizes) for target in self._targets.values())
         )
@@ -164,6 +177,7 @@ class Plan:
         output = self._calls.output(RoutingProbe(forces=True), times=times)
         self._in_outputs.note(share_of(output, plain, times - 1, times, []), plain, plain)
         self._calls.output()  # so that what a reused module has stored on itself is plain again
+        self._has_checked_routing = True
 
     def _check(self, candidate: _Candidate | None) -> None:
         """Run a cell again as a plain call, and note how far the shortcut was off."""
@@ -174,6 +188,12 @@ class Plan:
         plain = self._calls.result(self._calls.patch.editing(name, [cell]))
         self._in_outputs.note(result.output, plain.output, self._baseline.output)
         self._in_metric.note(result.value, plain.value, self._baseline.value)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On the CPU and on Apple's GPUs, torch raises a plain `RuntimeError` for it."""
+    says_so = any(words in str(error) for words in ("out of memory", "DefaultCPUAllocator"))
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _farther(one: _Candidate | None, other: _Candidate | None) -> _Candidate | None:

@@ -67,7 +67,8 @@ def sweep(
         over: The dimension, or several, each of whose indices is patched by itself.
         estimate: Give the first-order estimate of each cell (attribution patching), from one
             forward and one backward pass.
-        batch_size: How many times as large as `inputs` the batch of one call may be.
+        batch_size: How many times as large as `inputs` the batch of one call may be. It is halved
+            if a call runs out of memory.
     """
     if not callable(metric):
         raise UsageError(f"metric must be a function of the model's output, but got {metric!r}.")
@@ -200,7 +201,7 @@ class Sweeper:
         for name, grad in zip(strengths, grads, strict=True):
             if grad is None:
                 raise self._patch.unreached(name)
-            rows[name] = value + grad.to(value)
+            rows[name] = value + grad.to(value.device).to(value.dtype)
         if _random_state(self._model) != before:
             with torch.no_grad():  # which may choose other kernels, and so needs its own baseline
                 self.baseline = self._calls.result()
@@ -276,7 +277,11 @@ class Sweeper:
 
 
 def _random_state(model: nn.Module) -> list[list[int]]:
-    devices = {t.device for t in (*model.parameters(), *model.buffers())} - {torch.device("cpu")}
-    modules = [(torch.get_device_module(device), device) for device in devices]
+    """The states of the generators that the model may draw from."""
+    devices = {t.device for t in (*model.parameters(), *model.buffers())}
+    # An offloaded weight is on `meta` between calls, which does not tell where it will run.
+    if torch.device("meta") in devices and (kind := torch.accelerator.current_accelerator()):
+        devices |= {torch.device(kind.type, n) for n in range(torch.accelerator.device_count())}
+    modules = [(torch.get_device_module(d), d) for d in devices if d.type not in ("cpu", "meta")]
     states = [m.get_rng_state(device) for m, device in modules if hasattr(m, "get_rng_state")]
     return [state.tolist() for state in (torch.get_rng_state(), *states)]

@@ -1,7 +1,5 @@
 """The way of computing that devices take, and rare dtypes."""
 
-import math
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,16 +8,6 @@ import hookkit as hk
 from hookkit.tools._numbers import moments
 from tests.helpers import leaf, needs_torch_2_13
 from tests.tools.helpers import captured
-from tests.tools.monitor.helpers import read_after
-
-
-def test_counts_on_a_device_without_float64(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_mps", True)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    x = torch.ones(300_001)  # so that the count passes 2**24
-    bad = x.clone().index_fill_(0, torch.tensor(7), math.nan)
-    [row] = read_after(bad, *[x] * 69)
-    assert (row.calls, row.nonfinite, row.mean) == (70, 1, pytest.approx(1))
 
 
 class Traffic(TorchDispatchMode):

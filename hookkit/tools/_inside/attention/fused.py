@@ -31,6 +31,7 @@ from hookkit.tools._inside.attention.parts import Parts
 
 _BY_FORMULA = "scores", "probs"
 _SCORES_AT_ONCE = 1 << 18
+_MOST_STEPS_ON_A_DEVICE = 32  # which would otherwise stand idle while Python starts each step
 _IN_ORDER = torch.contiguous_format
 
 
@@ -246,6 +247,8 @@ class ScaledDotProduct(Kernel):
         """Compute a few rows at a time, so that the whole scores are never in memory too."""
         mask, shape = self._mask(), (*query.shape[:-1], key.shape[-2])
         step = max(1, _SCORES_AT_ONCE * shape[2] // max(1, math.prod(shape)))
+        if not query.is_cpu:
+            step = max(step, math.ceil(shape[2] / _MOST_STEPS_ON_A_DEVICE))
         if step >= shape[2] or type(query) is not Tensor:
             return super().probs(query, key, dtype)
         probs, key = query.new_empty(shape), key.contiguous()
