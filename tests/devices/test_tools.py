@@ -154,6 +154,20 @@ def test_sweep(device, estimate, metric, edit):
     same(run(*built(device)).values, run(*built()).values)
 
 
+def test_a_sweep_notices_that_an_offloaded_model_draws_on_its_device(device, monkeypatch):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            draws[x.device.index] += 1
+            return x * draws[x.device.index]
+
+    accelerate, draws = pytest.importorskip("accelerate"), [0, 0]
+    monkeypatch.setattr(torch.worker, "get_rng_state", lambda d: torch.tensor([draws[d.index]]))
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None, raising=False)
+    model = accelerate.cpu_offload(nn.Sequential(nn.Linear(2, 2), Noisy()), torch.device(device))
+    with pytest.raises(hk.HookError, match="two results for one input"):
+        hk.sweep(model, "0", 0, inputs=torch.ones(1, 2), metric=loss_of, estimate=True)
+
+
 def test_a_sweep_keeps_its_copies_of_buffers_off_the_device(device):
     class Sizes(TorchDispatchMode):
         greatest = 0
