@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from hookkit._context.origins import Source
@@ -52,13 +53,15 @@ class PathRow(NamedTuple):
     path: str
     shape: tuple[int | None, ...]
     source: str
+    dtype: torch.dtype | None = None
+    """`None` only in a row that an older release pickled."""
 
 
 @stored
 class PathList(Rows[PathRow]):
     """Each module's paths in the order in which it ran them, and the modules as they began."""
 
-    _columns = PathRow._fields
+    _columns = "module", "path", "shape", "dtype", "source"
 
     def __init__(self) -> None:
         self.by_module: dict[str, list[PathRow]] = {}
@@ -123,7 +126,8 @@ def _source_of(module: nn.Module) -> str:
 
 def _add(rows: list[PathRow], name: str, path: str, value: Any, source: str) -> None:
     rows += [
-        PathRow(name, leaf, shape_of(tensor), source) for leaf, tensor in leaves_under(path, value)
+        PathRow(name, leaf, shape_of(tensor), source, tensor.dtype)
+        for leaf, tensor in leaves_under(path, value)
     ]
 
 
@@ -141,7 +145,12 @@ def _add_operation(
 
 
 def _add_part(
-    rows: list[PathRow], name: str, point: str, source: Source, shape: Sequence[int]
+    rows: list[PathRow],
+    name: str,
+    point: str,
+    source: Source,
+    shape: Sequence[int],
+    dtype: torch.dtype,
 ) -> None:
     if backward_pass_id() == -1:  # or else a checkpoint inside the forward is run again
-        rows.append(PathRow(name, point, tuple(shape), str(source)))
+        rows.append(PathRow(name, point, tuple(shape), str(source), dtype))

@@ -51,7 +51,7 @@ from hookkit._torch.checkpoints import (
 )
 from hookkit._torch.engine import RESHAPES_IN_PLACE, leaf_of
 from hookkit._torch.tables import weights_under
-from hookkit._torch.tensors import owner_of, version_of
+from hookkit._torch.tensors import owner_of, version_of, without_torch_function
 from hookkit._tree.walk import Leaves
 
 _SOURCE = "hookkit_source"
@@ -65,8 +65,10 @@ def is_frozen(tensor: Tensor) -> bool:
 
 
 def has_trainable_weights(module: nn.Module) -> bool:
-    # Not `module.weight`, which runs a parametrization.
-    return any(weight.requires_grad for weight in weights_under(module))
+    # Not `module.weight`, which runs a parametrization. A subclass such as torch's `ExpandedWeight`
+    # refuses every function that it does not know, even the reading of this flag.
+    with without_torch_function():
+        return any(weight.requires_grad for weight in weights_under(module))
 
 
 def may_start_graph(leaves: Leaves) -> Leaves:

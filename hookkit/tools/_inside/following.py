@@ -177,6 +177,7 @@ class _BeforeChild(_OnChild):
         call = _calls.open[-1] if _calls.open else None
         if call is None or call.suspended is not None or call.module is child:
             return
+        call.has_called_child = True
         if call.is_finished:
             call.suspended = None, remove_mode(call)  # for the rest of the call
         elif call.attention is None or not is_plain(child):

@@ -72,6 +72,7 @@ class OperationMode(TorchFunctionMode):
     """While the mode is off the stack: the running child, and where to put the mode back."""
     is_finished = False
     """Whether every requested point has been reached, so that the rest can run with no mode."""
+    has_called_child = False
     _frame: Frame | None = None
 
     def __init__(self, module: nn.Module, requests: Sequence[Request]) -> None:
@@ -146,7 +147,7 @@ class OperationMode(TorchFunctionMode):
                     "then wrote into one of the two, which the other missed. Edit the operation "
                     "that writes, or one after it.",
                 )
-        if attention is not None and (failure := attention.first_failure()) is not None:
+        if attention is not None and (failure := attention.first_failure(self._was_idle)):
             raise self._missing(*failure)
         for point, requests in requested.by_point.items():
             if point not in requested.reached and point.startswith("ops."):
@@ -156,9 +157,15 @@ class OperationMode(TorchFunctionMode):
                 for part in attention.found():
                     listener.on_part(*part)
 
+    def _was_idle(self) -> bool:
+        """Whether the call ran none of the module's children or, if it has none, no operation."""
+        if next(self.module.children(), None) is None:
+            return not any(self._counts.values())
+        return not self.has_called_child
+
     def _missing(self, request: Request, reason: str) -> PathError:
         ops = [f"ops.{n}.0" + f" to {c - 1}" * (c > 1) for n, c in self._counts.items() if c]
-        parts = [] if self.attention is None else [path for path, _, _ in self.attention.found()]
+        parts = [] if self.attention is None else [path for path, *_ in self.attention.found()]
         return PathError(
             f"This call of {module_label(request.module_name)!r} has nothing at "
             f"{request.point!r}{reason}. Its paths are "

@@ -19,7 +19,7 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.operations import outside_dispatch_modes
 from hookkit._torch.parallel import output_layout
 from hookkit._tree.walk import Outline, fold, leaves_under
-from hookkit.tools._monitor.reading import Reading, ReadingRow
+from hookkit.tools._monitor.reading import Reading, ReadingRow, note_on_missing_gradients
 from hookkit.tools._monitor.steps import Steps, own_optimizer
 from hookkit.tools._monitor.tally import Key, Tally, figures_of, measure
 from hookkit.tools._numbers.plain import as_tensor, is_packed, outside_modes_and_transforms
@@ -106,6 +106,8 @@ class Monitor(GroupHandle):
         if notes:
             more = f" It has left out {len(notes) - 1} more, which the table lists."
             warn(notes[0] + more * (len(notes) > 1))
+        if self._tool is not None and self._tool.grads:
+            notes += note_on_missing_gradients([*figures, *withheld])
         return Reading([ReadingRow(*key, *each) for key, each in figures.items()], notes)
 
     @contextmanager

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from hookkit._stored import stored
 from hookkit._text import Rows, module_label, printable
-from hookkit.tools._monitor.tally import PARAMETERS
+from hookkit.tools._monitor.tally import PARAMETERS, Key
 from hookkit.tools._records import figures
 
 if TYPE_CHECKING:
@@ -87,6 +87,15 @@ class Reading(Rows[ReadingRow]):
             return f"[{', '.join(self._cell(column, each) for each in value.tolist())}]"
         known = value[~value.isnan()].tolist() or [None]
         return f"{self._cell(column, min(known))} to {self._cell(column, max(known))}"
+
+
+def note_on_missing_gradients(keys: Iterable[Key]) -> list[str]:
+    """A sentence that names the modules with a value among `keys` but no gradient, if any."""
+    values = [key for key in keys if not key.path.startswith(PARAMETERS)]
+    reached = {key.module for key in values if key.phase == "backward"}
+    names = {repr(module_label(key.module)): None for key in values if key.module not in reached}
+    note = f"These modules ran, but no gradient was recorded for them: {', '.join(names)}."
+    return [note] if names else []
 
 
 def _numbers(figure: Any) -> Iterator[tuple[str, float]]:

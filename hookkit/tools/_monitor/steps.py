@@ -9,23 +9,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hookkit._errors import UsageError, name_of
+from hookkit._errors import UsageError, name_of, warn
 from hookkit._torch.dynamo import always_eager
 from hookkit._types import Args, Kwargs
 from hookkit.tools._monitor.tally import PARAMETERS, Key, Measured, Tally, measure
 from hookkit.tools._numbers.plain import outside_modes_and_transforms
 
+_STEPS_COPIES = (
+    "DeepSpeed's ZeRO and mixed precision step copies of the weights, which a monitor cannot see, "
+    "so leave out optimizer= there."
+)
+
 
 def own_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
     """The optimizer inside any wrappers of accelerate or Lightning, checked against `model`."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+    while hasattr(inner := getattr(optimizer, "optimizer", None), "param_groups"):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"optimizer must be a torch optimizer, but got {name_of(optimizer)}.")
     if _held_by(optimizer).isdisjoint(map(id, model.parameters())):
         raise UsageError(
             f"This {name_of(optimizer)} holds no parameter of the model. Was it made for a copy, "
-            "or before the model was sharded?"
+            f"or before the model was sharded? {_STEPS_COPIES}"
         )
     return optimizer
 
@@ -51,6 +56,7 @@ class Steps:
         self._weights: list[tuple[str, str, Tensor, Tensor]] = []
         """Of the step that is under way: each module, path, parameter and its earlier value."""
         self._gradients: list[Measured] | None = None
+        self._held_at_first = _held_by(optimizer)
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -72,6 +78,9 @@ class Steps:
         if not self._is_on():
             return None
         held = _held_by(optimizer)
+        if self._held_at_first and held.isdisjoint(self._held_at_first):
+            self._held_at_first = set()  # so that this is said once
+            warn(f"monitor: the optimizer holds none of the parameters it had. {_STEPS_COPIES}")
         with outside_modes_and_transforms():
             self._weights = [
                 (module_name, PARAMETERS + name, weight, weight.detach().clone())

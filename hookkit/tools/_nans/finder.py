@@ -18,7 +18,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.utils.hooks import RemovableHandle
 
 from hookkit._backward import Kind, Pass, current_pass
@@ -281,15 +281,19 @@ class _NanFinder(Tool[_Check]):
             facts += [_fact("weights", weights, in_weights, kind)] * bool(
                 weights.found([in_weights])
             )
-        operation = check.operations and check.operations.culprit(kind, path, phase)
-        if operation and not check.given.found([kind]):
+        operations = None if check.given.found([kind]) else check.operations
+        if operations and (operation := operations.culprit(kind, path, phase)):
             path = operation.path
             facts.insert(0, f"It first appeared in {path!r}, at {operation.source}.")
+            wants_cause = kind == "NaN" and "inf" in self._kinds
+            if wants_cause and (cause := operations.infinity_before(operation, check.given, phase)):
+                path = cause.path
+                facts.insert(1, f"That was given an infinity from {path!r}, at {cause.source}.")
         message = (
             f"{kind} in {what} of {module_label(check.name)!r} ({type(module).__name__}), during "
-            f"{phase}. {' '.join(facts)}"
+            f"{phase}. {' '.join(filter(None, facts))}"
         )
-        return NonFiniteError(message, check.name, path, phase)
+        return NonFiniteError(message.rstrip(), check.name, path, phase)
 
     def _warn_of_unused(self, ran: set[str]) -> None:
         """Unused modules are normal here, but a model or a compiled part that never ran is not."""
@@ -314,8 +318,16 @@ def _fact(whose: str, extremes: Extremes, kind: str, sought: str | None = None) 
     """A sentence on whether `extremes` held a `kind`. The error itself is about `sought`."""
     found = extremes.found([kind])
     what = "one" if sought in (None, kind) else f"{'a' if kind == 'NaN' else 'an'} {kind}"
-    return (
-        f"Its {whose} already held {what}, at {found[kind]!r}."
-        if found
-        else f"Its {whose} held none."
-    )
+    if found:
+        return f"Its {whose} already held {what}, at {found[kind]!r}."
+    if extremes.unchecked:
+        first, *others = extremes.unchecked
+        more = f" and {len(others)} more" if others else ""
+        why = "offloaded or sharded" if whose == "weights" else "a cache, or empty"
+        return (
+            f"Its {whose} could not be read at {first!r}{more}, which may be {why}. If they held "
+            "one, it was there."
+        )
+    # Each rank may hold only a shard, and under FSDP1 nothing about a tensor shows that.
+    here = " on this rank" if distributed.is_available() and distributed.is_initialized() else ""
+    return f"Its {whose} held none{here}." if extremes.has_tensors else ""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from hookkit._context.origins import Source
@@ -17,8 +18,8 @@ Locate = Callable[[Any, str], tuple[Any, str]]
 OnOperation = Callable[[str, Source, Any, Any, int], None]
 """Gets an operation's path, source, arguments and result, and the number of its first node."""
 
-OnPart = Callable[[str, Source, Sequence[int]], None]
-"""Gets the path, source and shape of a part of the attention."""
+OnPart = Callable[[str, Source, Sequence[int], torch.dtype], None]
+"""Gets the path, source, shape and dtype of a part of the attention."""
 
 EVERYTHING = "*"
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -304,3 +305,17 @@ def test_a_reshape_of_the_view_that_a_grad_hook_gives_a_frozen_argument_is_refus
     with pytest.raises(hk.HookError, match="in place"), hk.capture(module, at="input", grads=True):
         y = module(torch.ones(2, 3))
         y = y.sum() if is_inside else y.t_().sum()
+
+
+@pytest.mark.parametrize("is_first_frozen", [False, True])
+def test_under_expanded_weights(is_first_frozen):
+    model, x = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(4, 2)
+    model[0].requires_grad_(not is_first_frozen)
+    hidden = model[0](x).detach().requires_grad_()
+    [expected] = torch.autograd.grad(model[1:](hidden).sum(), hidden)
+    with hk.capture(model, "**", grads=True) as acts, hk.find_nans(model, ops=True):
+        with hk.monitor(model, "0", grads=True) as monitor:
+            call_for_per_sample_grads(model)(x).sum().backward()
+    assert_close(acts.grads["0"], expected)
+    assert_close(model[2].weight.grad_sample[:, 0], hidden.tanh())
+    assert monitor.read()[0].mean == pytest.approx(hidden.mean().item(), abs=1e-6)

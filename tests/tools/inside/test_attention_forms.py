@@ -468,3 +468,44 @@ def test_folded_heads_that_are_projected_do_not_pass_for_samples():
     with pytest.raises(hk.PathError, match="a number of heads"):
         with hk.capture(module, "", at="attention.probs"):
             module(torch.randn(2, 2, 3, 4))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.scaled_dot_product_attention(x, x, x),
+        lambda x: (x @ x.mT).softmax(-1, dtype=torch.float32).to(x.dtype) @ x,
+    ],
+)
+def test_the_listed_dtypes_are_those_that_a_capture_gets(function, autocast):
+    module, x = Net(function), torch.randn(1, 2, 3, 4)
+    with torch.autocast("cpu", enabled=autocast):
+        with hk.list_paths(module) as rows:
+            module(x if autocast else x.bfloat16())
+        with hk.capture(module, "", at=PARTS) as acts:
+            module(x if autocast else x.bfloat16())
+    dtypes = {row.path: row.dtype for row in rows if row.path in PARTS}
+    assert dtypes == {path: part.dtype for path, part in acts[""].items()}
+    assert (dtypes["attention.probs"], dtypes["attention.heads"]) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("has_child", [False, True])
+def test_a_step_that_a_cache_answers(has_child):
+    """diffusers' Pyramid Attention Broadcast replaces `forward` on the module in this way."""
+    module = Net(lambda x: attend(module.project(x) if has_child else x))
+    module.project = nn.Linear(4, 4) if has_child else None
+    x, forward, cache = torch.randn(1, 2, 3, 4), module.forward, []
+
+    def cached(x):
+        cache[:] = cache or [forward(x)]
+        return cache[0]
+
+    module.forward = cached
+    with hk.capture(module, "", at="attention.probs") as acts:
+        module(x)
+        with pytest.raises(hk.PathError, match=r"ran no attention.*a cache") as caught:
+            module(x)
+    assert "sdpa" not in str(caught.value)
+    assert acts.calls("")[0].shape == (1, 2, 3, 3)

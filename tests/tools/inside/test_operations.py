@@ -430,7 +430,22 @@ def test_list_paths(make):
     ]
     assert rows[3].source.startswith(f"{__file__}:{forward.__code__.co_firstlineno + 2}: ")
     assert "values + 1" in str(rows).splitlines()[4]
-    assert str(rows).split()[:4] == ["module", "path", "shape", "source"]
+    assert str(rows).split()[:5] == ["module", "path", "shape", "dtype", "source"]
+
+
+def test_list_paths_shows_an_upcast(make):
+    module = make(lambda x: (x.sin() * torch.ones(2)).argmax())
+    with hk.list_paths(module) as rows:
+        module(torch.ones(2, dtype=torch.bfloat16))
+    assert {row.path: row.dtype for row in rows} == {
+        "input.x": torch.bfloat16,
+        "ops.sin.0": torch.bfloat16,
+        "ops.ones.0": torch.float32,
+        "ops.mul.0": torch.float32,
+        "ops.argmax.0": torch.int64,
+        "output": torch.int64,
+    }
+    assert str(rows).splitlines()[1].split()[3] == "bfloat16"
 
 
 def test_find_nans_names_the_operation(make):

@@ -101,3 +101,17 @@ def test_remove_hooks_also_ends_the_rows_of_an_optimizer():
     model(torch.ones(2)).sum().backward()
     optimizer.step()
     assert (len(monitor.read()), len(optimizer._optimizer_step_pre_hooks)) == (0, 0)
+
+
+def test_an_optimizer_that_steps_copies_of_the_weights():
+    """ZeRO puts a flat copy in each group. `tests/ecosystem/zero.py` has the real thing."""
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with hk.monitor(model, optimizer=optimizer):
+        optimizer.param_groups[0]["params"] = [torch.zeros(6, requires_grad=True)]
+        model(torch.ones(2)).sum().backward()
+        with pytest.warns(hk.HookWarning, match="DeepSpeed"):
+            optimizer.step()
+        optimizer.step()
+    with pytest.raises(hk.UsageError, match=r"DeepSpeed.*leave out optimizer="):
+        hk.monitor(model, optimizer=optimizer)

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
-from tests.helpers import leaf, python_calls
+from tests.helpers import leaf, python_calls, tiny_gpt2
 
 
 class Around(nn.Module):
@@ -215,3 +216,75 @@ def test_find_nans_tells_of_infinite_weights(sign):
     with pytest.raises(hk.NonFiniteError, match=r"weights already held .*at 'weight'"):
         with hk.find_nans(layer, inf=True):
             layer(torch.tensor([float(sign)]))
+
+
+@pytest.mark.cpu
+def test_an_offloaded_weight_is_not_said_to_hold_none():
+    accelerate, model = pytest.importorskip("accelerate"), Model()
+    model.stem.weight.data[0] = math.nan
+    with pytest.raises(hk.NonFiniteError, match=r"'stem'.*weights could not be read at 'weight'"):
+        with hk.find_nans(accelerate.cpu_offload(model, "cpu")):
+            model(torch.ones(2))
+
+
+def test_a_sharded_weight_is_not_said_to_hold_none():
+    """ZeRO-3 leaves a weight empty between calls. `tests/ecosystem/zero.py` has the real thing."""
+    layer = nn.Linear(2, 2)
+    whole = torch.full((2, 2), math.nan)
+    layer.register_forward_pre_hook(lambda *_: setattr(layer.weight, "data", whole))
+    layer.register_forward_hook(lambda *_: setattr(layer.weight, "data", torch.empty(0)))
+    with pytest.raises(hk.NonFiniteError, match=r"weights could not be read at 'weight', "):
+        with hk.find_nans(layer):
+            layer(torch.ones(2))
+
+
+def test_an_expanded_weight_is_read():
+    layer = nn.Linear(2, 2)
+    layer.weight.data[0] = math.nan
+    with pytest.raises(hk.NonFiniteError, match="weights already held one"), hk.find_nans(layer):
+        call_for_per_sample_grads(layer)(torch.ones(3, 2))
+
+
+@pytest.mark.cpu
+def test_a_cache_is_not_said_to_hold_none():
+    pytest.importorskip("transformers")
+    model, ids = tiny_gpt2(), torch.tensor([[1]])
+    cache = model(ids, use_cache=True).cache
+    cache.layers[0].values.data.fill_(math.nan)
+    with pytest.raises(hk.NonFiniteError, match=r"inputs could not be read at 'input.cache'"):
+        with hk.find_nans(model):
+            model(ids, cache=cache)
+
+
+def test_nothing_is_said_of_gradients_that_were_not_seen():
+    layer = nn.Linear(2, 2)
+    with pytest.raises(hk.NonFiniteError, match="gradient of 'bias'") as caught:
+        with hk.find_nans(layer):
+            layer(torch.ones(2))
+            (0 * layer.bias).sqrt().sum().backward()
+    assert "output's gradients" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("forward", "phase", "made_nan", "made_inf"),
+    [
+        (lambda x: x.square().mean().sqrt(), "backward", "square.0", "sqrt.0"),
+        (lambda x: (-x.square()).neg().sqrt(), "backward", "square.0", "sqrt.0"),
+        # The first infinity of the pass is dropped by `where`.
+        (lambda x: x.square().sqrt() + x.where(x > 0, 0).sqrt(), "backward", "square.0", "sqrt.0"),
+        (lambda x: x.log().exp() + (x + 100).exp().neg().sin(), "forward", "sin.0", "exp.1"),
+    ],
+)
+def test_the_infinity_behind_a_nan_is_traced(make, forward, phase, made_nan, made_inf):
+    where, message = failure(make(forward), leaf(0.0, 0.0), ops=True, inf=True)
+    assert where == ("", f"ops.{made_inf}", phase)
+    assert f"first appeared in 'ops.{made_nan}'" in message
+    assert f"an infinity from 'ops.{made_inf}'" in message
+    assert failure(make(forward), leaf(0.0, 0.0), ops=True)[0] == ("", f"ops.{made_nan}", phase)
+
+
+def test_an_infinity_is_traced_through_a_child(make):
+    module = make(lambda x: module.child(x.square()).sqrt())
+    module.child = nn.AvgPool1d(2)
+    x = torch.zeros(1, 2, requires_grad=True)
+    assert failure(module, x, ops=True, inf=True)[0] == ("", "ops.sqrt.0", "backward")

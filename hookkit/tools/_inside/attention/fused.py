@@ -93,6 +93,7 @@ class Kernel(ABC):
         form = Form(self._per_head, self.key_form.restore)
         key, value = parts.offer("key", self.key, form), parts.offer("value", self.value, form)
         heads = self._run(query, key, value)
+        parts.dtypes |= dict.fromkeys(_BY_FORMULA, torch.promote_types(heads.dtype, torch.float32))
         if formula and (parts.wants("scores") or parts.wants("probs")):
             is_live = live and parts.is_live(*_BY_FORMULA)
             with outside_dispatch_modes(), nullcontext() if is_live else torch.no_grad():

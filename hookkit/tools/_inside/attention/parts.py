@@ -23,6 +23,7 @@ class Parts:
         self._requested, self.number = requested, number
         self.found: dict[str, tuple[Source, Sequence[int]]] = {}
         """Where each part is computed, and its shape."""
+        self.dtypes: dict[str, torch.dtype] = {}
         self.doubts: dict[str, str] = {}
         """For a part that was not found, the reason."""
 
@@ -44,6 +45,7 @@ class Parts:
 
     def offer(self, part: str, tensor: Tensor, form: Form = _AS_IT_IS) -> Tensor:
         """Hand a part to the tools, and give the tensor to go on with."""
+        self.dtypes[part] = tensor.dtype
         if not self.wants(part):
             return tensor
         is_live = self.is_live(part)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hookkit._context.origins import RUN_THE_MODELS_OPERATION, Source
@@ -30,6 +31,10 @@ RUN_THE_MODELS_OPERATION.update(
 )
 
 _UNSURE = ": hookkit cannot recognise it for certain, since "
+_IDLE = (
+    ": it ran no attention and called no child, as when a cache such as diffusers' gives the "
+    "result of an earlier step. Turn that cache off, or use this path only on steps that compute"
+)
 
 
 class Recogniser:
@@ -96,15 +101,15 @@ class Recogniser:
             self.folds.copy(before, after)
             self._written.copy(before, after)
 
-    def found(self) -> Iterator[tuple[str, Source, Sequence[int]]]:
-        """The path, source and shape of each part. They are numbered if there are several."""
+    def found(self) -> Iterator[tuple[str, Source, Sequence[int], torch.dtype]]:
+        """The path, source, shape and dtype of each part. They are numbered if there are several."""
         for parts in self.attentions:
             number = f"{parts.number}." * (len(self.attentions) > 1)
             for part in ATTENTION_PARTS:
                 if part in parts.found:
-                    yield f"attention.{number}{part}", *parts.found[part]
+                    yield f"attention.{number}{part}", *parts.found[part], parts.dtypes[part]
 
-    def first_failure(self) -> tuple[Request, str] | None:
+    def first_failure(self, was_idle: Callable[[], bool]) -> tuple[Request, str] | None:
         """At the end of the call: a request that did not get the right value, and why."""
         count = len(self.attentions)
         for point, requests in self._requested.by_point.items():
@@ -115,26 +120,28 @@ class Recogniser:
                     paths += f" and so on to {count - 1}" * (count > 8)
                     return request, f": it attends more than once, so choose among {paths}"
                 if count == 0:
-                    return request, _UNSURE + self._why_none()
+                    return request, self._why_none(was_idle())
                 if int(number) >= count:
                     return request, f": it attends only {count} time{'s' * (count > 1)}"
                 if part not in (parts := self.attentions[int(number)]).found:
                     return request, _UNSURE + parts.doubts[part]
         return None
 
-    def _why_none(self) -> str:
+    def _why_none(self, was_idle: bool) -> str:
         remedy = "switch the model to sdpa or eager attention"
         if self.closed_kernel is not None:
-            return (
+            return _UNSURE + (
                 f"it runs {self.closed_kernel}, which hookkit cannot see into, and no attention "
                 f"outside that. If the attention is in there, {remedy}"
             )
         if self._written.has_product:
-            return (
+            return _UNSURE + (
                 "no softmax of torch's is taken of a product of two computed tensors, as in linear "
                 "or sigmoid attention, or if the query is a bare parameter that is not expanded"
             )
-        return (
+        if was_idle:
+            return _IDLE
+        return _UNSURE + (
             "no softmax is taken of a product of batches of queries and keys, nor is there such a "
             "product. If a child of it attends, select that child: hookkit.anatomy names them. If "
             f"it attends in a kernel that does not go through torch, {remedy}"

@@ -324,6 +324,7 @@ def _confirm(parts: Parts, products: list[_Scores]) -> None:
         parts.doubt(("query", "key"), reason)
     else:
         parts.found |= offered.found
+        parts.dtypes |= offered.dtypes
 
 
 def _side_of_queries(product: Product) -> int | None:
