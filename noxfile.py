@@ -103,9 +103,30 @@ def peers(session: nox.Session, peer: str) -> None:
     session.run("python", "-m", "benchmarks.peers", peer)
 
 
+WITHOUT_LIBRARIES = ["-n", "2", "-m", "not hub and not tooling"]
+ON_TRANSFORMERS_4 = [
+    "tests/test_docs.py::test_python_blocks[interventions.md]",
+    *(
+        f"tests/architectures/test_chosen.py::test_every_check[{kind}]"
+        for kind in ("gpt2", "llama", "mixtral", "bert", "t5", "vit")
+    ),
+]
+ON_DEEPSPEED = ["tests/ecosystem/test_deepspeed.py"]
+
+
 @nox.session(venv_backend="uv|venv")
-@nox.parametrize("python,torch", [("3.10", "2.8.0"), ("3.14", "2.16.0")], ids=["oldest", "newest"])
-def versions(session: nox.Session, torch: str) -> None:
-    """Run the tests that need no other library, on the oldest and the newest Python and torch."""
-    session.install(f"torch=={torch}", "hypothesis", "pytest", "pytest-xdist", "-e", ".[disk,plot]")
-    session.run("pytest", "-n", "2", "-m", "not hub and not tooling", *session.posargs)
+@nox.parametrize(
+    "python,packages,tests",
+    [
+        ("3.10", ["torch==2.8.0"], WITHOUT_LIBRARIES),
+        ("3.14", ["torch==2.16.0"], WITHOUT_LIBRARIES),
+        ("3.11", [TORCH, "transformers==4.57.6"], ON_TRANSFORMERS_4),
+        ("3.11", [TORCH, "deepspeed==0.20.4"], ON_DEEPSPEED),
+    ],
+    ids=["oldest", "newest", "transformers-4", "deepspeed"],
+)
+def versions(session: nox.Session, packages: list[str], tests: list[str]) -> None:
+    """Test on the oldest and the newest Python and torch, on transformers 4, and with DeepSpeed."""
+    session.install(packages[0])  # torch goes first, as in `develop`
+    session.install(*packages, "hypothesis", "pytest", "pytest-xdist", "-e", ".[disk,plot]")
+    session.run("pytest", *tests, *session.posargs)

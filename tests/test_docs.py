@@ -10,6 +10,7 @@ import runpy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
 from tests.helpers import ROOT, require_model
@@ -74,6 +75,23 @@ def test_the_lightning_callback_logs():
     assert trainer.callback_metrics["layer/output/backward/mean"] == 3
     assert trainer.callback_metrics["layer/params.bias/backward/mean"] == 3
     assert not hk.list_hooks(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_around_the_layer", [False, True])
+def test_the_recipe_for_memory_leaves_checkpointing_on(is_around_the_layer):
+    scope, recipes = {}, blocks(ROOT / "docs/recipes.md", "python")
+    exec(recipes[0][1] + recipes[-1][1], scope)
+
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False, preserve_rng_state=False)
+
+    x, tanhs = torch.ones(1000, requires_grad=True), [torch.nn.Tanh() for _ in range(3)]
+    plain = torch.nn.Sequential(torch.nn.Sequential(*tanhs))
+    model = Checkpointed(*plain) if is_around_the_layer else type(plain)(Checkpointed(*tanhs))
+    assert scope["measure"](plain, x)[1] == {"0": 3 * x.nbytes}
+    assert scope["measure"](model, x)[1] == {"0": x.nbytes}
 
 
 def test_shell_commands_name_what_exists():

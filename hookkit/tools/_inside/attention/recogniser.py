@@ -102,7 +102,7 @@ class Recogniser:
             self._written.copy(before, after)
 
     def found(self) -> Iterator[tuple[str, Source, Sequence[int], torch.dtype]]:
-        """The path, source, shape and dtype of each part. They are numbered if there are several."""
+        """The path, source, shape and dtype of each part. Several attentions are numbered."""
         for parts in self.attentions:
             number = f"{parts.number}." * (len(self.attentions) > 1)
             for part in ATTENTION_PARTS:
