@@ -175,7 +175,7 @@ def _by_name_alone(model: nn.Module, one: object) -> Modules:
         return {}
     module: Any = model
     for key in name.split(".") if name else ():
-        if (module := children_of(module).get(key)) is None:
+        if key not in children_of(module) or (module := children_of(module)[key]) is None:
             return {}
     return {name: module} if one is name or one is module else {}
 
