@@ -54,7 +54,7 @@ SCRIPT_REFUSAL = (
 
 IN_GENERATE = (
     "transformers' generate compiles by itself if it has a static cache on a GPU. To keep it from "
-    "that, pass it disable_compile=True"
+    "that, pass it disable_compile=True. For torch.export, pass strict=False"
 )
 AS_PLAIN_PYTHON = f"hookkit runs this as plain Python. {IN_GENERATE}"
 """What torch's error for a graph break quotes, under `fullgraph=True`."""

@@ -129,6 +129,12 @@ def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
     return None if flatten is None else [getattr(tensor, name) for name in flatten()[0]]
 
 
+def example_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape as plain numbers. In an export, comparing a symbolic size would constrain it."""
+    sizes: Any = tensor.shape
+    return tuple([size if type(size) is int else size.node.hint or 0 for size in sizes])
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether this is a `FakeTensor`, which claims a device but holds no numbers."""
     return type(tensor) is not Tensor and hasattr(tensor, "fake_device")

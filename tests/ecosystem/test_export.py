@@ -1,5 +1,6 @@
 """A program that is exported inside a tool's block has torch's operations only."""
 
+import io
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hookkit as hk
-from tests.helpers import needs_torch_2_13, run_python
+from tests.helpers import needs_torch_2_13, run_python, tiny_llama
 
 pytestmark = needs_torch_2_13("hooks do not compile")
 X = torch.linspace(-1, 1, 6).view(2, 3)
@@ -93,3 +94,28 @@ def test_another_threads_call_counts_during_an_export():
     with hk.monitor(served) as monitor:
         torch.export.export(Waiting(), (X,), strict=False)
     assert monitor.read()[0].calls == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["query", "value", "probs", "heads"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_an_edited_head_is_exported_for_any_size_and_loads(attention, part):
+    class Logits(nn.Sequential):
+        def forward(self, ids):
+            return self[0](ids, use_cache=False).logits
+
+    model, ids = Logits(tiny_llama(attn_implementation=attention)), torch.randint(50, (3, 5))
+    sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    with hk.patch(model, "**.0.self_attn", 0, at=f"attention.{part}", index=(slice(None), 1)):
+        program = torch.export.export(model, (ids,), dynamic_shapes=sizes, strict=False)
+        expected = model(ids[1:, 1:])
+    torch.export.save(program, file := io.BytesIO())
+    assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(ids[1:, 1:]), expected)
+    assert not torch.allclose(expected, model(ids[1:, 1:]))
+
+
+def test_an_edit_of_chosen_calls_is_refused():
+    model = build()
+    with pytest.raises(hk.HookError, match="cannot count the calls of '0'"):
+        with hk.patch(model, "0", 0, calls=[0]):
+            torch.export.export(model, (X,), strict=False)

@@ -16,6 +16,7 @@ from hookkit._errors import HookError, UsageError
 from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
+from hookkit._torch.tables import is_exporting_here
 from hookkit._types import Args, Dataclass, Kwargs, M, R, TypedModule, UntypedModule
 from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._patch.edit import Edit, checked_index, run_edit
@@ -228,6 +229,7 @@ class Patch(Tool[None]):
         self.wants_model_inputs = self._takes_place
         # Traced code does not know the number of its call.
         is_numbered = calls is not None or any(not r.is_constant for r in self._recorded.values())
+        self._goes_by_call = is_numbered
         self.is_traceable = not (is_numbered or self._takes_place or at.point)
 
     def likeness(self) -> object:
@@ -260,6 +262,11 @@ class Patch(Tool[None]):
                 f"patch: {module_label(call.name)!r} is run again during backward by code that "
                 "does not say which call it repeats. Leave out calls= and the edit's second "
                 "parameter, or use torch.utils.checkpoint."
+            )
+        if self._goes_by_call and is_exporting_here():
+            raise HookError(
+                "patch: an exported program cannot count the calls of "
+                f"{module_label(call.name)!r}. Leave out calls=, and give no capture of several."
             )
         if self._calls is not None and call.number not in self._calls:
             self._last_number = call.number

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hookkit._torch.tensors import example_shape
 from hookkit.tools._inside.notes import TensorNotes
 
 # After one of these, the dimensions may no longer mean what they did, though their sizes do.
@@ -71,7 +72,7 @@ class Folds:
     result.
     """
 
-    def __init__(self, unsplit: frozenset[int] | None) -> None:
+    def __init__(self, unsplit: tuple[int, ...] | None) -> None:
         self.unsplit = unsplit
         """The batch sizes of the call's projections, or `None` once it has reshaped anything. Until
         then, an attention in three dimensions has one head."""
@@ -104,7 +105,7 @@ class Folds:
     def notice_projection(self, result: Any) -> None:
         """Note the batch size of a linear layer's result, while nothing has been reshaped."""
         if self.unsplit is not None and is_dense(result) and result.dim() == 3:
-            self.unsplit |= {len(result)}
+            self.unsplit += (result.shape[0],)  # `len` would fix the size in an exported program
 
     def copy(self, old: Tensor, new: Tensor) -> None:
         for notes in self._in_batch, self._orders, self.in_positions:
@@ -135,7 +136,7 @@ class Folds:
                 self._orders.copy(argument, result)
 
     def _notice_reshape(self, first: Tensor, result: Tensor) -> None:
-        old, new = tuple(first.shape), tuple(result.shape)
+        old, new = example_shape(first), example_shape(result)
         self.unsplit = None
         if len(old) == len(new) + 1 >= 4 and old[:-4] == new[:-3] and old[-2:] == new[-2:]:
             # (batch, heads, position, depth) -> (batch * heads, position, depth)

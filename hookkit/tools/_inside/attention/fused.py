@@ -81,8 +81,9 @@ class Kernel(ABC):
         the model can go on with those, as an edit or a gradient needs.
         """
         parts = self.parts
-        with outside_dispatch_modes(), torch.no_grad():
-            rows = self.query_form.show(self.query).shape[:3]
+        # Under `no_grad`, an exported program would keep an empty region, and then not load.
+        with outside_dispatch_modes():
+            rows = self.query_form.show(self.query.detach()).shape[:3]
         self._heads = rows[1]
         keys, depth, width = *self.key.shape[-2:], self.value.shape[-1]
         shapes = {"query": (*rows, depth), "key": (*rows[:2], keys, depth)}
@@ -106,8 +107,8 @@ class Kernel(ABC):
         tensor = tensor if tensor.dim() == 4 else self.key_form.show(tensor)
         copies = self._heads // tensor.shape[1]
         tensor = tensor if copies <= 1 else tensor.repeat_interleave(copies, 1)
-        is_one_for_all = len(tensor) == 1 < len(self.query) and self.query.dim() == 4
-        return tensor.expand(len(self.query), -1, -1, -1) if is_one_for_all else tensor
+        is_one_for_all = tensor.shape[0] == 1 < self.query.shape[0] and self.query.dim() == 4
+        return tensor.expand(self.query.shape[0], -1, -1, -1) if is_one_for_all else tensor
 
     def _run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Run the kernel on what the tools gave back, in which groups may have become heads."""

@@ -44,7 +44,7 @@ class Recogniser:
         self,
         requested: RequestsByPoint,
         earlier: int = 0,
-        unsplit: frozenset[int] | None = frozenset(),
+        unsplit: tuple[int, ...] | None = (),
     ) -> None:
         """For a recomputation, `earlier` and `unsplit` give the state where its region begins."""
         self._requested, self.folds = requested, Folds(unsplit)
