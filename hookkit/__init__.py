@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         Reading,
         Summary,
         Sweep,
+        Tokens,
         Where,
         anatomy,
         capture,
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
         select,
         skip,
         sweep,
+        tokens,
     )
 else:
     # The tools and the gradient engine are most of the package, so they are imported on first use.
@@ -107,6 +109,7 @@ __all__ = [
     "SelectionError",
     "Summary",
     "Sweep",
+    "Tokens",
     "UsageError",
     "Where",
     "__version__",
@@ -136,6 +139,7 @@ __all__ = [
     "select",
     "skip",
     "sweep",
+    "tokens",
 ]
 
 publish({name: value for name, value in globals().items() if name in __all__})

@@ -20,6 +20,7 @@ T = TypeVar("T")
 HOMES = {
     "AroundEntry": "_entries.around",
     "AroundHooks": "_entries.around",
+    "Batches": "tools._records.batches",
     "BlockRow": "tools._anatomy.parts",
     "ComparisonRow": "tools._records.comparison",
     "FormerHookRow": "_listing",

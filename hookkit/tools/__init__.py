@@ -32,6 +32,7 @@ from hookkit.tools._records.comparison import Comparison, compare
 from hookkit.tools._records.summary import Summary
 from hookkit.tools._runtime.place import Place
 from hookkit.tools._runtime.selection import Where, select
+from hookkit.tools._runtime.tokens import Tokens, tokens
 from hookkit.tools._storage.reader import load
 from hookkit.tools._sweep.grid import Sweep
 from hookkit.tools._sweep.sweeping import sweep
@@ -45,6 +46,7 @@ __all__ = [
     "Reading",
     "Summary",
     "Sweep",
+    "Tokens",
     "Where",
     "anatomy",
     "capture",
@@ -57,6 +59,7 @@ __all__ = [
     "select",
     "skip",
     "sweep",
+    "tokens",
 ]
 
 publish({name: globals()[name] for name in __all__})

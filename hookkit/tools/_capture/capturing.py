@@ -25,6 +25,7 @@ from hookkit.tools._records.captures import Capture
 from hookkit.tools._records.observer import Find, ModulePaths, Observed, Observer, resolve
 from hookkit.tools._records.stores import Memory
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.indexing import Index, as_text, checked_index
 from hookkit.tools._runtime.passes import ModelPass, Outcome
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.place import Place
@@ -39,6 +40,7 @@ def capture(
     *where: Where,
     at: Literal["output"] = "output",
     grads: bool = False,
+    index: None = None,
     keep: None = None,
     device: torch.device | str | int | None = None,
     detach: bool = True,
@@ -53,6 +55,7 @@ def capture(
     *where: Where,
     at: str | Sequence[str] | Mapping[Any, str | Sequence[str]] = "output",
     grads: bool = False,
+    index: object = None,
     keep: Callable[[Tensor], Any] | Callable[[Tensor, Place], Any] | None = None,
     device: torch.device | str | int | None = None,
     detach: bool = True,
@@ -67,6 +70,7 @@ def capture(
     *where: Where,
     at: str | Sequence[str] | Mapping[Any, str | Sequence[str]] = "output",
     grads: bool = False,
+    index: object = None,
     keep: Callable[[Tensor], Any] | Callable[[Tensor, Place], Any] | None = None,
     device: torch.device | str | int | None = None,
     detach: bool = True,
@@ -84,6 +88,8 @@ def capture(
             gives `{path: value}`. In place of `*where`, a mapping from a `where` to its paths.
         grads: Also record what a grad hook sees, even on a frozen model. Run backward inside the
             block.
+        index: Record only this part of each tensor and gradient, such as `numpy.s_[:, 0]` or
+            [`tokens[1:]`][hookkit.tokens]. It comes before `keep`.
         keep: Reduces each tensor and gradient before it is copied. If it requires a second
             argument, it is given the tensor's [`Place`][hookkit.Place]. `None` keeps nothing.
         device: Where the copies go. By default, each stays on its device.
@@ -111,12 +117,16 @@ def capture(
             'one. Pass stop="forward", which ends each call of the model.'
         )
     choice, selection, paths_of = resolve(model, where, at, grads=grads)
+    if (part := checked_index(index)) is not None:
+        selection = selection._replace(part=as_text(part))
     new_store: Callable[[], Memory | Writer]
     if to is None:
         new_store = partial(Memory, selection, None if device is None else torch.device(device))
     else:
         new_store = Destination(to, model, selection, resume=resume).open
-    tool = _Capturing(choice, paths_of, new_store, keep, grads=grads, detach=detach, stop=stop)
+    tool = _Capturing(
+        choice, paths_of, new_store, keep, part, grads=grads, detach=detach, stop=stop
+    )
     return Block(tool, shared=shared)
 
 
@@ -130,12 +140,13 @@ class _Capturing(Observer):
         paths_of: dict[str, ModulePaths],
         new_store: Callable[[], Memory | Writer],
         keep: Callable[..., Any] | None,
+        index: Index | None,
         *,
         grads: bool,
         detach: bool,
         stop: bool | str,
     ) -> None:
-        super().__init__(choice, paths_of, grads=grads, keep=keep, detach=detach)
+        super().__init__(choice, paths_of, grads=grads, keep=keep, index=index, detach=detach)
         self.model, self._new_store, self._stop = choice.model, new_store, stop
         self.is_traceable &= not stop
         self._starter = GraphStarter(choice.model) if grads else None
@@ -168,7 +179,8 @@ class _Capturing(Observer):
         # Graphs may hold this tool, and with `detach=False` the records hold graphs.
         store = vars(self).pop("store", None)
         while self._records:
-            self._records.popitem()[1].model_pass = None
+            record = self._records.popitem()[1]
+            record.model_pass = record.positions = None
         if self._stopper is not None and self._stopper.catches(error):
             error = None
         try:
@@ -239,8 +251,8 @@ class _Capturing(Observer):
     def _finish(self, call: Call[Observed]) -> None:
         """Hand a call's record to the store, after checking that each inner path gave a value."""
         record = call.state
-        if not self.grads and (self._records or self.wants_model_inputs):
-            record.model_pass = None
+        if not self.grads and (self._records or not self._keeps_all):
+            record.model_pass = record.positions = None
             self._records.pop((call.name, call.number), None)
         if self.is_open:
             for path in call.options.inside:

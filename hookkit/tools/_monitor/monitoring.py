@@ -28,6 +28,7 @@ from hookkit.tools._records.observer import Find, Observed, Observer, resolve
 from hookkit.tools._records.stores import Reduce, detached, reduced
 from hookkit.tools._runtime.attaching import TapHandle
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.indexing import checked_index
 from hookkit.tools._runtime.place import Place
 from hookkit.tools._runtime.selection import Where
 
@@ -40,6 +41,7 @@ def monitor(
     *where: Where,
     at: str | Sequence[str] | Mapping[Any, str | Sequence[str]] = "output",
     grads: bool = False,
+    index: object = None,
     keep: Callable[[Tensor], Any] | Callable[[Tensor, Place], Any] | None = None,
     by: int | None = None,
     optimizer: Optimizer | None = None,
@@ -55,10 +57,11 @@ def monitor(
         *where: The modules, as for [`select`][hookkit.select].
         at: One or more paths, as for [`capture`][hookkit.capture].
         grads: Also follow the gradients of those values.
+        index: Count only this part of each tensor, as for `capture`. `tokens[:]` drops padding.
         keep: Maps each tensor and gradient first, as for `capture`. A boolean counts as 0 and 1.
         by: A dimension, such as that of the heads, for each index of which the figures stay apart.
         optimizer: Adds rows for the selected modules' own parameters at each of its steps: the
-            weight, the gradient and the update. `keep` and `by` do not apply to those.
+            weight, the gradient and the update. `index`, `keep` and `by` do not apply to those.
         scaler: The `GradScaler` whose scale is to be taken out of every gradient.
     """
     if by is not None and (isinstance(by, bool) or not hasattr(by, "__index__")):
@@ -66,7 +69,7 @@ def monitor(
     if scaler is not None and not callable(getattr(scaler, "scale", None)):
         raise UsageError(f"scaler must be a torch.GradScaler, but got {scaler!r}.")
     choice, _, paths_of = resolve(model, where, at, grads=grads)
-    tool = _Monitoring(choice, paths_of, grads=grads, keep=keep)
+    tool = _Monitoring(choice, paths_of, grads=grads, keep=keep, index=checked_index(index))
     tool.store = Statistics(choice.modules, None if by is None else operator.index(by), scaler)
     tool.optimizer = None if optimizer is None else own_optimizer(optimizer, model)
     return Monitor(tool)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from operator import is_
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,30 +13,20 @@ from torch.compiler import is_dynamo_compiling
 
 from hookkit._backward import Layout
 from hookkit._context.repeat_check import needs_check, repeat_check
-from hookkit._errors import HookError, UsageError, add_note, name_of
+from hookkit._errors import HookError, add_note, name_of
 from hookkit._stored import stored
-from hookkit._text import module_label
-from hookkit._torch.dynamo import break_graph
 from hookkit._torch.operations import outside_dispatch_modes, outside_modes
 from hookkit._torch.tables import is_being_exported
 from hookkit._torch.tensors import has_tensor_hooks, version_of
 from hookkit._torch.transforms import is_wrapper
 from hookkit._tree.containers import builder_for, contents_of
-from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import join, leaves, map_leaves
 from hookkit.tools._runtime import paths
-from hookkit.tools._runtime.paths import Path
+from hookkit.tools._runtime.indexing import Indexer, as_tensor_or_number, refuse, shapes_in
 from hookkit.tools._runtime.tool import Call
 
 Function = Callable[[Any, str], Any]
 """A user's edit, given a value and its path."""
-
-
-def refuse(message: str) -> NoReturn:
-    """Raise a `HookError`. Traced code cannot, so it first breaks the graph to run as Python."""
-    if is_dynamo_compiling():
-        break_graph(message)
-    raise HookError(message)
 
 
 def run_edit(call: Call[None], old: Any, edit: Callable[..., Any], *arguments: Any) -> Any:
@@ -53,93 +43,10 @@ def run_edit(call: Call[None], old: Any, edit: Callable[..., Any], *arguments: A
         return new
 
 
-def checked_index(index: Any) -> tuple[Any, ...] | None:
-    """`index` as a tuple, with tensors for arrays."""
-    if index is None:
-        return None
-    parts = index if isinstance(index, tuple) else (index,)
-    parts = tuple(_as_tensor_or_number(part) for part in parts)
-    for part in parts:
-        if not (part is None or part is ... or isinstance(part, _INDICES)):
-            raise UsageError(
-                f"index={index!r} cannot index a tensor. Give numbers, slices, lists or tensors, "
-                "as in index=numpy.s_[:, -1] or index=(slice(None), -1)."
-            )
-    return tuple([*part] if isinstance(part, range) else part for part in parts)
-
-
-_INDICES = int, slice, list, tuple, range, Tensor
-
-
-def _as_tensor_or_number(value: Any) -> Any:
-    if is_dynamo_compiling() or not is_numpy(value):
-        return value
-    return torch.tensor(value, device="cpu") if value.ndim else value.item()
-
-
-def _index_for(tensor: Tensor, index: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`index`, with its tensors where torch needs them: on the CPU, or beside `tensor`."""
-    return tuple(
-        [p.to(tensor.device) if isinstance(p, Tensor) and not p.is_cpu else p for p in index]
-    )
-
-
-class Edit:
+class Edit(Indexer):
     """One use of an edit, at one path of one call."""
 
-    def __init__(self, tool: str, module: str, at: Path, index: tuple[Any, ...] | None) -> None:
-        self.tool, self.module, self.at, self.index = tool, module, at, index
-
-    def place(self) -> str:
-        if is_dynamo_compiling():  # which does not know the module's name
-            return repr(self.at.text)
-        return f"{self.at.text!r} of {module_label(self.module)!r}"
-
-    def refuse(self, problem: str) -> NoReturn:
-        refuse(f"{self.tool}: the edit of {self.place()} {problem}")
-
-    def require_shapes(self, old: Any) -> None:
-        for _, tensor in leaves(old):
-            if tensor.is_nested and tensor.layout is torch.strided:
-                self.refuse(
-                    "needs a shape, which a nested tensor lacks. If a TransformerEncoder made it "
-                    "from a padded batch, call torch.backends.mha.set_fastpath_enabled(False)."
-                )
-
-    def require_one_meaning(self, old: Any) -> None:
-        """Refuse an index that would edit more, or less, than it seems to."""
-        assert self.index is not None
-        self.require_shapes(old)
-        found = leaves(old)
-        if any([tensor.shape != found[0][1].shape for _, tensor in found]):  # noqa: C419
-            self.refuse(
-                f"has an index, but the tensors there have different shapes, {_shapes(old)}, and "
-                f"it would pick something else in each. Name one: "
-                f"at={join(self.at.text, found[0][0])!r}."
-            )
-        if found and self._has_emptying_slice(found[0][1]):
-            self.refuse(
-                f"has a slice that picks nothing from the shape {tuple(found[0][1].shape)}. With a "
-                "cache, each later call of generate holds only its new token. Choose calls with "
-                "calls=, or go by position_ids in an edit that takes a Place."
-            )
-
-    def _has_emptying_slice(self, tensor: Tensor) -> bool:
-        """Whether a slice in the index picks nothing only because this tensor is too short.
-
-        `5:` on one token is such a slice. `:0` is not, since it is empty for any tensor. Nor does
-        an empty mask count.
-        """
-        assert self.index is not None
-        slices = [part for part in self.index if isinstance(part, slice) and part != slice(None)]
-        masks = [p for p in self.index if isinstance(p, Tensor) and p.dtype is torch.bool]
-        if not slices or (masks and is_dynamo_compiling()):  # which cannot count what a mask picks
-            return False
-        if self._indexed(tensor, "the").numel() > 0:
-            return False
-        unsliced = tuple([slice(None) if isinstance(part, slice) else part for part in self.index])
-        can_pick = [len(range(1)[part]) + len(range(1 << 40)[part]) > 0 for part in slices]
-        return all(can_pick) and tensor[_index_for(tensor, unsliced)].numel() > 0
+    noun = "edit"
 
     # --- The three kinds of edit --------------------------------------------------------------
 
@@ -157,7 +64,7 @@ class Edit:
         """`old` with the constant in its place, or at the index, expanded where it broadcasts."""
         self.require_shapes(old)
         if isinstance(old, Tensor) or self.index is not None:
-            constant = _as_tensor_or_number(constant)
+            constant = as_tensor_or_number(constant)
         if _is_tensor_or_number(constant) and (self.index is not None or isinstance(old, Tensor)):
             if self.index is None and not _broadcasts(constant, old):
                 # It has a shape of its own, as for a prompt of another length.
@@ -177,7 +84,7 @@ class Edit:
 
         return self.fitted(old, map_leaves(expanded, constant))
 
-    def by_recorded(self, old: Any, recorded: Any) -> Any:
+    def by_recorded(self, old: Any, recorded: Any, *, holds_parts: bool = False) -> Any:
         """`old` with a capture's tensors in place of its own. All else stays, such as a cache."""
         if self.index is None and not leaves(old):
             return self.fitted(old, map_leaves(lambda tensor: tensor.clone(), recorded))
@@ -186,7 +93,9 @@ class Edit:
 
         def part_of(part: Tensor, path: str) -> Tensor:
             tensor, like = self._leaf(given, path), own[path]
-            if self.index is None:
+            if holds_parts and self.index is None and tensor.dim() != like.dim():
+                self.refuse("is a capture that was made with index=. Give patch an index too.")
+            if self.index is None or holds_parts:
                 return tensor
             # An index that counts from the front would pick another dimension of a reduced value.
             if tensor.dim() != like.dim() and not (self.index and self.index[0] is ...):
@@ -196,7 +105,12 @@ class Edit:
                     "or pass the tensor itself as the edit."
                 )
             whole = tensor.expand(like.shape) if _broadcasts(tensor, like) else tensor
-            return self._indexed(whole, "the capture's")
+            if self.tokens is not None and whole.shape != like.shape:
+                self.refuse(
+                    f"has the shape {tuple(like.shape)}, and the capture {tuple(tensor.shape)}. To "
+                    "carry tokens between other prompts, make the capture with an index= too."
+                )
+            return self.part_of(whole, "the capture's")
 
         return self._each_tensor(old, part_of)
 
@@ -216,7 +130,7 @@ class Edit:
             self.refuse(f"has an index, but the value is a {type(old).__name__} with no tensor.")
 
         def one(tensor: Tensor) -> Tensor:
-            part = tensor if self.index is None else self._indexed(tensor, "the")
+            part = tensor if self.index is None else self.part_of(tensor, "the")
             new = new_part(part, next(found)[0])
             if new is part:
                 return tensor
@@ -231,24 +145,10 @@ class Edit:
             if self.index is None:
                 return self._expanded(new, tensor)
             whole = self._copy(tensor)
-            whole[_index_for(whole, self.index)] = (
-                new.to(whole.device, whole.dtype) if isinstance(new, Tensor) else new
-            )
+            self.put(whole, new.to(whole.device, whole.dtype) if isinstance(new, Tensor) else new)
             return whole
 
         return map_leaves(one, old)
-
-    def _indexed(self, tensor: Tensor, whose: str) -> Tensor:
-        assert self.index is not None
-        problem = _index_problem(self.index, tensor.shape)
-        try:
-            part = tensor if problem else tensor[_index_for(tensor, self.index)]
-        except IndexError as error:
-            problem = str(error)
-        if problem:
-            shape = tuple(tensor.shape)
-            self.refuse(f"has an index that does not fit {whose} shape {shape}: {problem}")
-        return part
 
     def _run(self, old: Any, function: Function, name: object, path: str) -> Any:
         """The function's result for a copy of `old`, with the originals for unchanged copies."""
@@ -320,7 +220,7 @@ class Edit:
             return new
         # Inside a forward, the kernels that follow depend on dtype and strides.
         if [t.shape for _, t in before] != [t.shape for _, t in after]:
-            self.refuse(f"gave {_shapes(new)}, but it must keep the shape, {_shapes(old)}.")
+            self.refuse(f"gave {shapes_in(new)}, but it must keep the shape, {shapes_in(old)}.")
         pairs = iter([(own, given) for (_, own), (_, given) in zip(before, after, strict=True)])
 
         def laid_out(_: Tensor) -> Tensor:
@@ -352,27 +252,6 @@ def _broadcasts(value: Any, like: Tensor) -> bool:
         return True
     pairs = zip(reversed(value.shape), reversed(like.shape), strict=False)
     return value.dim() <= like.dim() and all([a == b or a == 1 for a, b in pairs])  # noqa: C419
-
-
-def _index_problem(index: tuple[Any, ...], shape: torch.Size) -> str | None:
-    """What is wrong with the plain numbers in an index. On a device, torch would crash."""
-    if any([isinstance(part, Tensor | bool) for part in index]):  # noqa: C419
-        return None
-    used = [part for part in index if part is not None]
-    sized = [part for part in used if part is not ...]
-    if len(sized) > len(shape):
-        return f"it has {len(sized)} dimensions."
-    dim = 0
-    for part in used:
-        for number in part if isinstance(part, list | tuple) else [part]:
-            if type(number) is int and not -shape[dim] <= number < shape[dim]:
-                return f"{number} is out of range for dimension {dim}."
-        dim += len(shape) - len(sized) if part is ... else 1
-    return None
-
-
-def _shapes(value: Any) -> object:
-    return map_leaves(lambda tensor: tuple(tensor.shape), value)
 
 
 def _laid_out(values: Tensor, like: Tensor) -> Tensor:

@@ -19,11 +19,12 @@ from hookkit._torch.dynamo import always_eager
 from hookkit._torch.tables import is_exporting_here
 from hookkit._types import Args, Dataclass, Kwargs, M, R, TypedModule, UntypedModule
 from hookkit.tools._inside.following import attach_inside
-from hookkit.tools._patch.edit import Edit, checked_index, run_edit
+from hookkit.tools._patch.edit import Edit, run_edit
 from hookkit.tools._patch.recorded import Recorded
 from hookkit.tools._records.captures import Capture
 from hookkit.tools._runtime import paths
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.indexing import checked_index, tokens_in
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.place import Place, call_with_place
 from hookkit.tools._runtime.requests import Request
@@ -142,7 +143,8 @@ def patch(
         at: A path, such as `output.0`, `input.attention_mask` or `attention.heads`. Inside a
             forward the edit must keep the shape. Or a mapping that has one path for all the
             selected modules, such as `Anatomy.stream`.
-        index: Replace only this part of each tensor, such as `numpy.s_[:, -1]`.
+        index: Replace only this part of each tensor, such as `numpy.s_[:, -1]` or
+            [`tokens[-1]`][hookkit.tokens].
         calls: The numbers of the calls to patch, counted per module from 0, or a slice of them.
         shared: Serve every caller, and not only the calls made from inside the block.
     """
@@ -229,15 +231,16 @@ class Patch(Tool[None]):
         self.wants_model_inputs = self._takes_place
         # Traced code does not know the number of its call.
         is_numbered = calls is not None or any(not r.is_constant for r in self._recorded.values())
-        self._goes_by_call = is_numbered
-        self.is_traceable = not (is_numbered or self._takes_place or at.point)
+        self.goes_by_tokens = tokens_in(index) is not None
+        self._varies = is_numbered or self.goes_by_tokens
+        self.is_traceable = not (self._varies or self._takes_place or at.point)
 
     def likeness(self) -> object:
         return super().likeness(), self.at, getattr(self.edit, "__code__", type(self.edit))
 
     def start(self) -> None:
         self._applied: set[str] = set()
-        self._last_number: int | None = None
+        self._why_unused = WHY_UNSEEN
 
     def taps(self) -> Iterator[Tap]:
         inside = attach_inside if self.at.point else None
@@ -247,10 +250,7 @@ class Patch(Tool[None]):
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None and self._calls != frozenset():
-            why = WHY_UNSEEN
-            if self._last_number is not None:
-                why = f"None of the chosen calls came: the last was call {self._last_number}."
-            self.choice.require_use(self.name, ran, self._applied, why)
+            self.choice.require_use(self.name, ran, self._applied, self._why_unused)
         return False
 
     # --- One call -----------------------------------------------------------------------------
@@ -263,13 +263,17 @@ class Patch(Tool[None]):
                 "does not say which call it repeats. Leave out calls= and the edit's second "
                 "parameter, or use torch.utils.checkpoint."
             )
-        if self._goes_by_call and is_exporting_here():
+        if self._varies and is_exporting_here():
             raise HookError(
                 "patch: an exported program cannot count the calls of "
-                f"{module_label(call.name)!r}. Leave out calls=, and give no capture of several."
+                f"{module_label(call.name)!r}, nor its tokens. Leave out calls= and tokens, and "
+                "give no capture of several calls."
             )
         if self._calls is not None and call.number not in self._calls:
-            self._last_number = call.number
+            self._why_unused = f"None of the chosen calls came: the last was call {call.number}."
+            return False
+        if self.goes_by_tokens and not self._edit_for(call, self._index).picked().rows.numel():
+            self._why_unused = "No call had a token at the positions of its index."
             return False
         self._applied.add(call.name)
         return True
@@ -301,16 +305,21 @@ class Patch(Tool[None]):
 
         return [Request(self.at.point, self.at.side, "edit", visit)]
 
+    def _edit_for(self, call: Call[None], index: tuple[Any, ...] | None) -> Edit:
+        return Edit(self.name, call.name, self.at, index, call.positions)
+
     def _new_value(self, call: Call[None], old: Any) -> Any:
         if self._index is not None:
-            Edit(self.name, call.name, self.at, self._index).require_one_meaning(old)
+            self._edit_for(call, self._index).require_one_meaning(old)
         return run_edit(call, old, self.edited, old, self._index)
 
     def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
         """The new value for `old`. `sweep` overrides this to choose the index for each cell."""
-        edit, recorded = Edit(self.name, call.name, self.at, index), call.options
+        edit, recorded = self._edit_for(call, index), call.options
         if recorded is not None:
-            return edit.by_recorded(old, recorded.for_call(call.number))
+            return edit.by_recorded(
+                old, recorded.for_call(call.number), holds_parts=recorded.holds_parts
+            )
         if not callable(self.edit):
             return edit.by_constant(old, self.edit)
         return edit.by_function(old, partial(self._run_function, call), self.edit)

@@ -26,6 +26,8 @@ class Recorded:
                 f"{tool}: the capture has no {module_label(name)!r}. It has "
                 f"{[*records.selection.at][:8]}. Capture that module too, or select fewer here."
             )
+        self.holds_parts = records.selection.part is not None
+        """Whether the capture was made with an index, and so is not to be indexed again."""
         held = records.selection.at[known]
         held = [held] if isinstance(held, str) else held
         wanted = _spelled_out(at, module)

@@ -14,13 +14,14 @@ from hookkit._text import module_label
 from hookkit._torch.dynamo import always_eager
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import Args, Kwargs
-from hookkit.tools._patch.edit import refuse, run_edit
+from hookkit.tools._patch.edit import run_edit
 from hookkit.tools._patch.recorded import Recorded
 from hookkit.tools._patch.state import hidden_state
 from hookkit.tools._patch.streams import OUTPUTS, Streams
 from hookkit.tools._records.captures import Capture
 from hookkit.tools._runtime import paths
 from hookkit.tools._runtime.block import Block
+from hookkit.tools._runtime.indexing import refuse
 from hookkit.tools._runtime.selection import WHY_UNSEEN, Choice, Where
 from hookkit.tools._runtime.tool import Call, Tap, Tool
 
@@ -66,6 +67,8 @@ class _Skip(Tool[None]):
             for name, module in choice.modules.items()
             if isinstance(outputs, Capture)
         }
+        if any(each.holds_parts for each in self._recorded.values()):
+            raise UsageError("skip needs whole outputs, but this capture was made with index=.")
         self.is_traceable = all(each.is_constant for each in self._recorded.values())
 
     def likeness(self) -> object:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from hookkit._torch.dynamo import traced_version_of
 from hookkit._torch.tensors import version_of
 from hookkit._tree.walk import leaves, map_leaves
-from hookkit.tools._patch.edit import refuse
+from hookkit.tools._runtime.indexing import refuse
 
 OUTPUTS = "outputs=lambda x, *args, **kwargs: (x, None)"
 """The remedy that `skip`'s messages show."""

@@ -8,6 +8,7 @@ Read in this order:
     stores      what an observer needs of a store, and the store in memory
     captures    the records, and `Capture`, through which users read them
     call_list   the list that `Capture.calls` gives when values are read on demand
+    batches     the rows of those calls, in batches for training
     summary, comparison, figures      the tables and plots that are made from captures
 
 The words:

@@ -12,7 +12,9 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, overload
 
+import torch
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from typing_extensions import TypeVar
 
 from hookkit._errors import HookError, SelectionError
@@ -22,6 +24,7 @@ from hookkit._torch.tables import children_of
 from hookkit._tree.walk import leaves
 from hookkit._types import Anything, M, R, TypedModule, UntypedModule
 from hookkit.tools._numbers.plain import shape_of
+from hookkit.tools._records.batches import Batches
 from hookkit.tools._records.call_list import CallList
 from hookkit.tools._records.summary import Leaf, Summary, leaves_of, summarize
 from hookkit.tools._runtime.selection import plain_name
@@ -74,6 +77,8 @@ class Selection(NamedTuple):
     other_names: dict[str, str]
     """For a module that was selected under several names, the one that it is recorded under."""
     has_grads: bool
+    part: str | None = None
+    """The `index=` as text, if the capture holds only parts."""
 
 
 class Records(ABC):
@@ -135,7 +140,7 @@ class Records(ABC):
 
     def name_for(self, name: object) -> str | None:
         """The name that a selected module is recorded under."""
-        at, others, _ = self.selection
+        at, others, *_ = self.selection
         if isinstance(name, nn.Module):
             inner = [
                 name,
@@ -240,6 +245,51 @@ class Capture(Mapping[str, Any], Generic[Held]):
         if not self._records.selection.has_grads:
             raise HookError("This capture has no gradients. Pass grads=True to capture().")
         return Gradients(self._records)
+
+    @overload
+    def batches(
+        self,
+        names: str | nn.Module,
+        size: int,
+        *,
+        shuffle: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> IterableDataset[Any]: ...
+    @overload
+    def batches(
+        self,
+        names: Sequence[str | nn.Module],
+        size: int,
+        *,
+        shuffle: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> IterableDataset[dict[str, Any]]: ...
+    def batches(
+        self,
+        names: Any,
+        size: int,
+        *,
+        shuffle: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> IterableDataset[Any]:
+        """The rows of all calls in batches, each row once. The last batch may be smaller.
+
+        Each loop over the result is one epoch. In a `DataLoader` with `batch_size=None`, the
+        workers share the calls among them.
+
+        Args:
+            names: A module. With a list of them, each batch is a dict whose rows go together.
+            size: The number of rows in a batch. A row is an index of a value's first dimension,
+                and so a token if the capture was made with [`tokens`][hookkit.tokens].
+            shuffle: Give the rows in a random order. From disk, the calls are shuffled, and then
+                the rows in a buffer of 64 MiB.
+            generator: The source of that order. By default, torch's own.
+        """
+        is_list = isinstance(names, list | tuple)
+        given = names if is_list else [names]
+        keys = [name if isinstance(name, str) else self._of(name)[0].module for name in given]
+        calls = {key: self.calls(key) for key in keys}
+        return Batches(calls, size, shuffle, generator, self._records.reads_lazily, is_list)
 
     def summary(self) -> Summary:
         """The shape, dtype and statistics of each tensor and gradient, as a table."""

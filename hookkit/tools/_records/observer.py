@@ -22,11 +22,13 @@ from hookkit.tools._inside.following import attach_inside
 from hookkit.tools._records.captures import At, Record, Selection
 from hookkit.tools._records.stores import Store, detached
 from hookkit.tools._runtime import paths
+from hookkit.tools._runtime.indexing import Index, Indexer, tokens_in
 from hookkit.tools._runtime.passes import ModelPass
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.place import Place, call_with_place
 from hookkit.tools._runtime.requests import Request
 from hookkit.tools._runtime.selection import Choice, Modules, Where
+from hookkit.tools._runtime.tokens import Positions
 from hookkit.tools._runtime.tool import Call, Tap, Tool
 
 Paths = str | Sequence[str]
@@ -104,6 +106,7 @@ class Observed(Record):
 
     grad_paths: Mapping[tuple[str, str], dict[str, list[str]]] = {}
     """By point and side, a map from the path that a grad hook reports to the recorded paths."""
+    positions: Positions | None = None
     model_pass: ModelPass | None = None
     """The call's pass, kept only for a `keep` that may read `Place.inputs`."""
     _pass: tuple[Callable[[], object], int] = type(None), -1
@@ -131,15 +134,19 @@ class Observer(Tool[Observed]):
         *,
         grads: bool,
         keep: Callable[..., Any] | None = None,
+        index: Index | None = None,
         detach: bool = True,
     ) -> None:
         if keep is not None and not callable(keep):
             raise UsageError(f"keep must be a function of a tensor, but got {keep!r}.")
         self.choice, self.paths_of, self.grads = choice, paths_of, grads
-        self.keep, self.detach, self._keeps_all = keep, detach, keep is None and detach
+        self.keep, self.detach, self._index = keep, detach, index
+        self._reduces = keep is not None or index is not None
+        self._keeps_all, self.goes_by_tokens = detach and not self._reduces, bool(tokens_in(index))
         self.wants_model_inputs = keep is not None and requires_two_arguments(keep)
-        self.model = choice.model if self.wants_model_inputs else None
-        self.is_traceable = detach and not any(chosen.inside for chosen in paths_of.values())
+        self.model = choice.model if self.wants_model_inputs or self.goes_by_tokens else None
+        is_inside = any(chosen.inside for chosen in paths_of.values())
+        self.is_traceable = detach and not (is_inside or self.goes_by_tokens)
 
     def with_graph(self, name: str, path: Path, root: Any, value: Any) -> Any:
         """`root`, in which a subclass may start a graph at `value`, the part at `path`."""
@@ -172,7 +179,7 @@ class Observer(Tool[Observed]):
             return False
         if (record := self.record_for(call)) is None:
             return False
-        call.state = record
+        call.state, record.positions = record, call.positions
         if self.wants_model_inputs:
             record.model_pass = call.model_pass
         return True
@@ -200,10 +207,12 @@ class Observer(Tool[Observed]):
             root if within == "output" else paths.value_at(root, within, record.module, path.point)
         )
         with outside_dispatch_modes():
+            if is_new and self._index is not None and not self.goes_by_tokens:
+                Indexer(self.name, record.module, path, self._index).require_one_meaning(value)
             if is_new:
                 reduce = detached if self._keeps_all else partial(self._reduce, record, "forward")
                 self.store.put(record, path.text, value, reduce)
-            elif self.keep is not None and not self.detach:  # it may save tensors for backward
+            elif self._reduces and not self.detach:  # it may save tensors for backward
                 for leaf, tensor in leaves_under(path.text, value):
                     self._reduce(record, "forward", tensor, leaf)
         if is_new and not (self.detach and type(value) is Tensor):
@@ -224,14 +233,21 @@ class Observer(Tool[Observed]):
             if self.grads and (path.point, path.side) not in hooked:
                 hooked.add((path.point, path.side))
                 hook = partial(_GradientTaker(self, find, path.point, path.side), None)
-            visit = partial(self._visit, call.name, find, path, first_run)
+            visit = partial(self._visit, call.name, call.positions, find, path, first_run)
             request = Request(path.point, path.side, effect, visit, hook)
             request.withhold = partial(self._withhold_value, find, path)
             found.append(request)
         return found
 
     def _visit(
-        self, name: str, find: Find, path: Path, first_run: int | None, root: Any, locate: Any
+        self,
+        name: str,
+        positions: Positions | None,
+        find: Find,
+        path: Path,
+        first_run: int | None,
+        root: Any,
+        locate: Any,
     ) -> Any:
         """Take a value inside a `forward`, and return what the model goes on with.
 
@@ -240,6 +256,7 @@ class Observer(Tool[Observed]):
         """
         shown, within = locate(root, path.within)
         record = find() or Observed(name, 0)
+        record.positions = positions
         if self.grads and backward_pass_id() != -1:
             record.outer_pass()  # noted now, since the recomputation's own pass has yet to begin
         self.take(record, path, shown, within, is_new=backward_pass_id() == first_run)
@@ -256,6 +273,10 @@ class Observer(Tool[Observed]):
 
     def _reduce(self, record: Observed, phase: Phase, tensor: Tensor, path: str) -> Any:
         tensor = tensor.detach() if self.detach else tensor
+        if self._index is not None:
+            at = paths.parse(path)
+            indexer = Indexer(self.name, record.module, at, self._index, record.positions)
+            tensor = indexer.part_of(tensor)
         if self.keep is None:
             return tensor
         try:

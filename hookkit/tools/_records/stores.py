@@ -193,7 +193,7 @@ class Memory(Recording):
             values = self._usable(record.values)
             extras = [*record.reduced], dict(record.withheld)
             calls.append((record.module, record.number, values, grads, *extras))
-        return from_pickle, (2, tuple(self.selection), calls, self.passes)
+        return from_pickle, (3, tuple(self.selection), calls, self.passes)
 
 
 @stored

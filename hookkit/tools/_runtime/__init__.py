@@ -12,6 +12,7 @@ Read in this order:
     passes      which calls belong to one call of the model
     traced      how a compiled graph reports its calls with no graph break
     selection, paths, place, requests     which modules, which value in a call, and where that is
+    indexing, tokens                      which part of that value
 
 The words:
 

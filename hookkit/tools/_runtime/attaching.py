@@ -83,7 +83,7 @@ def _join_pair(tap: Tap, tables: Tables, earlier: set[int] | None) -> None:
 
     `earlier` has the ids that stood before the tap, if it is coming back from a pause.
     """
-    edits, is_long = tap.tool.edits, tap.inputs or tap.gives_inputs
+    edits, is_long = tap.tool.edits, tap.inputs or tap.gives_inputs or tap.gives_positions
     if edits or tap.gradients:
         key, earlier, is_long = FIRST_ID if edits else LAST_ID, None, True
     elif earlier is None and tables.forward:

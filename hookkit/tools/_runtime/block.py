@@ -21,6 +21,7 @@ from hookkit._torch.engine import backward_pass_id
 from hookkit._torch.tables import ORIGINAL_MODULE, children_of, has_forward, lock
 from hookkit.tools._runtime.attaching import TapHandle, attach, paused_tap, remove
 from hookkit.tools._runtime.passes import Passes
+from hookkit.tools._runtime.tokens import givers_of_positions
 from hookkit.tools._runtime.tool import Tap, Tool, open_tools
 
 _ranks = itertools.count()
@@ -81,21 +82,29 @@ class Block(SureExit):
             raise
 
     def _all_taps(self) -> list[Tap]:
-        """The tool's own, and one for each module whose call would be a pass of the model."""
+        """The tool's own taps, and those that tell it of the model's passes and tokens."""
         tool = self._tool
         taps = {tap.module: tap for tap in tool.taps()}
-        self._selected = names = [tap.name for tap in taps.values() if tap.is_selected]
+        selected = {module: tap.name for module, tap in taps.items() if tap.is_selected}
+        self._selected = names = [*selected.values()]
+
+        def tap_on(name: str, module: nn.Module) -> Tap:
+            if module not in taps:
+                taps[module] = Tap(name, module, is_selected=False)
+                taps[module].is_wanted = False
+            return taps[module]
+
         if tool.model is not None:
             tool.passes = Passes(tool.begin_pass, tool.end_pass, len(names))
             for name, module in _modules_that_hold(tool.model, names):
                 # Each call of `torch.compile`'s wrapper reaches the module that it wraps.
                 is_wrapper = ORIGINAL_MODULE in children_of(module)
-                if module not in taps and not (is_wrapper and name not in names):
-                    taps[module] = Tap(name, module, is_selected=False)
-                    taps[module].is_wanted = False
-                if module in taps:
-                    taps[module].spans_pass = True
+                if module in taps or not is_wrapper:
+                    tap_on(name, module).spans_pass = True
                     taps[module].gives_inputs = tool.wants_model_inputs and not is_wrapper
+        if tool.model is not None and tool.goes_by_tokens:
+            for name, module in givers_of_positions(tool.model, selected):
+                tap_on(name, module).gives_positions = True
         return [*taps.values()]
 
     def end(self, error: BaseException | None = None) -> None:
@@ -119,7 +128,7 @@ class Block(SureExit):
                 tool.function = copy_of(tool.function)
         finally:
             self.is_entered = tool.is_open = False
-            self.taps, self._has_ended = [], True
+            self.taps, self._has_ended, tool.notes = [], True, {}
             tool.end(error)
 
     def after_end(self, error: BaseException | None) -> bool:

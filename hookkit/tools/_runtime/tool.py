@@ -43,6 +43,7 @@ from hookkit._torch.tables import is_exporting_here, lock
 from hookkit._types import AnyHook, Args, Kwargs
 from hookkit.tools._runtime.passes import ModelPass, Outcome, Passes
 from hookkit.tools._runtime.requests import Request
+from hookkit.tools._runtime.tokens import Positions
 
 S = TypeVar("S")
 
@@ -52,7 +53,17 @@ class Call(Generic[S]):
 
     __slots__ = (
         *("frame", "in_graph", "is_matched", "is_recomputation", "is_taken", "model_pass"),
-        *("module", "name", "number", "options", "outer", "parameters", "state", "tap"),
+        *(
+            "module",
+            "name",
+            "number",
+            "options",
+            "outer",
+            "parameters",
+            "positions",
+            "state",
+            "tap",
+        ),
     )
     state: S
     tap: Tap
@@ -70,6 +81,8 @@ class Call(Generic[S]):
         self.number = 0
         """Counted by module. A recomputation has the number of the call that it repeats."""
         self.model_pass: ModelPass | None = None
+        self.positions: Positions | None = None
+        """Of the tokens of the nearest call around it that was given some, if the tool asks."""
         self.is_recomputation = self.is_taken = False
         """A call is taken if the tool's `begin` has asked to hear more of it."""
         self.is_matched = True
@@ -89,6 +102,8 @@ class Tool(Generic[S]):
     """A tool that sets this is told of the model's passes."""
     wants_model_inputs = False
     """Whether each pass must keep the model's arguments, for `Place.inputs`."""
+    goes_by_tokens = False
+    """Whether each call must know its `positions`. The tool then needs `model` too."""
     function: Any = None
     """What the user gave to make the new values, if that is a function."""
 
@@ -107,7 +122,7 @@ class Tool(Generic[S]):
     innermost: dict[int, Call[S]]
     """By thread, the innermost call that is under way."""
     notes: dict[object, Any]
-    """What paths inside a `forward` remember from call to call, such as warnings given."""
+    """What is remembered from call to call, such as the warnings that have been given."""
 
     # --- The block ----------------------------------------------------------------------------
 
@@ -194,7 +209,8 @@ class Tap(RecomputedHook):
     """One tool on one module: what the tool wants of its calls. It always gets their output."""
 
     __slots__ = (
-        *("__weakref__", "around", "earlier", "gives_inputs", "gradients", "inputs", "inside"),
+        *("__weakref__", "around", "earlier", "gives_inputs", "gives_positions", "gradients"),
+        *("inputs", "inside"),
         *("is_removed", "is_selected", "is_wanted", "latest", "module", "name", "numbers"),
         *("options", "pauses", "spans_pass", "tool", "traced", "undo"),
     )
@@ -227,6 +243,8 @@ class Tap(RecomputedHook):
         """Whether the module is the model, or a part of it that holds all selected modules."""
         self.gives_inputs = False
         """Whether its arguments are `Place.inputs`, in a pass that no call around it has begun."""
+        self.gives_positions = False
+        """Whether its arguments may hold the tokens, for the calls inside its own."""
         self.numbers: Iterator[int] = itertools.count()
         self.latest: int | None = None
         """The number of the module's latest call."""
@@ -277,6 +295,8 @@ class Tap(RecomputedHook):
         call: Call[Any] = Call(self.name, module, self.options)
         call.tap, call.frame, call.in_graph = self, frame, in_graph
         call.outer = tool.current_call(own_frame() if in_graph else frame)
+        if tool.goes_by_tokens:
+            self._find_positions(call, arguments)
         if not in_region:
             self._count(call)
         elif not self._place_among_checkpoints(call):
@@ -291,6 +311,14 @@ class Tap(RecomputedHook):
             call.parameters = forward_parameters(module)
             return tool.on_inputs(call, *arguments)
         return None
+
+    def _find_positions(self, call: Call[Any], arguments: tuple[Args, Kwargs] | None) -> None:
+        call.positions = None if call.outer is None else call.outer.positions
+        if self.gives_positions and arguments is not None:
+            notes, key = self.tool.notes, (self.name, get_ident())
+            notes[key] = own = Positions(call.module, *arguments, notes.get(key))
+            if own.has_tokens or call.positions is None:
+                call.positions = own
 
     def _count(self, call: Call[Any]) -> None:
         """Give a new call its number and its pass."""
@@ -320,7 +348,7 @@ class Tap(RecomputedHook):
         """
         if (note := next_note(self)) is not None:
             call.is_recomputation = True
-            call.number, call.model_pass = note
+            call.number, call.model_pass, call.positions = note
         elif backward_pass_id() in (-1, self.tool.backward_pass):
             self._count(call)
         elif self.latest is None or in_torch_recomputation():
@@ -328,7 +356,7 @@ class Tap(RecomputedHook):
         else:  # an autograd `Function` recomputes in a way of its own, and left no note
             call.is_recomputation, call.is_matched, call.number = True, False, self.latest
             return True
-        note_call(self, (call.number, call.model_pass))
+        note_call(self, (call.number, call.model_pass, call.positions))
         if self.tool.edits and self.is_wanted:
             refuse_if_removed(f"the {self.tool.name}", lambda: not self.is_removed)
         return True

@@ -58,7 +58,7 @@ class TracedTap:
         _define_operator()
         tool = tap.tool
         self.tap, self.tool, self.thread = tap, tool, _Thread()
-        self.is_traceable = tool.is_traceable or not tap.is_wanted
+        self.is_traceable = tool.is_traceable or not (tap.is_wanted or tap.gives_positions)
         self.edits, self.watches = (tap.is_wanted and tool.edits is each for each in (True, False))
         self.has_inputs = tap.inputs
         self.has_model_inputs = tap.gives_inputs

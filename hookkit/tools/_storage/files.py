@@ -17,7 +17,8 @@ from torch import distributed
 from hookkit._errors import import_extra
 
 FORMAT = "hookkit-capture"
-VERSION = 3
+VERSION = 4
+"""The newest that can be read. It adds `index` to 3, which is written for a capture with none."""
 MANIFEST = "manifest.json"
 EVENTS = "events"
 """The key of a shard's list of events: a tensor of JSON bytes, or in version 1 a metadata entry."""
@@ -39,6 +40,7 @@ def count_shards(folder: Path) -> int:
 def digest_of(manifest: Mapping[str, Any]) -> str:
     """A hash of a capture's id and of what it was asked for. Each of its shards holds this."""
     fixed = [manifest[key] for key in ("id", "at", "modules", "other_names", "grads")]
+    fixed += [manifest["index"]] if "index" in manifest else []
     return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:32]
 
 

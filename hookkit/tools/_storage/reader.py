@@ -101,7 +101,9 @@ def read_manifest(folder: Path) -> Manifest:
 def selection_in(manifest: Manifest) -> Selection:
     at, names = manifest["at"], manifest.get("modules", ())
     by_module = {name: at[name] if isinstance(at, dict) else at for name in names}
-    return Selection(by_module, manifest.get("other_names", {}), manifest["grads"])
+    return Selection(
+        by_module, manifest.get("other_names", {}), manifest["grads"], manifest.get("index")
+    )
 
 
 class FolderRecords(Recording):

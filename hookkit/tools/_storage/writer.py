@@ -109,12 +109,17 @@ class Destination:
                 "the same modules and paths, or use another folder. If torch.compile has changed "
                 "the names, give capture the model that it was given before."
             )
+        if stored.part != wanted.part:
+            raise WriteError(
+                f"Cannot resume the capture in {folder}: it was made with index={stored.part}, "
+                f"and not index={wanted.part}. Use the same index, or another folder."
+            )
         if problem := _other_shapes(manifest.get("parameters", self._shapes), self._shapes):
             raise WriteError(
                 f"Cannot resume the capture in {folder}: {problem}. Use the same model, or another "
                 "folder."
             )
-        return manifest | {"version": files.VERSION, "parameters": self._shapes}
+        return manifest | {"version": max(manifest["version"], 3), "parameters": self._shapes}
 
     def open(self) -> Writer:
         """Lock the folder, check it again under the lock, and begin to write."""
@@ -138,16 +143,17 @@ class Destination:
             raise
 
     def _new_manifest(self) -> Manifest:
-        at, other_names, has_grads = self._selection
+        at, other_names, has_grads, index = self._selection
         first = next(iter(at.values()))
         return {
             "format": files.FORMAT,
-            "version": files.VERSION,
+            "version": 3 if index is None else 4,
             "id": uuid.uuid4().hex,
             "at": first if all(each == first for each in at.values()) else at,
             "modules": [*at],
             "other_names": other_names,
             "grads": has_grads,
+            **({} if index is None else {"index": index}),
             "complete": False,
             "shards": 0,
             "parameters": self._shapes,

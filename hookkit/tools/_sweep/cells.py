@@ -71,6 +71,11 @@ class SweepPatch(Patch):
 
     def __init__(self, choice: Choice, edit: Any, at: Path, over: Sequence[int]) -> None:
         super().__init__(choice, edit, at, None, None)
+        if any(each.holds_parts for each in self._recorded.values()):
+            raise UsageError(
+                "sweep: this capture was made with index=, and so has no part for each cell. "
+                "Capture the whole value."
+            )
         self.is_traceable, self._over = False, tuple(over)
         self.targets: dict[str, Target] = {}
         self.own_pass: ModelPass | None = None
