@@ -88,8 +88,8 @@ def example(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Measure hookkit beside torch's own hooks. Name some after -- to run only those."""
     develop(session)
-    every = ["calls", "models", "captures", "inside", "monitor", "growth", "disk", "sweep"]
-    for name in session.posargs or every:
+    every = "calls models captures inside monitor growth disk sweep tokens"
+    for name in session.posargs or every.split():
         session.run("python", "-m", f"benchmarks.{name}")
 
 

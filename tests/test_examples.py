@@ -88,17 +88,18 @@ def test_probe_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
         return tokenizer(batch, **options)
 
     with pytest.raises(KeyboardInterrupt):
-        example["harvest"](interrupted)
+        example["harvest"](interrupted, example["SENTENCES"][:70], "runs/probe/training")
     example["main"]()
     printed = capsys.readouterr().out
-    assert "7 of 20 batches are on disk" in printed
+    assert "7 of 14 batches are on disk" in printed
     assert max(decimals(printed)) >= 0.9  # chance is 0.5
 
-    acts, model = hk.load("runs/probe"), example["AutoModelForCausalLM"]
+    acts, model = hk.load("runs/probe/training"), example["AutoModelForCausalLM"]
     batch = tokenizer(example["SENTENCES"][35:40], padding=True, return_tensors="pt")
     hidden = model.from_pretrained(example["NAME"])(**batch, output_hidden_states=True)
-    assert len(acts.calls("transformer.h.1")) == 20
-    torch.testing.assert_close(acts.calls("transformer.h.1")[7], hidden.hidden_states[2])
+    assert len(acts.calls("transformer.h.3")) == 14
+    expected = hidden.hidden_states[4][:, 2:][batch["attention_mask"][:, 2:].bool()]
+    torch.testing.assert_close(acts.calls("transformer.h.3")[7], expected)
 
 
 @pytest.mark.hub

@@ -53,7 +53,6 @@ class Edit(Indexer):
     def by_function(self, old: Any, function: Function, name: object) -> Any:
         """The value that `function` makes of a copy of `old`. Messages call the function `name`."""
         if self.index is not None:
-            self.require_shapes(old)
             return self._each_tensor(old, lambda part, path: self._run(part, function, name, path))
         new = self._run(old, function, name, "")
         if isinstance(old, Tensor) and isinstance(new, int | float):
@@ -125,8 +124,8 @@ class Edit(Indexer):
 
     def _each_tensor(self, old: Any, new_part: Callable[[Tensor, str], Any]) -> Any:
         """`old` with `new_part(part, path)` for each tensor, or for its part at the index."""
-        found = iter(leaves(old))
-        if not leaves(old):
+        found = iter(tensors := leaves(old))
+        if not tensors:
             self.refuse(f"has an index, but the value is a {type(old).__name__} with no tensor.")
 
         def one(tensor: Tensor) -> Tensor:

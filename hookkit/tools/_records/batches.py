@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,39 +57,30 @@ class Batches(IterableDataset[Any]):
 
     def _epoch(self) -> Iterator[Any]:
         count = len(next(iter(self._calls.values())))
-        numbers, generator = torch.arange(count, device="cpu"), self._generator
+        numbers, generator = _in_order(count), self._generator
         if (worker := get_worker_info()) is not None:
             numbers = numbers[worker.id :: worker.num_workers]
             if generator is not None:  # each worker has a copy, which is the same in each epoch
                 seed = (generator.initial_seed() + worker.seed) % 2**63
                 generator = torch.Generator().manual_seed(seed)
-        if self._shuffle:
-            numbers = numbers[_permutation(len(numbers), generator)]
-        limit = (BUFFER_BYTES if self._is_on_disk else math.inf) if self._shuffle else 0
-        waiting: list[list[Tensor]] = []
-        rows = held = 0
-        first: Leaves = []
-        for left, number in zip(reversed(range(len(numbers))), numbers.tolist(), strict=True):
+        order = partial(_permutation, generator=generator) if self._shuffle else _in_order
+        numbers = numbers[order(len(numbers))]
+        buffer, first = None, Leaves()
+        for number in numbers.tolist():
             outline, found = self._read(number, first)
-            first = first or [(path, tensor[:0].clone()) for path, tensor in found]
-            waiting.append([tensor for _, tensor in found])
-            rows, held = rows + len(found[0][1]), held + sum(t.nbytes for _, t in found)
-            if left and (held < limit or rows < self._size):
-                continue
-            columns = [
-                torch.cat(each) if len(each) > 1 else each[0] for each in zip(*waiting, strict=True)
-            ]
-            waiting.clear()
-            order = (
-                _permutation(rows, generator) if self._shuffle else torch.arange(rows, device="cpu")
-            )
-            ready = rows // 2 if self._shuffle else rows
-            ready = max(ready - ready % self._size, self._size) if left else rows
-            for part in torch.split(order[:ready], self._size) if ready else ():
-                yield fill(outline, [column[part] for column in columns])
-            waiting.append([column[order[ready:]] for column in columns])
-            rows, held = rows - ready, sum(tensor.nbytes for tensor in waiting[0])
-            del columns
+            if buffer is None:
+                first = [(path, tensor[:0].clone()) for path, tensor in found]
+                buffer = _Buffer([t for _, t in first], self._capacity(first), order, self._size)
+            yield from map(partial(fill, outline), buffer.add([t.detach() for _, t in found]))
+        if buffer is not None:
+            yield from map(partial(fill, outline), buffer.rest())
+
+    def _capacity(self, columns: Leaves) -> float:
+        """How many rows wait before any is handed out."""
+        if not (self._shuffle and self._is_on_disk):
+            return math.inf if self._shuffle else self._size
+        row_bytes = sum(math.prod(t.shape[1:]) * t.element_size() for _, t in columns)
+        return max(self._size, BUFFER_BYTES // max(row_bytes, 1))
 
     def _read(self, number: int, first: Leaves) -> tuple[Outline, Leaves]:
         """The structure and the columns of one call, which must be like those of the `first`."""
@@ -113,6 +105,54 @@ class Batches(IterableDataset[Any]):
                 f"{kinds[1]}. For a row for each token, capture with index=hookkit.tokens[:]."
             )
         return outline, found
+
+
+class _Buffer:
+    """Rows that wait to be handed out. New rows take the places of those that have gone.
+
+    A new tensor for each refill would cost more in page faults than the reading does.
+    """
+
+    def __init__(
+        self, columns: list[Tensor], capacity: float, order: Callable[[int], Tensor], size: int
+    ) -> None:
+        self._columns, self._capacity, self._order, self._size = columns, capacity, order, size
+        self._free = _in_order(0)
+
+    def add(self, columns: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Take in some rows. Whenever the buffer is full, give half of it in whole batches."""
+        while len(columns[0]):
+            if not len(self._free):
+                self._grow(len(columns[0]))
+            places, self._free = self._free[: len(columns[0])], self._free[len(columns[0]) :]
+            for own, new in zip(self._columns, columns, strict=True):
+                own.index_copy_(0, places.to(own.device), new[: len(places)].to(own.device))
+            columns = [new[len(places) :] for new in columns]
+            if not len(self._free) and (held := len(self._columns[0])) == self._capacity:
+                self._free = self._order(held)[: max(held // 2 // self._size, 1) * self._size]
+                yield from self._batches(self._free)
+
+    def _grow(self, needed: int) -> None:
+        held = len(self._columns[0])
+        rows = int(min(self._capacity, 4 * held + needed))
+        for at, own in enumerate(self._columns):
+            self._columns[at] = own.new_empty((rows, *own.shape[1:]))
+            self._columns[at][:held] = own
+        self._free = _in_order(rows)[held:]
+
+    def rest(self) -> Iterator[list[Tensor]]:
+        places = _in_order(len(self._columns[0]))
+        places = places[~torch.isin(places, self._free)]
+        return self._batches(places[self._order(len(places))])
+
+    def _batches(self, places: Tensor) -> Iterator[list[Tensor]]:
+        for start in range(0, len(places), self._size):
+            part = places[start : start + self._size]
+            yield [own.index_select(0, part.to(own.device)) for own in self._columns]
+
+
+def _in_order(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
 
 
 def _permutation(count: int, generator: torch.Generator | None) -> Tensor:

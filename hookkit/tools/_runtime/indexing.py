@@ -117,7 +117,7 @@ class Indexer:
         assert self.index is not None
         self.require_shapes(old)
         found = leaves(old)
-        if any([tensor.shape != found[0][1].shape for _, tensor in found]):  # noqa: C419
+        if any([tensor.shape != found[0][1].shape for _, tensor in found[1:]]):  # noqa: C419
             self.refuse(
                 f"has an index, but the tensors there have different shapes, {shapes_in(old)}, and "
                 f"it would pick something else in each. Name one: "
