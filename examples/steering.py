@@ -23,7 +23,7 @@ CONTRASTS = {
     "Where should I go on holiday this summer?": "Où devrais-je partir en vacances cet été ?",
     "What is a computer?": "Qu'est-ce qu'un ordinateur ?",
 }
-QUESTIONS = ["Qu'est-ce que la musique ?", "Pourquoi est-il important de faire du sport ?"]
+QUESTIONS = ["Comment apprendre à jouer du piano ?", "Quels sont les avantages du vélo ?"]
 
 
 @torch.no_grad()

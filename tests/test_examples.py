@@ -58,13 +58,11 @@ def test_activation_patching(run, tmp_path):
 
 @pytest.mark.hub
 def test_steering(run):
-    require_model("distilbert/distilgpt2")
-    plain, calls, first, later = run("steering").splitlines()
-    assert "[3576, 13, 198, 198, 198]" in plain
-    assert calls.endswith(": 5")
-    assert "[3576," not in first
-    assert "[3576," in later
-    assert "[3576, 13," not in later
+    require_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    piano, bicycle, *steered = run("steering").splitlines()
+    assert "Bonjour" in piano
+    assert "Les avantages" in bicycle
+    assert [line.split()[2] for line in steered] == ["'The", "'The"]
 
 
 @pytest.mark.hub

@@ -193,9 +193,13 @@ class Indexer:
 
     def _token_index(self, tensor: Tensor) -> Index:
         """The index that gives a row for each picked token, by where `tensor` has its tokens."""
-        rows, columns, (batch, count) = self.picked()
-        shape = tensor.shape
-        if not (rows.is_cpu or rows.device == tensor.device):
+        picked, shape = self.picked(), tensor.shape
+        rows: Any = picked.rows
+        columns: Any = picked.columns
+        batch, count = picked.shape
+        if count == 1 and rows.shape[0] == batch:  # a step of `generate`, where a slice is quicker
+            rows, columns = slice(None), 0
+        elif not (rows.is_cpu or rows.device == tensor.device):
             rows, columns = rows.to(tensor.device), columns.to(tensor.device)
         if self.at.point.startswith("attention."):
             if (shape[0], shape[2]) == (batch, count):
@@ -203,7 +207,7 @@ class Indexer:
         elif shape[:2] == (batch, count):
             return rows, columns
         elif shape[:1] == (batch * count,):  # as a mixture of experts has them
-            return (rows * count + columns,)
+            return (rows if count == 1 else rows * count + columns,)
         problem = (
             f"has the shape {tuple(shape)}, with no place for this call's {batch} by {count} "
             "tokens. It must begin with (batch, position) or with both as one, or be a part of an "
