@@ -183,8 +183,9 @@ class Indexer:
         assert self.tokens is not None
         if self._positions is None:
             self.refuse(
-                "cannot go by tokens, since no call that was given them is under way. Give the "
-                "tool the whole model, and call that itself, not its .forward or a part of it."
+                "cannot go by tokens, since no call that was given them is under way. An encoder "
+                "of audio or images has none, and needs a plain index. Otherwise give the tool the "
+                "whole model, and call that itself, not its .forward or a part of it."
             )
         try:
             return self._positions.picked_by(self.tokens)
@@ -204,6 +205,11 @@ class Indexer:
         if self.at.point.startswith("attention."):
             if (shape[0], shape[2]) == (batch, count):
                 return rows, slice(None), columns
+        elif len(shape) > 3 and shape[:3] == (batch, count, count) and count > 1:
+            self.refuse(
+                f"has the shape {tuple(shape)}, in which heads cannot be told from this call's "
+                f"{count} tokens. Choose another path, such as attention.query, or a plain index."
+            )
         elif shape[:2] == (batch, count):
             return rows, columns
         elif shape[:1] == (batch * count,):  # as a mixture of experts has them

@@ -133,8 +133,7 @@ class Positions:
         self._mask, self._ids = given.get("attention_mask"), given.get("position_ids")
         if isinstance(self._mask, Mapping):  # one for each kind of layer
             self._mask = next((each for each in self._mask.values() if each is not None), None)
-        has_flat_mask = isinstance(self._mask, Tensor) and self._mask.dim() == 2
-        self._cached = 0 if has_flat_mask else _cached_tokens(given)
+        self._cached = _cached_tokens(given)
         has_cache_alone = self._mask is None and self._ids is None and self._cached != 0
         self._earlier: Positions | None = None
         """If this call has only a cache to go by, the call that began to fill it."""
@@ -161,7 +160,11 @@ class Positions:
         if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape[1] < count:
             kind = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
             self._refuse(f"has the attention_mask {kind}. Pass one of shape (batch, position).")
-        return _counted(mask > 0)[:, mask.shape[1] - count :].expand(batch, count)
+        end = mask.shape[1]
+        # Under a static cache, the mask may go on with zeros for the places that are still empty.
+        if self._cached is not None and (filled := self._cached + count) < end:
+            end = end if mask[:, filled:].any() else filled
+        return _counted(mask > 0)[:, end - count : end].expand(batch, count)
 
     def _position_ids(self) -> Tensor | None:
         ids = self._ids
@@ -200,7 +203,7 @@ class Positions:
         if not bool(is_sound.all()):
             self._refuse(
                 "has a 4-D attention_mask whose padding is not all on the left, or that does not "
-                "go with its position_ids. Pad on the left, or use a 2-D mask and no static cache."
+                "go with its position_ids. Use a 2-D mask and no static cache, or pad on the left."
             )
         return positions
 

@@ -425,3 +425,22 @@ def test_only_a_cache_after_a_padded_call_is_refused():
             generated(model, padded())
     expected = generated_alone(model, model.backbone.layers[0], key, PROMPTS[:1])
     assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_a_mask_that_is_as_long_as_a_static_cache():
+    model = built("bloom", eos_token_id=None)
+    with hk.capture(
+        model, "transformer.word_embeddings", at="input.0", index=hk.tokens[N - 1 :]
+    ) as acts:
+        result = model.generate(
+            **padded(), max_new_tokens=4, cache_implementation="static", disable_compile=True
+        )
+    assert torch.equal(torch.stack(acts.calls("transformer.word_embeddings"), 1), result[:, 6:-1])
+
+
+def test_as_many_heads_as_tokens_is_refused():
+    """Gemma 3 normalizes its queries with the heads first."""
+    model = built("gemma3_text", head_dim=8, num_key_value_heads=4)
+    with pytest.raises(hk.HookError, match="heads cannot be told from this call's 4 tokens"):
+        with hk.capture(model, "model.layers.0.self_attn.q_norm", index=hk.tokens[-1]):
+            model(torch.tensor([[7, 8, 9, 10]]))
