@@ -386,7 +386,7 @@ BAD = {
         {},
         lambda m: m(padded("right")["input_ids"], square_mask("right")),
     ),
-    "Pad on the left": (
+    "or pad on the left": (
         "model.norm",
         {},
         lambda m: generated(m, padded("right"), cache_implementation="static"),

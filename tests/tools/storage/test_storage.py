@@ -157,7 +157,7 @@ def shard(folder):
     [
         (lambda f: shard(f).write_bytes(shard(f).read_bytes()[:-1]), "shard-000000.*truncated"),
         (lambda f: shard(f).unlink(), "shard-000000.*missing"),
-        (lambda f: edit_manifest(f, version=4), "format version 4.*Upgrade"),
+        (lambda f: edit_manifest(f, version=99), "format version 99.*Upgrade"),
         (lambda f: edit_manifest(f, format="other"), "acts is not a capture"),
         (lambda f: (f / "manifest.json").write_text("[1"), "acts is not a capture"),
         (shutil.rmtree, "acts is not a capture"),
