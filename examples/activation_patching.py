@@ -33,8 +33,8 @@ def main() -> None:
     estimate = hk.sweep(model, ATTENTIONS, clean, **options, estimate=True)
 
     print(f"corrupted: {exact.baseline:.4f}")
-    for at in exact.values.flatten().topk(3).indices.tolist():
-        cell = divmod(at, 12)
+    for row in exact.top(3):
+        cell = exact.modules.index(row.module), *row.index
         print(
             f"head {cell}: patched {exact.values[cell]:.3f}, estimate {estimate.values[cell]:.3f}"
         )

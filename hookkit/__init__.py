@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from hookkit.tools import (
         Anatomy,
         Capture,
+        CellList,
+        CellRow,
         Comparison,
         Monitor,
         Place,
@@ -90,6 +92,8 @@ __all__ = [
     "AroundHook",
     "BackwardHook",
     "Capture",
+    "CellList",
+    "CellRow",
     "Comparison",
     "DataParallel",
     "ForwardHook",

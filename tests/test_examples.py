@@ -51,7 +51,7 @@ def test_gpt2_hooks(run):
 @pytest.mark.hub
 def test_activation_patching(run, tmp_path):
     require_model("openai-community/gpt2")
-    expected = [2.5274, -2.9816, -1.602, -1.753, -2.032, -2.142, -2.239, -2.445]  # by torch's hooks
+    expected = [2.5274, -2.9816, -1.602, -1.753, -2.032, -2.142, -3.741, -3.5]  # by torch's hooks
     assert decimals(run("activation_patching")) == pytest.approx(expected, abs=2e-3)
     assert (tmp_path / "activation_patching.png").exists()
 
@@ -202,3 +202,15 @@ def test_any_model(tmp_path, monkeypatch, capsys):
     expected = model(ids).logits[0, -2].softmax(-1)[ids[0, -1]].item()
     assert decimals(capsys.readouterr().out)[0] == pytest.approx(expected, abs=2e-4)
     assert (tmp_path / "any_model.png").exists()
+
+
+@pytest.mark.hub
+def test_indirect_objects(tmp_path, monkeypatch, capsys):
+    """The heads are those of Wang et al. (2022), with their signs."""
+    require_model("openai-community/gpt2")
+    monkeypatch.chdir(tmp_path)
+    names_in("indirect_objects")["main"](16)
+    found = re.findall(r"head (\S+) +([+-])\d+% \+- \d+%", capsys.readouterr().out)
+    assert {("9.9", "-"), ("9.6", "-"), ("10.7", "+"), ("11.10", "+")} <= {*found[:6]}
+    assert {("8.6", "-"), ("7.9", "-"), ("8.10", "-"), ("7.3", "-")} == {*found[6:]}
+    assert (tmp_path / "indirect_objects.png").exists()

@@ -149,3 +149,8 @@ def add_tensor_hooks(tensor: Tensor, node: Node, hooks: dict[int, Any]) -> None:
     tensor._backward_hooks = hooks
     node._register_hook_dict(tensor)
     tensor._backward_hooks = users_hooks
+
+
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor is left that has this memory."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1

@@ -34,12 +34,14 @@ from hookkit.tools._runtime.place import Place
 from hookkit.tools._runtime.selection import Where, select
 from hookkit.tools._runtime.tokens import Tokens, tokens
 from hookkit.tools._storage.reader import load
-from hookkit.tools._sweep.grid import Sweep
+from hookkit.tools._sweep.grid import CellList, CellRow, Sweep
 from hookkit.tools._sweep.sweeping import sweep
 
 __all__ = [
     "Anatomy",
     "Capture",
+    "CellList",
+    "CellRow",
     "Comparison",
     "Monitor",
     "Place",

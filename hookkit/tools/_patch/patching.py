@@ -272,7 +272,7 @@ class Patch(Tool[None]):
         if self._calls is not None and call.number not in self._calls:
             self._why_unused = f"None of the chosen calls came: the last was call {call.number}."
             return False
-        if self.goes_by_tokens and not self._edit_for(call, self._index).picked().rows.numel():
+        if tokens_in(self._index) and not self._edit_for(call).picked().rows.numel():
             self._why_unused = "No call had a token at the positions of its index."
             return False
         self._applied.add(call.name)
@@ -305,18 +305,18 @@ class Patch(Tool[None]):
 
         return [Request(self.at.point, self.at.side, "edit", visit)]
 
-    def _edit_for(self, call: Call[None], index: tuple[Any, ...] | None) -> Edit:
-        return Edit(self.name, call.name, self.at, index, call.positions)
+    def _edit_for(self, call: Call[None]) -> Edit:
+        return Edit(self.name, call.name, self.at, self._index, call.positions)
 
     def _new_value(self, call: Call[None], old: Any) -> Any:
+        edit = self._edit_for(call)
         if self._index is not None:
-            self._edit_for(call, self._index).require_one_meaning(old)
-        return run_edit(call, old, self.edited, old, self._index)
+            edit.require_one_meaning(old)
+        return run_edit(call, old, self.edited, old, edit)
 
-    def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
+    def edited(self, call: Call[None], old: Any, edit: Edit) -> Any:
         """The new value for `old`. `sweep` overrides this to choose the index for each cell."""
-        edit, recorded = self._edit_for(call, index), call.options
-        if recorded is not None:
+        if (recorded := call.options) is not None:
             return edit.by_recorded(
                 old, recorded.for_call(call.number), holds_parts=recorded.holds_parts
             )

@@ -9,11 +9,14 @@ Read in this order:
     plan        runs all cells with one choice of shortcuts, and checks them
     calls       one call of the model and the metric, and restoring what the calls change
     cells       the user's patch, applied to one cell, to a batch of cells, or to none
+    targets     where the cells are in a value, and what `index=` leaves of each
+    estimate    first-order estimates, from the gradients of the cells' strengths
     shortcuts   reusing what ran before the edit, and the rows that cells have in common
     probes      finding the metrics, hooks and models for which a shortcut is unsafe
     batches     repeating a value for several cells, and taking it apart again
     checks      how far a shortcut's results may be from those of plain calls
     grid        `Sweep`, the result
+    heat_map    its figure
 
 The words:
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,9 @@ class ModelCalls:
         metric: Callable[[Any], Any],
         patch: SweepPatch,
     ) -> None:
-        self._model, self._arguments, self.metric, self.patch = model, arguments, metric, patch
+        self._model, self._arguments, self._metric, self.patch = model, arguments, metric, patch
+        self._shape: torch.Size | None = None
+        """That of the metric's first value."""
         patch.own_pass = ModelPass(0, None, (model, *arguments))
         self.batch = next((len(t) for _, t in leaves(arguments) if t.dim() > 0), 0)
 
@@ -106,19 +108,35 @@ class ModelCalls:
     def result(self, *tools: Tool[Any]) -> Result:
         """Call the model and the metric. The output is copied first, as either may overwrite it."""
         output = self.output(*tools)
-        return Result(copy_of(output), measure(self.metric, output))
+        return Result(copy_of(output), self.measure(output))
 
+    def measure(self, output: Any) -> Tensor:
+        """The metric's one number, or its number for each example, in float32 or wider."""
+        value = self._metric(output)
+        if isinstance(value, Real):
+            value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        if not isinstance(value, Tensor):
+            self._refuse(f"gave {value!r:.80}. Return a number or a tensor.")
+        shape = torch.Size([] if value.numel() == 1 else value.shape[:1])
+        if self._shape is None:
+            # Inputs may have their batch second, or be no tensors, so the output has a say too.
+            batches = {len(t) for _, t in leaves((self._arguments, output)) if t.dim() > 0}
+            if shape.numel() != value.numel() or (shape and shape[0] not in batches - {0}):
+                self._refuse(
+                    f"gave the shape {tuple(value.shape)} for a batch of {self.batch}. Reduce the "
+                    "other dimensions, as with .mean(1)."
+                )
+            self._shape = shape
+        elif shape != self._shape or shape.numel() != value.numel():
+            self._refuse(
+                f"gave the shape {tuple(self._shape)} with no edit, and {tuple(value.shape)} with "
+                "one. Keep every example, whatever its result."
+            )
+        # A copy, since a view would keep the whole output alive.
+        return value.reshape(shape).to(torch.promote_types(value.dtype, torch.float32), copy=True)
 
-def measure(metric: Callable[[Any], Any], output: Any) -> Tensor:
-    """`metric(output)` as a tensor with no dimensions, in float32 or wider."""
-    value = metric(output)
-    if isinstance(value, Real):
-        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        what = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:80]
+    def _refuse(self, problem: str) -> NoReturn:
         raise UsageError(
-            f"sweep: the metric {name_of(metric)} must give one number for a call of the "
-            f"model, but gave {what}. For a batch, take the mean."
+            f"sweep: the metric {name_of(self._metric)} must give one number, or one for each "
+            f"example, but {problem}"
         )
-    # A copy, since a view would keep the whole output alive.
-    return value.reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)

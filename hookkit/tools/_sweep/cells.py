@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,47 +16,19 @@ from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit.tools._patch.edit import Edit
 from hookkit.tools._patch.patching import Patch
+from hookkit.tools._runtime.indexing import Index, tokens_in
 from hookkit.tools._runtime.passes import ModelPass
 from hookkit.tools._runtime.paths import Path
 from hookkit.tools._runtime.selection import Choice
+from hookkit.tools._runtime.tokens import Positions
 from hookkit.tools._runtime.tool import Call, Tap
 from hookkit.tools._sweep.batches import copy_of, is_repeated, shapes_of
 from hookkit.tools._sweep.checks import SHORTCUT, ShortcutError, distance
-
-Cell = tuple[int, ...]
+from hookkit.tools._sweep.targets import Cell, PartEdit, Target, coordinates
 
 
 class NotBatchedError(ShortcutError):
     """The target does not have the batch as its first dimension, so cells cannot share a call."""
-
-
-@dataclass
-class Target:
-    """The value that is edited in one module, as a run without an edit has it."""
-
-    calls_before: int
-    """How many calls of modules had ended when the target was first reached."""
-    sizes: tuple[int, ...]
-    dims: tuple[int, ...]
-    first_value: Any = None
-    shapes: list[dict[str, torch.Size]] = field(default_factory=list)
-    """For each call of the module, the shape of each tensor in the value."""
-    changes: Tensor | None = None
-    """By cell, whether the edit changes anything. `None` if that is not known."""
-    strength: Tensor | None = None
-    """For an estimate, a zero for each cell. Its gradient is that cell's effect."""
-
-    def cells(self) -> Iterator[Cell]:
-        return itertools.product(*map(range, self.sizes))
-
-    def index_of(self, cell: Cell) -> tuple[Any, ...] | None:
-        """The index that picks a cell: `[:, 3, ...]` for the cell `(3,)` and `dims=(1,)`."""
-        if not self.dims:
-            return None
-        at = dict(zip(self.dims, cell, strict=True))
-        front = [at.get(dim, slice(None)) for dim in range(max(*at, -1) + 1)]
-        back = [at.get(dim, slice(None)) for dim in range(min(*at, 0), 0)]
-        return (*front, ..., *back)
 
 
 class SweepPatch(Patch):
@@ -69,7 +39,9 @@ class SweepPatch(Patch):
 
     name = "sweep"
 
-    def __init__(self, choice: Choice, edit: Any, at: Path, over: Sequence[int]) -> None:
+    def __init__(
+        self, choice: Choice, edit: Any, at: Path, over: Sequence[int], part: Index | None
+    ) -> None:
         super().__init__(choice, edit, at, None, None)
         if any(each.holds_parts for each in self._recorded.values()):
             raise UsageError(
@@ -77,11 +49,13 @@ class SweepPatch(Patch):
                 "Capture the whole value."
             )
         self.is_traceable, self._over = False, tuple(over)
+        self._part, self.goes_by_tokens = part, tokens_in(part) is not None
+        """The user's `index=`. `Patch` does not get it, since it would apply it to a batch."""
         self.targets: dict[str, Target] = {}
         self.own_pass: ModelPass | None = None
         """A pass with the user's own inputs, so that `Place.inputs` never shows repeated ones."""
         self._only: str | None = None
-        self._role: Callable[[SweepPatch, Call[None], Any], Any] = SweepPatch._edit_at_zero_strength
+        self._role: Callable[[SweepPatch, Call[None], Any], Any] = SweepPatch._edit_in_turn
         """What `edited` does. A bound method would make a cycle that keeps the targets alive."""
         self._calls_made: Counter[str] = Counter()
         self._calls_held = {name: len(edit._of(name)) for name in self._recorded}
@@ -91,9 +65,9 @@ class SweepPatch(Patch):
         self._only, self._role = None, partial(SweepPatch._survey, clock=clock)
         return self
 
-    def estimating(self) -> SweepPatch:
+    def estimating(self, examples: int) -> SweepPatch:
         """Apply every cell's edit with a strength of zero, whose gradient can then be taken."""
-        self._only, self._role = None, SweepPatch._edit_at_zero_strength
+        self._only, self._role = None, partial(SweepPatch._edit_at_zero_strength, examples=examples)
         return self
 
     def editing(self, name: str, cells: Sequence[Cell | None]) -> SweepPatch:
@@ -135,16 +109,23 @@ class SweepPatch(Patch):
     def _place(self, name: str) -> str:
         return f"{self.at.text!r} of {module_label(name)!r}"
 
-    def edited(self, call: Call[None], old: Any, index: tuple[Any, ...] | None) -> Any:
+    def edited(self, call: Call[None], old: Any, edit: Edit) -> Any:
         return self._role(self, call, old)
 
-    def _edit_one(self, call: Call[None], old: Any, cell: Cell) -> Any:
-        index = self.targets[call.name].index_of(cell)
+    def _edit_one(
+        self, call: Call[None], old: Any, cell: Cell, positions: Positions | None = None
+    ) -> Any:
+        target = self.targets[call.name]
+        edit = Edit(self.name, call.name, self.at, target.index_of(cell))
+        if self._part is not None:
+            edit = PartEdit(self.name, call.name, self.at, self._part, positions or call.positions)
+            if not edit.choose(leaves(old)[0][1], target, cell):
+                return old
         if (whole := self._whole_tensors(old)) is not None:
-            return Edit(self.name, call.name, self.at, index).by_recorded(old, whole)
+            return edit.by_recorded(old, whole)
         model_pass, call.model_pass = call.model_pass, self.own_pass
         try:
-            return super().edited(call, old, index)
+            return super().edited(call, old, edit)
         finally:
             call.model_pass = model_pass
 
@@ -152,7 +133,7 @@ class SweepPatch(Patch):
 
     def _tensor_pairs(self, old: Any) -> list[tuple[Tensor | None, Tensor]]:
         """Pairs each tensor in `old` with the tensor that a constant edit has for it, if any."""
-        if not self._over or callable(self.edit):
+        if not (self._over or self._part) or callable(self.edit):
             return []
         edit = torch.tensor(self.edit, device="cpu") if is_numpy(self.edit) else self.edit
         given = dict(leaves(edit))
@@ -186,8 +167,10 @@ class SweepPatch(Patch):
             if new is None or not _broadcasts(new.shape, value.shape):
                 continue
             # Shapes are aligned at their ends. A cell lacks the swept dimensions, so whatever lies
-            # at or before the last of those would go to another dimension of a cell.
-            last = max(dim % value.dim() for dim in self._over)
+            # at or before the last of those would go to another dimension of a cell. An index may
+            # drop any that is before the features.
+            last = max(dim % value.dim() for dim in self._over) if self._over else -1
+            last = max(last, value.dim() - 2) if self._part else last
             if any(size != 1 for size in new.shape[: max(last + 1 + new.dim() - value.dim(), 0)]):
                 raise HookError(
                     f"sweep: the edit has the shape {tuple(new.shape)}, which fits all of {place}, "
@@ -203,8 +186,8 @@ class SweepPatch(Patch):
         self._calls_made[call.name] = call.number + 1
         Edit(self.name, call.name, self.at, None).require_shapes(old)
         shapes = [tensor.shape for _, tensor in leaves(old)]
-        if self._over and not shapes:
-            raise UsageError(f"sweep: {place} has no tensor, and so no dimension for over=.")
+        if (self._over or self._part is not None) and not shapes:
+            raise UsageError(f"sweep: {place} has no tensor for over= or index= to apply to.")
         for shape in shapes:
             if not all(-len(shape) <= dim < len(shape) for dim in self._over):
                 raise UsageError(
@@ -222,24 +205,32 @@ class SweepPatch(Patch):
                 "apart, or name one tensor with at=."
             )
         self._require_one_meaning(call, old)
+        if self._part is not None:
+            self._edit_of_all(call).require_one_meaning(old)
         # An index counts from the front or from the back, so mixed dimensions count from the front.
         is_mixed = min(self._over, default=0) < 0 <= max(self._over, default=0)
         dims = tuple(dim % len(shapes[0]) for dim in self._over) if is_mixed else self._over
-        return self.targets.setdefault(call.name, Target(calls_before, known, dims))
+        changes = torch.zeros(known, dtype=torch.bool, device="cpu")
+        return self.targets.setdefault(call.name, Target(calls_before, known, dims, changes))
+
+    def _edit_of_all(self, call: Call[None]) -> Edit:
+        return Edit(self.name, call.name, self.at, self._part, call.positions)
 
     def _survey(self, call: Call[None], old: Any, clock: Callable[[], int]) -> Any:
         """Note the target's shapes, and which cells the edit would leave as they are."""
         target = self._target_for(call, old, clock())
         if not target.shapes:
             target.first_value = copy_of(old)
-            target.changes = torch.zeros(target.sizes, dtype=torch.bool, device="cpu")
         target.shapes.append(shapes_of(old))
-        new = self._edit_all_at_once(call, old)
-        if new is None or target.changes is None:
-            target.changes = None
-        else:
+        target.positions.append(call.positions)
+        if (new := self._edit_all_at_once(call, old)) is not None:
             for (_, before), (_, after) in zip(leaves(old), leaves(new), strict=True):
                 target.changes |= _by_cell(before != after, target.dims).cpu() > 0
+        elif self._part is not None:
+            edit = PartEdit(self.name, call.name, self.at, self._part, call.positions)
+            target.changes |= edit.cells_with_a_part(leaves(old)[0][1], target)
+        else:
+            target.changes.fill_(True)
         return old
 
     def _edit_all_at_once(self, call: Call[None], old: Any) -> Any:
@@ -249,19 +240,20 @@ class SweepPatch(Patch):
         """
         if not leaves(old):
             return None
-        if call.options is None:
-            is_number = isinstance(self.edit, int | float)
-            return map_leaves(lambda t: torch.full_like(t, self.edit), old) if is_number else None
-        recorded = call.options.for_call(call.number)
-        if shapes_of(recorded) != shapes_of(old):
+        if isinstance(self.edit, int | float):
+            whole = map_leaves(lambda tensor: torch.full_like(tensor, self.edit), old)
+        else:
+            whole = call.options.for_call(call.number) if call.options else None
+        if shapes_of(whole) != shapes_of(old):
             return None
-        return Edit(self.name, call.name, self.at, None).by_recorded(old, recorded)
+        return self._edit_of_all(call).by_recorded(old, whole)
 
-    def _edit_at_zero_strength(self, call: Call[None], old: Any) -> Any:
+    def _edit_at_zero_strength(self, call: Call[None], old: Any, examples: int) -> Any:
         """Give `old + strength * (new - old)`, where each cell has a strength of 0.
 
         The model's results stay the same, and the metric's gradient with respect to a cell's
-        strength is the first-order effect of editing that cell.
+        strength is the first-order effect of editing that cell. The rows are divided evenly among
+        the `examples`, each of which has a strength of its own.
         """
         target = self._target_for(call, old, 0)
         if not torch.is_grad_enabled():
@@ -286,7 +278,10 @@ class SweepPatch(Patch):
                 )
             if target.strength is None:
                 wide = torch.promote_types(tensor.dtype, torch.float32)
-                target.strength = tensor.new_zeros(target.sizes, dtype=wide).requires_grad_()
+                # If the rows are cells too, there would be a strength for each pair of rows.
+                has_rows = any(dim % tensor.dim() == 0 for dim in target.dims)
+                zeros = tensor.new_zeros((*target.sizes, 1 if has_rows else examples), dtype=wide)
+                target.strength = zeros.requires_grad_()
             # An infinite value, such as a masked score, has no slope.
             change = torch.where(tensor.isfinite(), after - tensor.detach(), 0)
             if not change.isfinite().all():
@@ -294,7 +289,7 @@ class SweepPatch(Patch):
                     f"sweep: the edit makes {self._place(call.name)} "
                     "infinite or NaN, and such a step has no estimate. Leave out estimate=True."
                 )
-            return tensor + (_spread(target.strength, target.dims, tensor.dim()) * change).to(
+            return tensor + (_spread(target.strength, target.dims, tensor) * change).to(
                 tensor.dtype
             )
 
@@ -320,7 +315,9 @@ class SweepPatch(Patch):
             raise NotBatchedError
         shares = [map_leaves(lambda t, at=at: t.chunk(times)[at], old) for at in range(times)]  # type: ignore[misc]
         edited = [
-            share if cell is None else self._edit_one(call, share, cell)
+            share
+            if cell is None
+            else self._edit_one(call, share, cell, target.positions[call.number])
             for share, cell in zip(shares, cells, strict=True)
         ]
         if any(shapes_of(each) != shapes for each in edited):
@@ -345,7 +342,9 @@ def _by_cell(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     return front.reshape(*front.shape[: len(dims)], -1).sum(-1)
 
 
-def _spread(by_cell: Tensor, dims: Sequence[int], rank: int) -> Tensor:
-    """Reshape a number for each cell to broadcast over a tensor with `rank` dimensions."""
-    padded = by_cell.reshape(*by_cell.shape, *[1] * (rank - len(dims))) if rank else by_cell
-    return padded.movedim(tuple(range(len(dims))), tuple(dims))
+def _spread(strength: Tensor, dims: Sequence[int], over: Tensor) -> Tensor:
+    """From a number for each cell and example, one for each element, which broadcasts."""
+    if over.dim() == 0:
+        return strength[0]
+    rows, *cells = coordinates(over.shape, [0, *dims])
+    return strength[(*cells, rows * strength.shape[-1] // max(len(over), 1))]

@@ -47,7 +47,7 @@ class Differences:
 
 def rounding_of(value: Tensor) -> float:
     """What the last few operations of a metric may lose, in float32."""
-    return 8 * torch.finfo(torch.float32).eps * float(value.abs().nan_to_num(0, 0, 0))
+    return 8 * torch.finfo(torch.float32).eps * float(value.abs().nan_to_num(0, 0, 0).max())
 
 
 def distance(value: Any, expected: Any) -> float:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from hookkit.tools._runtime.tool import Tool
 from hookkit.tools._sweep.batches import copy_of, share_of
-from hookkit.tools._sweep.calls import ModelCalls, Result, measure
-from hookkit.tools._sweep.cells import Cell, NotBatchedError
+from hookkit.tools._sweep.calls import ModelCalls, Result
+from hookkit.tools._sweep.cells import NotBatchedError
 from hookkit.tools._sweep.checks import (
     NOISE,
     SHORTCUT,
@@ -29,9 +29,14 @@ from hookkit.tools._sweep.checks import (
 )
 from hookkit.tools._sweep.probes import RoutingProbe
 from hookkit.tools._sweep.shortcuts import BaselineCall, Replay, SharedRows
+from hookkit.tools._sweep.targets import Cell
 
 _CELLS_FOR_A_CHECK = 48
-"""A module with this many cells gets a check by a plain call. The first and last always do."""
+"""A module with this many cells gets a check by a plain call."""
+_CELLS_FOR_A_CONTROL = 12
+"""Where cells have a call each, a module gets one with no edit after this many have run."""
+_CELLS_FOR_A_BATCH = 4
+"""With fewer cells in a module, the one that has no edit takes what a batch saves."""
 
 
 class _Candidate(NamedTuple):
@@ -56,34 +61,31 @@ class Plan:
         self._checked: set[tuple[str, Cell]] = set()
         self._withheld_uses: list[object] = []
         self._has_checked_routing = False
+        self._cells_until_control = 0
+        self._spare = torch.UntypedStorage(device="cpu")
         self._farthest: _Candidate | None = None
         """The cell whose output moved most."""
         self._greatest: _Candidate | None = None
         """The cell whose metric moved most. Its output is not kept."""
 
     def run(self, progress: Any) -> dict[str, Tensor]:
-        results = {
-            n: self._baseline.value.expand(s.sizes).clone() for n, s in self._targets.items()
-        }
-        work = {
-            name: [
-                cell for cell in target.cells() if target.changes is None or target.changes[cell]
-            ]
-            for name, target in self._targets.items()
-        }
-        progress.update(sum(results[name].numel() - len(work[name]) for name in work))
+        baseline, targets = self._baseline.value, self._targets
+        results = {n: baseline.expand(t.sizes + baseline.shape).clone() for n, t in targets.items()}
+        work = {n: [*map(tuple, t.changes.nonzero().tolist())] for n, t in targets.items()}
         # A module may store a value on itself, which a reused call does not renew. Going from the
         # last module to the first, no edit has reached such a value yet.
         names = sorted(
             filter(work.__getitem__, work), key=lambda name: -self._targets[name].calls_before
         )
         for name in names:
+            size = self._size if len(work[name]) >= _CELLS_FOR_A_BATCH else 1
             try:
-                best = self._run_module(name, work[name], self._size, results[name], progress)
+                best = self._run_module(name, work[name], size, results[name], progress)
             except NotBatchedError:
                 best = self._run_module(name, work[name], 1, results[name], progress)
             self._farthest = _farther(self._farthest, best)
-            if name in (names[0], names[-1]) or len(work[name]) >= _CELLS_FOR_A_CHECK:
+            is_in_doubt = best is not None and self._in_outputs.error > SHORTCUT * best.movement
+            if (is_in_doubt and not self._checked) or len(work[name]) >= _CELLS_FOR_A_CHECK:
                 self._check(best)
             if self._in_outputs.effect:  # a plan that is far off need not run to its end
                 self._in_outputs.require(NOISE)
@@ -105,12 +107,14 @@ class Plan:
         if size == 1 and not self._earlier.get(name):
             for cell in cells:
                 output = self._calls.output(self._calls.patch.editing(name, [cell]))
-                values[cell] = measure(self._calls.metric, output)
+                values[cell] = self._calls.measure(output)
                 progress.update(1)
             return None
         count, best = math.ceil(len(cells) / max(size - 1, 1)), None
-        if size == 1:
+        if size == 1 and self._cells_until_control <= len(cells):
             self._run_batch(name, [None], values)
+            self._cells_until_control = _CELLS_FOR_A_CONTROL + len(cells)
+        self._cells_until_control -= len(cells)
         for number in range(count):
             batch: list[Cell | None] = [*cells[number::count]]
             if size > 1:
@@ -124,7 +128,7 @@ class Plan:
             progress.update(len(batch) - (size > 1))
         else:
             return best
-        half = len(batch) // 2
+        half, self._spare = len(batch) // 2, torch.UntypedStorage(device="cpu")
         self._size = half if half > 2 else 1  # a batch of two has only one cell with an edit
         rest = [cell for at, cell in enumerate(cells) if at % count >= number]
         return _farther(best, self._run_module(name, rest, self._size, values, progress))
@@ -139,7 +143,7 @@ class Plan:
         for at, (cell, output) in enumerate(zip(batch, outputs, strict=True)):
             kept = copy_of(output) if at == chosen else None
             self._withheld_uses.clear()
-            value = measure(self._calls.metric, output)
+            value = self._calls.measure(output)
             if self._withheld_uses:
                 raise ShortcutError
             if cell is None:
@@ -162,7 +166,9 @@ class Plan:
         if times == 1:
             return [calls.output(*tools)]
         routing = RoutingProbe(forces=False)
-        output = calls.output(routing, *tools, SharedRows(times, batch.index(None)), times=times)
+        output = calls.output(
+            routing, *tools, SharedRows(times, batch.index(None), self._spare), times=times
+        )
         if routing.has_seen_one and not self._has_checked_routing:
             self._check_routing()
             return self._outputs(name, batch)  # so that the metric follows its own call

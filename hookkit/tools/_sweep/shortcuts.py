@@ -21,6 +21,7 @@ from torch.jit import ScriptModule
 from torch.nn.functional import linear
 
 from hookkit._torch.tables import has_forward, weights_under
+from hookkit._torch.tensors import is_unused
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch.state import hidden_state
 from hookkit.tools._runtime.tool import Call, Tap, Tool
@@ -115,6 +116,8 @@ class Replay(_Around):
 
 _LEAST_WEIGHT = 1 << 15
 """For a weight matrix with fewer elements, comparing the rows costs more than it saves."""
+_LARGE = 1 << 25
+"""A result with more bytes than this is put into memory that an earlier one has left."""
 
 
 class SharedRows(Mode):
@@ -125,9 +128,9 @@ class SharedRows(Mode):
     product takes each row by itself.
     """
 
-    def __init__(self, cells: int, control: int) -> None:
+    def __init__(self, cells: int, control: int, spare: torch.UntypedStorage) -> None:
         super().__init__()
-        self._cells, self._control = cells, control
+        self._cells, self._control, self._spare = cells, control, spare
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         at = 0 if func is linear else 1 if func is torch.addmm else None
@@ -143,7 +146,12 @@ class SharedRows(Mode):
         # Where each row's result is among those that were computed.
         places = is_own.flatten().cumsum(0).view(is_own.shape) - 1
         places = torch.where(is_own, places, places[self._control])
-        return results.index_select(0, places.flatten()).view(*given.shape[:-1], -1)
+        whole = results.new_empty(0)
+        # Getting fresh pages for a batch's logits takes ten times as long as filling them.
+        if places.numel() * results[0].nbytes > _LARGE and is_unused(self._spare):
+            whole.set_(self._spare).resize_(0)
+        torch.index_select(results, 0, places.flatten(), out=whole)
+        return whole.view(*given.shape[:-1], -1)
 
     def _is_worth_it(self, func: Any, args: Any, at: int) -> bool:
         """Whether this is a large, plain product on the CPU, with its rows in `args[at]`.
@@ -157,7 +165,9 @@ class SharedRows(Mode):
         is_dense = given.is_cpu and given.layout is torch.strided and not given.is_nested
         if not (is_by_row and is_dense and weight.numel() >= _LEAST_WEIGHT and given.dim() > 1):
             return False
-        return bool(given.numel() > 0 and len(given) % self._cells == 0)
+        return not torch.is_grad_enabled() and bool(
+            given.numel() > 0 and len(given) % self._cells == 0
+        )
 
 
 _PLAIN = Tensor, torch.nn.Parameter, type(None)

@@ -8,7 +8,6 @@ plain loop, whose errors reach the user.
 
 from __future__ import annotations
 
-import math
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,15 +22,13 @@ from hookkit._torch import dynamo
 from hookkit._tree.walk import leaves
 from hookkit._types import Args, Kwargs
 from hookkit.tools._patch.patching import At, path_for
+from hookkit.tools._runtime.indexing import checked_index
 from hookkit.tools._runtime.selection import Choice, Where
 from hookkit.tools._sweep.batches import copy_of
-from hookkit.tools._sweep.calls import ModelCalls, Result, StateKept, measure
+from hookkit.tools._sweep.calls import ModelCalls, Result, StateKept
 from hookkit.tools._sweep.cells import SweepPatch
-from hookkit.tools._sweep.checks import (
-    NOISE,
-    distance,
-    rounding_of,
-)
+from hookkit.tools._sweep.checks import NOISE, distance, rounding_of
+from hookkit.tools._sweep.estimate import effects_on
 from hookkit.tools._sweep.grid import Sweep
 from hookkit.tools._sweep.plan import Plan
 from hookkit.tools._sweep.probes import MetricReads, OtherHooks
@@ -48,6 +45,7 @@ def sweep(
     metric: Callable[[Any], Tensor | float],
     at: At = "output",
     over: int | Sequence[int] = (),
+    index: object = None,
     estimate: bool = False,
     batch_size: int = 16,
 ) -> Sweep:
@@ -62,11 +60,14 @@ def sweep(
         edit: Anything that `patch` takes: a function, a constant or a `Capture`. A tensor with as
             many dimensions as the value gives each cell its own part, as a capture does.
         inputs: A tensor, a tuple of arguments, or a mapping of keyword arguments.
-        metric: From the model's output to one number.
+        metric: From the model's output to one number, or to one for each example.
         at: The path of the value to edit, as for `patch`.
         over: The dimension, or several, each of whose indices is patched by itself.
+        index: Edit only the part of each cell that this picks from the whole value, such as
+            [`tokens[-1]`][hookkit.tokens]. A cell with no such part has the baseline.
         estimate: Give the first-order estimate of each cell (attribution patching), from one
-            forward and one backward pass.
+            forward and one backward pass. By example it takes a few backward passes, or one for
+            each example if they affect each other.
         batch_size: How many times as large as `inputs` the batch of one call may be. It is halved
             if a call runs out of memory.
     """
@@ -75,15 +76,15 @@ def sweep(
     if type(batch_size) is not int or batch_size < 1:
         raise UsageError(f"batch_size must be a whole number from 1 up, but got {batch_size!r}.")
     choice, dims = Choice(model, [where]), _dimensions(over)
-    patch = SweepPatch(choice, edit, path_for(choice, at), dims)
+    patch = SweepPatch(choice, edit, path_for(choice, at), dims, checked_index(index))
     runner = Sweeper(model, _arguments(inputs), metric, patch)
     with StateKept(model), dynamo.without_compiling():
         if estimate:
-            rows = runner.estimate()
+            values = runner.estimate()
         else:
             with torch.no_grad(), _progress_bar(runner.survey) as progress:
                 rows = runner.run(batch_size, progress)
-    values = torch.stack([rows[name].cpu() for name in choice.modules])
+            values = torch.stack([rows[name].cpu() for name in choice.modules])
     baseline = runner.baseline.value.cpu()
     runner.refuse_noise_beside(values)
     if distance(values, baseline.expand_as(values)) == 0:
@@ -126,6 +127,9 @@ def _progress_bar(count: Callable[[], int]) -> Any:
 _REPEATS = 6
 """How often a model that may be random is called again, since two calls can agree by chance."""
 
+_LEAST_CELLS = 7
+"""For fewer cells than this, checking a shortcut takes more calls than the shortcut saves."""
+
 _TWO_RESULTS = (
     "sweep: the model gave two results for one input, so the cells could not be compared. If it "
     "has dropout, call model.eval() first."
@@ -144,7 +148,7 @@ class Sweeper:
         metric: Callable[[Any], Any],
         patch: SweepPatch,
     ) -> None:
-        self._model, self._metric, self._patch = model, metric, patch
+        self._model, self._patch = model, patch
         self._calls = ModelCalls(model, arguments, metric, patch)
         self._noise = 0.0
         """The most by which the metric differed between plain calls."""
@@ -183,36 +187,24 @@ class Sweeper:
 
     # --- The estimate -------------------------------------------------------------------------
 
-    def estimate(self) -> dict[str, Tensor]:
-        """The first-order estimate of each cell, by module, from one forward and backward pass."""
+    def estimate(self) -> Tensor:
+        """The first-order estimate of each cell, from one forward pass."""
         before = _random_state(self._model)
         with torch.inference_mode(False), torch.enable_grad():
-            output = self._calls.output(self._patch.estimating())
-            value = measure(self._metric, output)
-            if not value.requires_grad:
-                raise UsageError(
-                    "sweep: estimate=True needs the metric's gradient, but its result has none. "
-                    "Compute it from the output without .item(), argmax or .detach(). If the model "
-                    "itself detaches the edited values, leave out estimate=True."
-                )
-            strengths: Any = {name: target.strength for name, target in self._patch.targets.items()}
-            grads = torch.autograd.grad(value, [*strengths.values()], allow_unused=True)
-        value, rows = value.detach(), {}
-        for name, grad in zip(strengths, grads, strict=True):
-            if grad is None:
-                raise self._patch.unreached(name)
-            rows[name] = value + grad.to(value.device).to(value.dtype)
+            estimating = self._patch.estimating(max(self._calls.batch, 1))
+            value = self._calls.measure(self._calls.output(estimating))
+            effects = effects_on(value, self._patch)
         if _random_state(self._model) != before:
             with torch.no_grad():  # which may choose other kernels, and so needs its own baseline
                 self.baseline = self._calls.result()
                 self._compare_plain_calls(has_drawn=True)
-        self.baseline = Result(None, value)
-        return rows
+        self.baseline = Result(None, value.detach())
+        return self.baseline.value.cpu() + effects
 
     # --- Exact values -------------------------------------------------------------------------
 
     def survey(self) -> int:
-        """Find the baseline and the shortcuts that are allowed, and give the number of cells.
+        """Find the baseline and the shortcuts that are allowed, and count the cells to run.
 
         It takes three calls: to see what can be reused, to try the metric, and to record the
         outputs that will be reused.
@@ -222,11 +214,12 @@ class Sweeper:
         surveying = self._patch.surveying(lambda: len(timeline.ended))
         self.baseline = self._calls.result(timeline, surveying, *other_hooks.tools)
         has_drawn, targets = _random_state(self._model) != before, self._patch.targets
+        cells = sum(int(target.changes.sum()) for target in targets.values())
         self._earlier = {
             name: timeline.before(target.calls_before) for name, target in targets.items()
         }
 
-        earlier_reads = self._try_the_metric(other_hooks)
+        earlier_reads = self._try_the_metric(other_hooks) if cells >= _LEAST_CELLS else None
         recorder = OutputRecorder(earlier for each in self._earlier.values() for earlier in each)
         output = self._calls.output(recorder)
         value, reads = self._measure_reading(output)
@@ -237,13 +230,13 @@ class Sweeper:
         shows_errors = any(t.is_floating_point() or t.is_complex() for _, t in leaves(output))
         self._can_check = shows_errors and bool(earlier_reads and reads.are_as_in(earlier_reads))
         self._can_batch = self._calls.batch > 0 and other_hooks.allow_batches
-        return sum(math.prod(target.sizes) for target in targets.values())
+        return cells
 
     def _measure_reading(self, output: Any) -> tuple[Tensor, MetricReads]:
         """The metric's value, and the tensors that it read beside `output`."""
         output = copy_of(output)  # so that a hook's reference to it counts as another tensor
         with (reads := MetricReads(output)):
-            return measure(self._metric, output), reads
+            return self._calls.measure(output), reads
 
     def _try_the_metric(self, other_hooks: OtherHooks) -> MetricReads | None:
         """What the metric reads, or `None` unless it proves to depend on the output alone.
@@ -256,7 +249,7 @@ class Sweeper:
         with suppress(Exception):
             editing = self._patch.editing_all()
             output = self._calls.output(other_hooks.conversions, editing, *other_hooks.tools)
-            has_moved = distance(measure(self._metric, output), self.baseline.value) > 0
+            has_moved = distance(self._calls.measure(output), self.baseline.value) > 0
             value, reads = self._measure_reading(self.baseline.output)
             return reads if has_moved and distance(value, self.baseline.value) == 0 else None
         # A metric may empty a list that a hook fills, and a call that failed has left some in it.

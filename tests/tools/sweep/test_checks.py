@@ -19,6 +19,12 @@ from tests.helpers import tiny_gpt2, tiny_llama
 from tests.tools.sweep.models import Stack, after, batch_norm, ids
 
 
+@pytest.fixture(autouse=True)
+def shortcuts_for_few_cells(monkeypatch):
+    """Or the smallest of these sweeps would be plain loops, with nothing to check."""
+    monkeypatch.setattr("hookkit.tools._sweep.sweeping._LEAST_CELLS", 0)
+
+
 @torch.no_grad()
 def by_torch(model, where, x, metric, over, new=lambda h: torch.zeros_like(h)):
     """Each cell gets its own part of `new(value)`."""
@@ -314,9 +320,9 @@ def test_a_tensor_as_the_edit(shape, over, is_clear, kind, estimate):
 
 
 def test_ctrl_c_as_any_block_ends():
+    """A signal can arrive as `__exit__` begins, before any `try` in it."""
     compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling())[1], backend="eager")
     assert compiled(torch.ones(2))
-    """A signal can arrive as `__exit__` begins, before any `try` in it."""
     model, x = batch_norm(), torch.randn(2, 5, 4)
     before = copy.deepcopy(model.state_dict())
     for moment in itertools.count():

@@ -379,5 +379,17 @@ def test_experts_whose_capacity_only_some_cells_reach(seed):
 
 def test_experts_that_drop_nothing_share_a_call():
     model = nn.Sequential(Experts(1), Experts(1))
-    check(model, "0", 0, torch.randn(1, 6, 8), torch.sum)
-    assert max(model[1].sizes) == 7  # its cells and one with no edit, though 16 are allowed
+    check(model, "0", 0, torch.randn(1, 8, 8), torch.sum)
+    assert max(model[1].sizes) == 9  # its cells and one with no edit, though 16 are allowed
+
+
+def test_a_large_result_that_is_still_in_use_is_not_overwritten(monkeypatch):
+    monkeypatch.setattr("hookkit.tools._sweep.shortcuts._LARGE", 0)
+    model, kept = Stack(lambda self, layer, x: layer(x).detach().add_(x), width=256), []
+
+    def metric(output):
+        kept.append((output, output.clone()))
+        return output.square().sum()
+
+    check(model, "layers.*", torch.neg, torch.randn(2, 8, 256), metric)
+    assert all(torch.equal(*pair) for pair in kept)
