@@ -72,7 +72,7 @@ def show(label: str, theirs: tuple[float, Tensor], ours: tuple[float, Tensor]) -
 
 def vit_tiny() -> None:
     sizes: Any = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768}
-    model = ViTForImageClassification(ViTConfig(**sizes)).eval()
+    model = ViTForImageClassification(ViTConfig(**sizes)).train(False)
     image, other = torch.randn(2, 1, 3, 224, 224)
     site: Any = {"where": hk.anatomy(model, image).attentions, "at": "attention.heads"}
     with hk.capture(model, site["where"], at=site["at"]) as clean:

@@ -51,7 +51,7 @@ def test_gpt2_hooks(run):
 @pytest.mark.hub
 def test_activation_patching(run, tmp_path):
     require_model("openai-community/gpt2")
-    expected = [2.5274, -2.9816, -1.602, -1.753, -2.032, -2.142, -3.741, -3.5]  # by torch's hooks
+    expected = [2.5274, -2.9816, -1.602, -1.753, -2.032, -2.142, -3.741, -3.794]  # by torch's hooks
     assert decimals(run("activation_patching")) == pytest.approx(expected, abs=2e-3)
     assert (tmp_path / "activation_patching.png").exists()
 

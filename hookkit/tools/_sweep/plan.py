@@ -62,7 +62,7 @@ class Plan:
         self._withheld_uses: list[object] = []
         self._has_checked_routing = False
         self._cells_until_control = 0
-        self._spare = torch.UntypedStorage(device="cpu")
+        self._spare = torch.empty(0, device="cpu").untyped_storage()
         self._farthest: _Candidate | None = None
         """The cell whose output moved most."""
         self._greatest: _Candidate | None = None
@@ -128,7 +128,7 @@ class Plan:
             progress.update(len(batch) - (size > 1))
         else:
             return best
-        half, self._spare = len(batch) // 2, torch.UntypedStorage(device="cpu")
+        half, self._spare = len(batch) // 2, torch.empty(0, device="cpu").untyped_storage()
         self._size = half if half > 2 else 1  # a batch of two has only one cell with an edit
         rest = [cell for at, cell in enumerate(cells) if at % count >= number]
         return _farther(best, self._run_module(name, rest, self._size, values, progress))
