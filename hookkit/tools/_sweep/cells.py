@@ -46,7 +46,7 @@ class SweepPatch(Patch):
         if any(each.holds_parts for each in self._recorded.values()):
             raise UsageError(
                 "sweep: this capture was made with index=, and so has no part for each cell. "
-                "Capture the whole value."
+                "Capture the whole value, from prompts that are padded as these are."
             )
         self.is_traceable, self._over = False, tuple(over)
         self._part, self.goes_by_tokens = part, tokens_in(part) is not None
@@ -164,7 +164,10 @@ class SweepPatch(Patch):
                     "1. Use prompts of one length, and take a mean with keepdim=True."
                 )
         for new, value in self._tensor_pairs(old) if whole is None else ():
-            if new is None or not _broadcasts(new.shape, value.shape):
+            wholes = [value.shape]
+            if self._part and self._over:
+                wholes.append(self._edit_of_all(call).part_of(value).shape)
+            if new is None or not any(_broadcasts(new.shape, each) for each in wholes):
                 continue
             # Shapes are aligned at their ends. A cell lacks the swept dimensions, so whatever lies
             # at or before the last of those would go to another dimension of a cell. An index may
@@ -173,9 +176,10 @@ class SweepPatch(Patch):
             last = max(last, value.dim() - 2) if self._part else last
             if any(size != 1 for size in new.shape[: max(last + 1 + new.dim() - value.dim(), 0)]):
                 raise HookError(
-                    f"sweep: the edit has the shape {tuple(new.shape)}, which fits all of {place}, "
-                    f"{tuple(value.shape)}, but would mean something else for one cell. Give it "
-                    f"all {value.dim()} dimensions, as keepdim=True does for a mean."
+                    f"sweep: the edit has the shape {tuple(new.shape)}, which fits all cells of "
+                    f"{place} together, but would mean something else for one. Give it all "
+                    f"{value.dim()} dimensions of {tuple(value.shape)}, with a size of 1 where it "
+                    "is the same, as keepdim=True does for a mean of the whole value."
                 )
 
     # --- Without an edit ----------------------------------------------------------------------

@@ -88,8 +88,7 @@ class Sweep:
                 if found != wanted:
                     raise UsageError(
                         f"Sweep.cat: sweep {number} has the {what} {found!r:.200}, and the first "
-                        f"has {wanted!r:.200}. Sweep the same cells for each batch, and for "
-                        "positions pad all batches to one length."
+                        f"has {wanted!r:.200}. Sweep the same cells for each batch."
                     )
         values = torch.cat(
             [g.values if g.baseline.dim() else g.values[..., None] for g in given], -1

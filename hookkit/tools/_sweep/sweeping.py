@@ -90,7 +90,7 @@ def sweep(
     if distance(values, baseline.expand_as(values)) == 0:
         warn(
             f"sweep: no cell moved the metric. {patch.at.text!r} may be a value that nothing "
-            "reads, or the edit may leave it as it is."
+            "reads, the edit may leave it as it is, or index= may pick nothing."
         )
     return Sweep(values, [*choice.modules], baseline, patch.at.text, dims)
 

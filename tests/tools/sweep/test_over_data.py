@@ -229,3 +229,9 @@ def test_three_cells_a_module_cost_less_than_the_loop():
         )
     hk.sweep(model, "*", 0, inputs=torch.randn(1, 3), metric=torch.sum, over=1)
     assert sum(rows) < 36 * 12 / 1.4
+
+
+def test_a_mean_for_each_head_is_not_taken_for_one_for_each_prompt():
+    options = {"at": "attention.heads", "over": 1, "index": hk.tokens[-1], "inputs": ids(4, 5)}
+    with pytest.raises(hk.HookError, match=r"Give it all 4 dimensions of \(4, 4, 5, 8\)"):
+        hk.sweep(tiny_llama(), "**.self_attn", torch.ones(4, 8), metric=lambda out: 0, **options)
