@@ -30,7 +30,7 @@ nav:
   - Tour: index.md
   - Recipes: recipes.md
   - Hooks: [hooks.md, gradients.md, structured-values.md, typing.md]
-  - Tools: [tools.md, interventions.md, inside.md, storage.md]
+  - Tools: [tools.md, interventions.md, inside.md, vision.md, storage.md]
   - Training and serving: [monitor.md, distributed.md, serving.md]
   - Choosing: [from-torch.md, comparison.md, compatibility.md, benchmarks.md]
   - Reference: [faq.md, api.md, architecture.md]

@@ -37,6 +37,9 @@ def test_python_blocks(page, tmp_path, monkeypatch, capsys):
         pytest.importorskip("lightning")
     if page.name == "interventions.md":
         pytest.importorskip("transformers")
+    if page.name == "vision.md":
+        pytest.importorskip("diffusers")
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     scope, printed = {}, ""
     for number, (language, body) in enumerate(blocks(page, "python", "text")):

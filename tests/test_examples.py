@@ -73,6 +73,23 @@ def test_grad_cam(run, tmp_path):
 
 
 @pytest.mark.hub
+def test_dino_attention(tmp_path, monkeypatch, capsys):
+    name, example = require_model("facebook/dinov2-small"), names_in("dino_attention")
+    monkeypatch.chdir(tmp_path)
+    image, load = example["load_image"](), example["AutoModel"].from_pretrained
+    pixels = ((image - example["MEAN"]) / example["STD"]).permute(2, 0, 1)[None]
+    with torch.no_grad():
+        output = load(name, attn_implementation="eager")(pixels, output_attentions=True)
+    expected = output.attentions[-1][0, :, 0, 1:].view(6, 28, 24)
+    torch.testing.assert_close(example["head_maps"](load(name), image), expected)
+
+    example["main"]()
+    shares = expected.sum((1, 2)).tolist()
+    assert decimals(capsys.readouterr().out) == pytest.approx(shares, abs=2e-4)
+    assert (tmp_path / "dino_attention.png").exists()
+
+
+@pytest.mark.hub
 def test_probe_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
     require_model("distilbert/distilgpt2")
     monkeypatch.chdir(tmp_path)
