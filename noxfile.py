@@ -13,12 +13,18 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 TORCH = "torch==2.13.0"
+TIMM = "timm==1.0.32"
 
 
 def develop(session: nox.Session) -> None:
     # torch goes first, or a package that asks for any version could fetch a far larger build.
     session.install(TORCH)
     session.install("-r", "requirements-dev.txt", "-e", ".")
+    # timm requires torchvision, whose build on PyPI does not load beside torch's CPU build. If
+    # either is on the path, transformers imports it and fails. So timm goes alone into a folder
+    # that only tests/architectures/vision.py reads.
+    folder = Path(session.bin).parent / "timm-alone"
+    session.install("--no-deps", "--upgrade", "--target", str(folder), TIMM)
 
 
 @nox.session
@@ -62,7 +68,7 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def architectures(session: nox.Session) -> None:
-    """Check hookkit on a tiny model of each type in transformers. Name some after -- for fewer."""
+    """Check tiny models of transformers, timm and diffusers. Name libraries or models after --."""
     develop(session)
     session.run("python", "-m", "tests.architectures", *session.posargs)
 

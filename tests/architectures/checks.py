@@ -63,7 +63,7 @@ class Spy(TorchFunctionMode):
     """One plain call: each module's first arguments and output, and who takes a softmax."""
 
     def __init__(self, tiny):
-        self.modules = dict(tiny.model.named_modules())
+        self.modules, self._goes_by_class = dict(tiny.model.named_modules()), tiny.blocks is None
         self.inputs, self.outputs, self._open = {}, {}, []
         self.operations = defaultdict(set)
         hooks = []
@@ -97,12 +97,15 @@ class Spy(TorchFunctionMode):
         """The modules that their authors call attention, and that take a softmax or run the kernel.
 
         One that has an attention inside is that one's wrapper. One that multiplies no matrices,
-        such as a deformable attention, has no queries and keys to find.
+        such as a deformable attention, has no queries and keys to find. Outside transformers
+        the classes have all sorts of names, so any will do.
         """
         kernels = {"scaled_dot_product_attention", "multi_head_attention_forward"}
         products = kernels | {"matmul", "__matmul__", "bmm", "baddbmm", "einsum"}
         named = self.classed(
             r"(Attention|Attn|MHA|MLA)(\d[dD]|Module|WithRope|Block|Layer|Residual)?$"
+            if self._goes_by_class
+            else ""
         )
         found = {}
         for name, operations in self.operations.items():
@@ -227,9 +230,8 @@ def _checked_parts(tiny, name):
 
 def _check_agreement(parts, module, name):
     scores, probs = parts["scores"], parts["probs"]
-    declared = [
-        getattr(module, key, None) for key in ("num_heads", "num_attention_heads", "n_heads")
-    ]
+    keys = "num_heads", "num_attention_heads", "n_heads", "heads"
+    declared = [getattr(module, key, None) for key in keys]
     declared = [count for count in declared if type(count) is int]
     assert not declared or probs.shape[1] in declared, f"{name} has {declared} heads"
     assert len({part.shape[:2] for part in parts.values()}) == 1, f"{name}: shapes disagree"
@@ -269,7 +271,8 @@ def anatomy(tiny):
         found = hk.anatomy(tiny.model, **tiny.inputs)
     except hk.SelectionError:
         found = hk.Anatomy([])
-    if not (blocks := _declared_blocks(spy)):
+    blocks = _declared_blocks(spy) if tiny.blocks is None else _listed_blocks(tiny, spy, found)
+    if not blocks:
         return {"anatomy": "declares no blocks"}
     # Residual stacks that the authors do not declare, such as a neck's, are not judged.
     rows = [r for r in found if any(is_under(r.block, b) or is_under(b, r.block) for b in blocks)]
@@ -278,7 +281,7 @@ def anatomy(tiny):
     verdicts = {
         "blocks": _verdict([row.block for row in rows], blocks),
         "attentions": _verdict(named, inside),
-        "stream": _stream_verdict(tiny, spy, rows),
+        "stream": _stream_verdict(tiny, spy, rows, found.stream),
     }
     is_whole = all(each == "right" for each in verdicts.values())
     return verdicts | {
@@ -303,6 +306,18 @@ def _declared_blocks(spy):
     ]
 
 
+def _listed_blocks(tiny, spy, found):
+    """A UNet's transformer adds to its input, and so do the blocks in it. Either may be named."""
+    names = [name for name in spy.inputs if re.search(f"{tiny.blocks}$", name)]
+    assert names, f"no module matches {tiny.blocks}"
+    blocks = []
+    for name in names:
+        has_inner = any(other.startswith(f"{name}.") for other in names)
+        if (name in found.blocks or not has_inner) and not any(is_under(name, b) for b in blocks):
+            blocks.append(name)
+    return blocks
+
+
 def _layers_of_stage(spy, name):
     """Some authors call a stage a layer. It has a list of like layers, each with an attention."""
     attentions = spy.classed("Attention$")
@@ -321,34 +336,42 @@ def _verdict(found, truth):
     return f"left out: {missed[0]}" if missed else "right"
 
 
-def _stream_verdict(tiny, spy, rows):
+def _listed(names):
+    """One name, several or None, as a list."""
+    return [names] if isinstance(names, str) else [*(names or ())]
+
+
+def _stream_verdict(tiny, spy, rows, streams):
     """The stream that leaves a block is what the next is given, or one of `hidden_states`."""
+    if tiny.blocks is not None:  # these models' blocks return their streams and nothing else
+        named = [f"{path} of {r.block}" for r in rows for path in _listed(streams.get(r.block))]
+        truth = [f"{path} of {r.block}" for r in rows for path in spy.outputs[r.block]]
+        return _verdict(named, truth) if rows else "left out: there are no blocks"
     reported = []
     with suppress(Exception), torch.no_grad():  # not every model has the option
         reported = [
             t for p, t in tensors_in(tiny(output_hidden_states=True)).items() if "hidden" in p
         ]
     for row, later in pairwise(rows):
-        if row.stream is not None and row.stack == later.stack:
-            stream = spy.outputs[row.block][row.stream].flatten().sort().values
+        for path in _listed(streams.get(row.block)) if row.stack == later.stack else ():
+            stream = spy.outputs[row.block][path].flatten().sort().values
             others = [t for t in (*spy.inputs[later.block], *reported) if t.numel() == len(stream)]
             is_only_output = len(spy.outputs[row.block]) == 1
             if not (
                 is_only_output or any(is_close(t.flatten().sort().values, stream) for t in others)
             ):
-                return f"wrong: {row.stream} of {row.block}"
-    missed = [row.block for row in rows if row.stream is None]
+                return f"wrong: {path} of {row.block}"
+    missed = [row.block for row in rows if row.block not in streams]
     return f"left out: {missed[0]}" if missed else "right"
 
 
 def _mlp_verdict(spy, rows):
     pattern = r"(?i)mlp|ffn|feed_?forward|moe|expert|Dense(Gated)?ActDense|\bff\b|PoolFormerOutput"
     for row in rows:
-        if row.mlp and not re.search(
-            pattern, f"{row.mlp[len(row.block) :]} {type(spy.modules[row.mlp])}"
-        ):
-            return f"wrong: {row.mlp}"
-    missed = [row.block for row in rows if row.mlp is None]
+        for mlp in _listed(row.mlp):
+            if not re.search(pattern, f"{mlp[len(row.block) :]} {type(spy.modules[mlp])}"):
+                return f"wrong: {mlp}"
+    missed = [row.block for row in rows if not row.mlp]
     return f"left out: {missed[0]}" if missed else "right"
 
 

@@ -67,6 +67,8 @@ FILLERS = {
 class Tiny:
     model: torch.nn.Module
     inputs: dict
+    blocks: str | None = None
+    """A pattern for the ends of the true blocks' names, where the library does not declare them."""
 
     def __call__(self, **options):
         torch.manual_seed(1)
@@ -120,8 +122,11 @@ def _instance(cls, configure, changes):
     if sum(t.numel() for t in (*empty.parameters(), *empty.buffers())) > MOST_WEIGHTS:
         raise MemoryError("it stays too large")
     torch.manual_seed(0)
-    model = cls._from_config(configure(**copy.deepcopy(changes))).float().eval()
-    # New models attend evenly and have gates at zero, and a wrong result would not show.
+    return shake(cls._from_config(configure(**copy.deepcopy(changes))).float().eval())
+
+
+def shake(model):
+    """New models attend evenly and have gates at zero, and a wrong result would not show."""
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel():
             scale = 0.7 / weight[0].numel() ** 0.5 if weight.dim() > 1 else 0.1
