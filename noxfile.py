@@ -13,7 +13,7 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 TORCH = "torch==2.13.0"
-TIMM = "timm==1.0.32"
+TIMM = "1.0.32"
 
 
 def develop(session: nox.Session) -> None:
@@ -24,7 +24,8 @@ def develop(session: nox.Session) -> None:
     # either is on the path, transformers imports it and fails. So timm goes alone into a folder
     # that only tests/architectures/vision.py reads.
     folder = Path(session.bin).parent / "timm-alone"
-    session.install("--no-deps", "--upgrade", "--target", str(folder), TIMM)
+    if not (folder / f"timm-{TIMM}.dist-info").exists():  # with --target, pip does not check
+        session.install("--no-deps", "--upgrade", "--target", str(folder), f"timm=={TIMM}")
 
 
 @nox.session
