@@ -19,6 +19,7 @@ The words, for `y = x + mlp(norm(x))`:
     bypass      the values that lead from `x` to `y` with no projection
     branch      what is computed from the stream through a projection: `mlp(norm(x))`
     merge       the sum that adds a branch to the bypass
+    shortcut    what takes the place of the bypass where the shape changes: one projection
     block       a repeated module that adds to a stream. Its peers are the others like it.
     stack       blocks that pass one stream along, such as an encoder. It may have several
                 stages, as a ResNet does.

@@ -26,6 +26,10 @@ _ALWAYS_WEIGHTED = re.compile(r"linear|bilinear|conv.*|lstm.*|gru.*|rnn.*")
 _PRODUCT = re.compile(r".*(mm|matmul|einsum|tensordot).*")
 # These read only the shape, dtype or device of their last tensor.
 _LIKE_ANOTHER = re.compile(r"to|.*_as|new_.*|(zeros|ones|full|rand|randn)_like")
+_LINEAR = re.compile(
+    r"view.*|reshape.*|.*flatten|.*squeeze|transpose|permute|contiguous|clone|to|type.*|float"
+    r"|.*dropout.*|add|getitem|split|chunk"
+)
 _MAY_DO_NOTHING = "contiguous", "to", "float", "type", "type_as", "dropout", "flatten"
 
 
@@ -111,6 +115,20 @@ def before(seeds: Iterable[Value], among: Callable[[Value], bool]) -> set[Value]
         reached.update(new)
         waiting += new
     return reached
+
+
+def is_second_layer(value: Value, own: set[Value], passes: Callable[[Value], bool]) -> bool:
+    """Whether a projection comes after another of `own`, with something nonlinear between them."""
+    waiting, seen = [(parent, False) for parent in value.parents], set()
+    for each, is_nonlinear in waiting:
+        if each in own:
+            if is_nonlinear:
+                return True
+        elif passes(each) and each.is_float and (each, is_nonlinear) not in seen:
+            seen.add((each, is_nonlinear))
+            is_nonlinear = is_nonlinear or not _LINEAR.fullmatch(each.operation)
+            waiting += [(p, is_nonlinear) for p in each.parents]
+    return False
 
 
 class Recorder(Tool[None]):

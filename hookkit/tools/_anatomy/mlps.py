@@ -8,18 +8,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
 
-from hookkit.tools._anatomy.flow import Flow, FlowCall, Value, before
+from hookkit.tools._anatomy.flow import Flow, FlowCall, Value, before, is_second_layer
 from hookkit.tools._anatomy.streams import Stream
 
 _ACROSS_POSITIONS = re.compile(
     r".*(attention|pool|fft|cum|scan|lstm|gru|rnn|grid_sample|fold|interpolate).*|roll|flip|pad"
 )
-_LINEAR = re.compile(
-    r"view.*|reshape.*|.*flatten|.*squeeze|transpose|permute|contiguous|clone|to|type.*|float"
-    r"|.*dropout.*|add|getitem|split|chunk"
-)
+_TURNS = "permute", "transpose", "movedim"
 
 
 def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | None:
@@ -31,7 +27,9 @@ def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | Non
     from_stream = flow.after(bypass, block.end, lambda v: block.holds(v) and v.is_float)
     positions = streams[0].given.shape[:-1]
     mixing = {
-        value for value in inside if value in from_stream and _mixes(value, from_stream, positions)
+        value
+        for value in inside
+        if value in from_stream and _mixes(flow, value, from_stream, positions, block.end)
     }
 
     def in_branch(value: Value) -> bool:
@@ -40,7 +38,7 @@ def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | Non
     mixed = flow.after(mixing - bypass, block.end, in_branch) | before(mixing - bypass, in_branch)
     # The projections of the branches that mix nothing. A norm may serve both kinds of branch.
     own = [v for v in inside if v.is_projection and v in from_stream and v not in mixed]
-    layered = [value for value in own if _is_second_layer(value, {*own}, in_branch)]
+    layered = [value for value in own if is_second_layer(value, {*own}, in_branch)]
     if not layered:
         return None
 
@@ -58,7 +56,9 @@ def mlp_of(flow: Flow, block: FlowCall, streams: list[Stream]) -> FlowCall | Non
     return call if is_whole and len(merges) <= 1 else None
 
 
-def _mixes(value: Value, from_stream: set[Value], positions: tuple[int, ...]) -> bool:
+def _mixes(
+    flow: Flow, value: Value, from_stream: set[Value], positions: tuple[int, ...], end: int
+) -> bool:
     """Whether an operation may move information from one position to another."""
     given = [parent for parent in value.parents if parent in from_stream]
     if value.operation.startswith("conv"):
@@ -69,19 +69,14 @@ def _mixes(value: Value, from_stream: set[Value], positions: tuple[int, ...]) ->
         return not value.is_projection
     # The positions are sliced, or trade places with the features. Flattening them is harmless.
     had_them = any(each.shape[: len(positions)] == positions for each in given)
-    has_them = value.shape[: len(positions)] == positions or math.prod(positions) in value.shape[:1]
-    return had_them and not has_them and value.operation != "stack"
 
+    def lacks_them(each: Value) -> bool:
+        return (
+            each.shape[: len(positions)] != positions and math.prod(positions) not in each.shape[:1]
+        )
 
-def _is_second_layer(value: Value, own: set[Value], passes: Callable[[Value], bool]) -> bool:
-    """Whether a projection comes after another of `own`, with something nonlinear between them."""
-    waiting, seen = [(parent, False) for parent in value.parents], set()
-    for each, is_nonlinear in waiting:
-        if each in own:
-            if is_nonlinear:
-                return True
-        elif passes(each) and each.is_float and (each, is_nonlinear) not in seen:
-            seen.add((each, is_nonlinear))
-            is_nonlinear = is_nonlinear or not _LINEAR.fullmatch(each.operation)
-            waiting += [(p, is_nonlinear) for p in each.parents]
-    return False
+    if had_them and lacks_them(value) and value.operation in _TURNS:
+        # So is a turn that is undone before any weights, as around a norm of an image's channels.
+        turned = flow.after([value], end, lambda each: each.is_product or lacks_them(each))
+        return any(each.is_product for each in turned)
+    return had_them and lacks_them(value) and value.operation != "stack"

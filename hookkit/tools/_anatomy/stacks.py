@@ -10,6 +10,10 @@ A whole encoder adds to a stream too, and so may each half of a block:
 
 So the search goes from the model inwards, and stops at the first calls that have peers and do more
 than hold blocks.
+
+A block that changes the stream's shape has no bypass, and neither has any resnet in a UNet's
+decoder. So the search runs twice. The first finds the classes of the model's blocks, and the second
+takes the other modules of those classes too.
 """
 
 from __future__ import annotations
@@ -23,7 +27,13 @@ from torch import nn
 
 from hookkit._torch.tables import children_of, has_forward, weights_under
 from hookkit.tools._anatomy.flow import Flow, FlowCall, Value
-from hookkit.tools._anatomy.streams import Stream, carries, restarts_stream, streams_of
+from hookkit.tools._anatomy.streams import (
+    Stream,
+    carries,
+    projects_stream,
+    restarts_stream,
+    streams_of,
+)
 
 Stack = list[FlowCall]
 
@@ -34,7 +44,8 @@ class StackFinder:
     def __init__(self, flow: Flow, modules: dict[str, nn.Module]) -> None:
         self._flow, self._modules = flow, modules
         self._streams: dict[FlowCall, list[Stream]] = {}
-        self._stacks_in = cache(self._search)
+        self._kinds: set[type] = set()
+        self.stacks_in = cache(self._search)
 
     def streams(self, call: FlowCall) -> list[Stream]:
         if call not in self._streams:
@@ -43,30 +54,51 @@ class StackFinder:
 
     def stacks(self) -> list[Stack]:
         """All stacks in running order. Stages that follow each other are joined into one stack."""
-        stages = [stack for call in self._flow.calls for stack in self._stacks_in(call)]
+        self._kinds = self._kinds_of([block for stack in self._stages() for block in stack])
+        self.stacks_in.cache_clear()
         found: list[Stack] = []
-        for stack in sorted(stages + self._lone_blocks(stages), key=lambda each: each[0].start):
-            if found and self._is_next_stage(found[-1][-1], stack[0]):
+        for stack in self._stages():
+            if found and self._is_next_stage(found[-1], stack[0]):
                 found[-1] = found[-1] + stack
             else:
                 found.append(stack)
         return found
 
-    def _lone_blocks(self, stages: list[Stack]) -> list[Stack]:
-        """Blocks that are alone in their stage, and have the class of a block in `stages`.
+    def _stages(self) -> list[Stack]:
+        return [stack for call in self._flow.calls for stack in self.stacks_in(call)]
 
-        Such a block may change the stream's shape, and then only its class shows what it is.
-        """
-        blocks = [block for stack in stages for block in stack]
-        kinds = {type(block.module) for block in blocks} - {nn.Sequential}
-        return [
-            [call]
-            for outermost in self._flow.calls
-            for call in outermost.with_descendants()
-            if type(call.module) in kinds
-            and self._is_only_one(call)
-            and not any(each.start < call.end and call.start < each.end for each in blocks)
-        ]
+    def _kinds_of(self, blocks: list[FlowCall]) -> set[type]:
+        """The classes of these blocks, and of repeated modules elsewhere that have a shortcut."""
+        others: Counter[type] = Counter()
+        known = {*blocks}
+
+        def holds_a_block(call: FlowCall) -> bool:
+            if call in known or any([holds_a_block(child) for child in call.children]):  # noqa: C419
+                return True
+            is_block = not self.streams(call) and self._has_shortcut(call)
+            others[type(call.module)] += is_block
+            return is_block
+
+        for call in self._flow.calls:
+            holds_a_block(call)
+        repeated = {kind for kind, count in others.items() if count > 1}
+        return (repeated | {type(block.module) for block in blocks}) - {nn.Sequential}
+
+    def _has_shortcut(self, call: FlowCall) -> bool:
+        return projects_stream(self._flow, call) or restarts_stream(self._flow, call)
+
+    def _is_of_a_kind(self, call: FlowCall) -> bool:
+        """Whether the call has the class of a block, in a place where blocks stand."""
+        kind = type(call.module)
+        if kind not in self._kinds or any(
+            type(c.module) is kind for c in call.with_descendants()[1:]
+        ):
+            return False
+        return (
+            self._container_of(call) is not None
+            or bool(self.streams(call))
+            or self._has_shortcut(call)
+        )
 
     def _is_only_one(self, call: FlowCall) -> bool:
         """Whether the module is the only child of a container."""
@@ -78,7 +110,7 @@ class StackFinder:
         stacks = [run for run in self._runs(self._candidates(parent)) if self._is_repeated(run)]
         blocks = {call for stack in stacks for call in stack}
         for child in parent.children:
-            stacks += [] if child in blocks else self._stacks_in(child)
+            stacks += [] if child in blocks else self.stacks_in(child)
         return sorted(stacks, key=lambda stack: stack[0].start)
 
     def _candidates(self, parent: FlowCall) -> list[FlowCall]:
@@ -106,11 +138,11 @@ class StackFinder:
             container = self._container_of(call)
             return (type(call.module), container) in peers or (
                 container in containers
-                and not self._stacks_in(call)
+                and not self.stacks_in(call)
                 and restarts_stream(self._flow, call)
             )
 
-        return [child for child in parent.children if child in chosen or is_peer(child)]
+        return [c for c in parent.children if c in chosen or self._is_of_a_kind(c) or is_peer(c)]
 
     def _holds_blocks(self, call: FlowCall, is_alone: bool) -> bool:
         """Whether a call that adds to a stream is a stage or an encoder, and so no block itself.
@@ -119,12 +151,17 @@ class StackFinder:
         and an MLP, are built differently from each other, and a stage's are alike. `is_alone` says
         that no sibling of the call adds to a stream.
         """
-        inner = [block for stack in self._stacks_in(call) for block in stack]
+        inner = [block for stack in self.stacks_in(call) for block in stack]
         merges = [merge for stream in self.streams(call) for merge in stream.merges]
         if not inner or not all(any(block.holds(merge) for block in inner) for merge in merges):
             return False
         if any(len(stream.merges) > 1 for block in inner for stream in self.streams(block)):
             return True  # that one has two halves itself
+        leaving = self._flow.after(
+            [call.outputs[each.path] for each in self.streams(call)[:1]], call.end
+        )
+        if sum(output in leaving for output in call.outputs.values()) > 1:
+            return True  # it hands out the stream on the way too, as for a UNet's skip connections
         builds = {_build_of(block.module) for block in inner}
         is_among_peers = not is_alone and self._container_of(call) is not None
         return len(builds) == 1 or (len(builds) < len(inner) and not is_among_peers)
@@ -174,14 +211,17 @@ class StackFinder:
 
     def _is_repeated(self, run: Stack) -> bool:
         """Whether a run is a stack. A single layer counts, if it is alone in a container."""
+        if any(map(self._is_of_a_kind, run)):
+            return True
         return any(map(self.streams, run)) and (len(run) > 1 or self._is_only_one(run[0]))
 
-    def _is_next_stage(self, earlier: FlowCall, later: FlowCall) -> bool:
-        """Whether the stack that begins with `later` continues the one that ends with `earlier`."""
+    def _is_next_stage(self, stack: Stack, later: FlowCall) -> bool:
+        """Whether the stage that begins with `later` continues `stack`."""
+        earlier = stack[-1]
         pairs = zip(earlier.name.split("."), later.name.split("."), strict=False)
         shared = ".".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         are_listed = _is_container(self._modules[shared])
-        if type(earlier.module) is not type(later.module):
+        if all(type(block.module) is not type(later.module) for block in stack):
             return are_listed and bool(self._passed_on(earlier, later))
         return (are_listed or not self.streams(later)) and self._feeds(earlier, later)
 
@@ -190,21 +230,28 @@ class StackFinder:
         parent = self._modules[call.name.rpartition(".")[0]]
         return parent if call.name and _is_container(parent) else None
 
-    def stream_paths(self, stack: Stack) -> list[str | None]:
-        """For each block, the path of the one tensor that is the stream as it leaves."""
-        paths: list[str | None] = []
+    def stream_paths(self, stack: Stack) -> list[list[str]]:
+        """For each block, the path of each of its streams as it leaves, if that is one tensor."""
+        paths: list[list[str]] = []
         for at, block in enumerate(stack):
-            found = [stream.path for stream in self.streams(block)]
-            later = stack[at + 1] if at + 1 < len(stack) else None
+            streams, later = self.streams(block), stack[at + 1] if at + 1 < len(stack) else None
+            found = [stream.path for stream in streams]
+            are_apart = len({stream.given for stream in streams}) == len(streams)
             if later is not None and self.streams(later):
-                if len(found) > 1:
+                if not are_apart:
                     found = [stream.path for stream in self._passed_on(block, later)]
-                found = found if self._parts_passed_on(block, later) <= 1 else []
-            elif at and type(stack[at - 1].module) is type(block.module):
-                found = [path for path in found if path == paths[-1]]
-            if not self.streams(block) and len({*block.outputs.values()}) == 1:
+                found = found if self._parts_passed_on(block, later) <= len(found) else []
+            elif (
+                at
+                and type(stack[at - 1].module) is type(block.module)
+                and self.streams(stack[at - 1])
+            ):
+                found = [path for path in found if path in paths[-1]]
+            elif not are_apart:
+                found = []
+            if not streams and len({*block.outputs.values()}) == 1:
                 found = [next(iter(block.outputs))]
-            paths.append(found[0] if len(found) == 1 else None)
+            paths.append(found)
         return paths
 
     def _parts_passed_on(self, block: FlowCall, later: FlowCall) -> int:

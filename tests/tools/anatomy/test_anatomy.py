@@ -286,7 +286,6 @@ def side_by_side(self, x):
     [
         linear(),
         nn.Sequential(Attention(), Attention(), Attention()),
-        module_of(side_by_side, heads=nn.ModuleList([Norm(), Norm()])),
     ],
 )
 def test_a_model_with_no_blocks(model):
@@ -362,3 +361,126 @@ def test_a_stage_of_one_block_that_changes_the_shape():
     parts = hk.anatomy(transformers.ResNetModel(config).eval(), torch.randn(2, 3, 64, 64))
     places = (0, 0), (0, 1), (1, 0), (2, 0), (2, 1)
     assert parts.stacks == [[f"encoder.stages.{stage}.layers.{n}" for stage, n in places]]
+
+
+def test_layers_side_by_side_are_no_blocks():
+    found = hk.anatomy(module_of(side_by_side, heads=nn.ModuleList([Norm(), Norm()])), tokens())
+    assert (found.blocks, found.attentions) == ([], ["heads.0.mlp", "heads.1.mlp"])
+
+
+@pytest.mark.parametrize(("mix", "attentions"), [(MLP, ["layers.0", "layers.2"]), (Attention, [])])
+def test_a_loop_that_does_the_adding(mix, attentions):
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x
+
+    layers = nn.ModuleList([mix(), Attention(), mix(), Attention()])
+    found = hk.anatomy(module_of(forward, layers=layers), tokens())
+    assert (found.blocks, found.stream, found.attentions) == ([], {}, attentions)
+    assert all(name in repr(found) for name in attentions)
+
+
+class Joint(nn.Module):
+    """One attention over text and image, each of which has its own stream and MLP."""
+
+    def __init__(self, keeps_text=True):
+        super().__init__()
+        self.both, self.for_image = MLP(), Attention()
+        self.for_text = Attention() if keeps_text else None
+
+    def forward(self, image, text):
+        mixed = self.both(torch.cat([text, image], 1))
+        image = image + mixed[:, text.shape[1] :]
+        image = image + self.for_image(image)
+        if self.for_text is None:
+            return None, image
+        text = text + mixed[:, : text.shape[1]]
+        return text + self.for_text(text), image
+
+
+@pytest.mark.parametrize("words", [3, 5])
+@pytest.mark.parametrize("last_keeps_text", [True, False])
+def test_two_streams(last_keeps_text, words):
+    def forward(self, image, text):
+        for block in self.blocks:
+            text, image = block(image, text)
+        return image
+
+    model = module_of(forward, blocks=nn.ModuleList([Joint(), Joint(last_keeps_text)]))
+    inputs, both = (tokens(), tokens()[:, :words]), ["output.0", "output.1"]
+    found = hk.anatomy(model, *inputs)
+    assert found.stream == {"blocks.0": both, "blocks.1": both if last_keeps_text else "output.1"}
+    mlps = [f"blocks.{n}.for_{kind}" for n in "01" for kind in ("image", "text")]
+    assert found.mlps == mlps[: 3 + last_keeps_text]
+    with hk.capture(model, at=found.stream) as streams:
+        model(*inputs)
+    assert_close(streams["blocks.0"]["output.0"], model.blocks[0](*inputs)[0])
+    with pytest.raises(hk.UsageError, match="one path"):
+        hk.patch(model, "blocks.0", 0, at=found.stream)
+
+
+class Resnet(nn.Module):
+    def __init__(self, given, width):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Linear(given, width), nn.SiLU(), nn.Linear(width, width))
+        self.shortcut = nn.Identity() if given == width else nn.Linear(given, width)
+
+    def forward(self, x):
+        return self.shortcut(x) + self.branch(x)
+
+
+class Stage(nn.Module):
+    """Of a UNet: it hands out its states on the way down, and takes them in on the way up."""
+
+    def __init__(self, given):
+        super().__init__()
+        self.resnets = nn.ModuleList(Resnet(given, WIDTH) for _ in range(2))
+        self.mixers = nn.ModuleList(Residual(MLP()) for _ in range(2))
+        self.resize = linear()
+
+    def forward(self, x, skips=None):
+        states = []
+        for resnet, mixer in zip(self.resnets, self.mixers, strict=True):
+            states.append(x := mixer(resnet(torch.cat([x, skips.pop()], -1) if skips else x)))
+        return self.resize(x), states
+
+
+def test_a_unet_has_resnets_and_transformers_for_blocks_and_no_stage():
+    def forward(self, x):
+        skips = []
+        for stage in self.down:
+            x, states = stage(x)
+            skips += states
+        for stage in self.up:
+            x, _ = stage(x, skips)
+        return x
+
+    down, up = (nn.ModuleList([Stage(width), Stage(width)]) for width in (WIDTH, 2 * WIDTH))
+    found = hk.anatomy(module_of(forward, down=down, up=up), tokens())
+    stages = [f"{side}.{number}" for side in ("down", "up") for number in "01"]
+    blocks = [f"{s}.{kind}.{n}" for s in stages for n in "01" for kind in ("resnets", "mixers")]
+    assert (found.blocks, found.stream) == (blocks, dict.fromkeys(blocks, "output"))
+
+
+def test_blocks_that_all_change_the_width_are_found_and_adapters_are_not():
+    model = nn.Sequential(Resnet(WIDTH, 4), Resnet(4, 6))
+    assert hk.anatomy(model, tokens()).blocks == ["0", "1"]
+    for each in model:
+        del each.branch[1]
+    with pytest.raises(hk.SelectionError):
+        hk.anatomy(model, tokens())
+
+
+def test_an_mlp_behind_a_norm_of_an_images_channels():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(4)
+            self.mlp = nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1))
+
+        def forward(self, x):
+            return x + self.mlp(self.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+
+    found = hk.anatomy(nn.Sequential(Block(), Block()), torch.randn(2, 4, 3, 3))
+    assert found.mlps == ["0.mlp", "1.mlp"]
