@@ -68,6 +68,8 @@ class Runner(Enum):
     """The module's `forward`, or a function that it calls."""
     PLAIN_CHILD = auto()
     """A child with no weights or children, such as a `Softmax`. It may be part of an attention."""
+    CHILD = auto()
+    """Any other child. It may take the softmax of an attention that its parent has begun."""
     KERNEL = auto()
     """A custom autograd `Function` or a compiled graph that `forward` calls. An edit in there would
     not reach its backward pass."""
@@ -209,7 +211,9 @@ def _runner_through(module: nn.Module, called: Any, running: CodeType, so_far: R
         return Runner.OTHER  # one of its hooks
     if called not in children_of(module).values() and called not in module.modules():
         return so_far  # a module that is no part of this one is just a helper function
-    return Runner.PLAIN_CHILD if called is not module and is_plain(called) else Runner.OTHER
+    if called is module:
+        return Runner.OTHER
+    return Runner.PLAIN_CHILD if is_plain(called) else Runner.CHILD
 
 
 def _code_of(function: Any) -> CodeType | None:

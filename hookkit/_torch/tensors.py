@@ -131,7 +131,14 @@ def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
 
 def example_shape(tensor: Tensor) -> tuple[int, ...]:
     """The shape as plain numbers. In an export, comparing a symbolic size would constrain it."""
-    sizes: Any = tensor.shape
+    return _plain_numbers(tensor.shape)
+
+
+def example_strides(tensor: Tensor) -> tuple[int, ...]:
+    return _plain_numbers(tensor.stride())
+
+
+def _plain_numbers(sizes: Any) -> tuple[int, ...]:
     return tuple([size if type(size) is int else size.node.hint or 0 for size in sizes])
 
 

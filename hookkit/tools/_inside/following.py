@@ -47,6 +47,7 @@ def attach_inside(tap: Tap) -> None:
 
 
 _rank = attrgetter("tool.rank")
+_PROJECTIONS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class _Calls(threading.local):
@@ -161,9 +162,9 @@ class _OnChild(_SharedHook):
     @eager_unless_inlined
     def __call__(self, child: nn.Module, args: Args, output: object = None) -> None:
         if not (is_dynamo_compiling() and is_exporting()):
-            self.run(child, output)
+            self.run(child, args, output)
 
-    def run(self, child: nn.Module, output: object) -> None:
+    def run(self, child: nn.Module, args: Args, output: object) -> None:
         raise NotImplementedError
 
 
@@ -173,14 +174,16 @@ class _BeforeChild(_OnChild):
     __slots__ = ()
 
     @always_eager
-    def run(self, child: nn.Module, output: object) -> None:
+    def run(self, child: nn.Module, args: Args, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
         if call is None or call.suspended is not None or call.module is child:
             return
         call.has_called_child = True
         if call.is_finished:
             call.suspended = None, remove_mode(call)  # for the rest of the call
-        elif call.attention is None or not is_plain(child):
+        elif call.attention is None or not (
+            is_plain(child) or call.attention.is_given_to_child(args)
+        ):
             call.suspended = child, remove_mode(call)
 
 
@@ -190,11 +193,11 @@ class _AfterChild(_OnChild):
     __slots__ = ()
 
     @always_eager
-    def run(self, child: nn.Module, output: object) -> None:
+    def run(self, child: nn.Module, args: Args, output: object) -> None:
         call = _calls.open[-1] if _calls.open else None
         if call is not None and call.suspended is not None and call.suspended[0] is child:
-            if call.attention is not None and isinstance(child, nn.Linear):
-                call.attention.folds.notice_projection(output)
+            if call.attention is not None and isinstance(child, _PROJECTIONS):
+                call.attention.folds.notice_projection(output, isinstance(child, nn.Linear))
             below, call.suspended = call.suspended[1], None
             if below is not None:
                 insert_mode(call, below)

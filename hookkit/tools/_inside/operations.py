@@ -229,13 +229,15 @@ class OperationMode(TorchFunctionMode):
         name, requested = operation_name(func), self._requested
         if origin.runner is Runner.OTHER:
             return func(*args, **kwargs)
+        if origin.runner is Runner.CHILD and name != "softmax":
+            return func(*args, **kwargs)
         if origin.runner is Runner.KERNEL:
             result = func(*args, **kwargs)
             listeners = [each for each in requested.listeners if each.sees_kernels]
             _notify(listeners, f"ops.{name}", origin.source, (args, kwargs), result, 0)
             return result
         if origin.in_checkpoint:  # also in a recomputation, which makes its inner regions anew
-            self._repeat_in_recomputation()
+            self._repeat_in_recomputation((*args, *kwargs.values()))
         if func is multi_head_attention_forward:  # written in Python, and so open to us
             if self.attention is not None:
                 self.attention.folds.known_heads = args[4]
@@ -335,7 +337,7 @@ class OperationMode(TorchFunctionMode):
 
     # --- A checkpoint that the forward itself begins ------------------------------------------
 
-    def _repeat_in_recomputation(self) -> None:
+    def _repeat_in_recomputation(self, args: Args) -> None:
         """Have the checkpoints that this `forward` began recompute under a mode too.
 
         Such a region is recomputed with no call of the module, so no hook would install the mode,
@@ -346,7 +348,7 @@ class OperationMode(TorchFunctionMode):
         for region in enclosing_recomputations(until=self._frame) if live else ():
             if isinstance(region, Recomputation) and requested not in region.contexts:
                 at_attention = [each for each in live if each.point.startswith("attention.")]
-                if attention is not None and at_attention and attention.is_under_way():
+                if attention is not None and at_attention and attention.is_under_way(args):
                     raise HookError(
                         message_for(
                             at_attention[0],

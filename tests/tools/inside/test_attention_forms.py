@@ -332,7 +332,7 @@ def attend(x):
         (lambda x: [(s := x @ x.mT).softmax(-1), (2 * s).softmax(-1)], "probs", "more than once"),
         (lambda x: [(s := x @ x.mT).softmax(-1), s.mT.softmax(-1)], "probs", "more than once"),
         (lambda x: [attend(x), attend(torch.stack([x, x], 2))], "probs", "more than once"),
-        (lambda x: [attend(x), attend(torch.stack([x, x], 2))], "1.probs", "within windows"),
+        (lambda x: [attend(x), attend(torch.stack([x, x], 2))], "1.probs", "a number of heads"),
         (lambda x: ((s := x @ x.mT).softmax(-1) - (2 * s).softmax(-1)) @ x, "0.heads", "mixed"),
         (lambda x: torch.cat([x @ x.mT, x @ x.mT], -1).softmax(-1), "probs", "joined to others"),
         (lambda x: (x @ x.mT).sigmoid() @ x, "probs", "sigmoid attention"),

@@ -9,6 +9,7 @@ Read in this order:
     recogniser  is shown every operation, and says at the end what was found
     parts       one attention's number, what was found of it, and why the rest was not
     forms       from a tensor as the model has it to (batch, heads, position, ...), and back
+    splits      which dimensions of a tensor were split from the features, as heads are
     fused       an attention that is a single kernel
     written     one that is written out as two products and a softmax
     products    a product of matrices, with a letter for each dimension
@@ -21,6 +22,7 @@ The words:
                 tensor that the tools give back
     form        a pair of functions, from the model's layout to the tools' and back
     fold        batch and heads merged into one dimension, as `bmm` needs them
+    window      a part of the positions that attends by itself. The tools get it as a sample
     group       heads that share their keys and values
     sink        an extra column beside the scores, which takes probability but has no value
     lineage     the products and softmaxes that a tensor was computed from

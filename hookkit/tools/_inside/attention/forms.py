@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -9,17 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookkit._torch.tensors import example_shape
+from hookkit._torch.tensors import example_shape, example_strides
+from hookkit.tools._inside.attention.splits import REORDERINGS, RESHAPES, Splits
 from hookkit.tools._inside.notes import TensorNotes
 
-# After one of these, the dimensions may no longer mean what they did, though their sizes do.
-REORDERINGS = {
-    *("transpose", "permute", "mT", "mH", "T", "t"),
-    *("swapaxes", "swapdims", "movedim", "moveaxis"),
-}
-_RESHAPES = {"reshape", "view", "flatten"}
-CHANGE_LAYOUT = REORDERINGS | _RESHAPES
-_PROJECTIONS = {"linear", "conv1d"}
+CHANGE_LAYOUT = REORDERINGS | RESHAPES
+PROJECTIONS = {"linear", "conv1d", "conv2d", "conv3d"}
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -56,6 +52,33 @@ class Fold(NamedTuple):
         return (tensor.transpose(0, 1) if self.heads_first else tensor).flatten(0, 1)
 
 
+class Windows(NamedTuple):
+    """Windows in dimensions of their own, as in `(2, heads, 4, n, d) -> (8, heads, n, d)`."""
+
+    sizes: Sequence[int]
+    """Of all dimensions but the last two."""
+    at: int
+    """Which of them has the heads."""
+
+    @property
+    def heads(self) -> int:
+        return self.sizes[self.at]
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self._others())
+
+    def _others(self) -> list[int]:
+        return [size for dim, size in enumerate(self.sizes) if dim != self.at]
+
+    def show(self, tensor: Tensor) -> Tensor:
+        return tensor.movedim(self.at, -3).flatten(0, -4)
+
+    def restore(self, tensor: Tensor) -> Tensor:
+        # The model may go on to `view` a result that it knows to be contiguous.
+        return torch.unflatten(tensor, 0, self._others()).movedim(-3, self.at).contiguous()
+
+
 class _Order(Enum):
     """Which of batch and heads comes first in a tensor that has been transposed."""
 
@@ -74,8 +97,9 @@ class Folds:
 
     def __init__(self, unsplit: tuple[int, ...] | None) -> None:
         self.unsplit = unsplit
-        """The batch sizes of the call's projections, or `None` once it has reshaped anything. Until
-        then, an attention in three dimensions has one head."""
+        """The batch sizes of the call's projections, or `None` once a reshape may have made heads.
+        Until then, an attention in three dimensions has one head."""
+        self.splits = Splits()
         self.known_heads: int | None = None
         """The number of heads, if the attention is torch's own, which is told it."""
         self._in_batch: TensorNotes[Fold] = TensorNotes()
@@ -87,7 +111,7 @@ class Folds:
 
     def __bool__(self) -> bool:
         """Whether there is anything to pass on from one tensor to the next."""
-        return bool(self._in_batch or self._orders)
+        return bool(self._in_batch or self._orders or self.splits)
 
     def any_alive(self) -> bool:
         return self._in_batch.any_alive() or self.in_positions.any_alive()
@@ -102,13 +126,31 @@ class Folds:
                 return fold
         return Fold(size, 1) if size in (self.unsplit or ()) else None
 
-    def notice_projection(self, result: Any) -> None:
-        """Note the batch size of a linear layer's result, while nothing has been reshaped."""
-        if self.unsplit is not None and is_dense(result) and result.dim() == 3:
+    def windows(
+        self, sizes: Sequence[int], *factors: tuple[Tensor, Sequence[int], int]
+    ) -> Windows | None:
+        """The windows, if known, of an attention that has these `sizes` before its positions.
+
+        Each factor comes with its dimensions that have those sizes, and the one that is its depth.
+        """
+        for tensor, leading, depth in factors:
+            if self.splits.get(tensor):
+                # Keys that several heads share do not show all the heads.
+                shape, strides = example_shape(tensor), example_strides(tensor)
+                own = [tensor.shape[dim] for dim in leading if strides[dim] or shape[dim] == 1]
+                at = self.splits.heads_among(tensor, leading, depth)
+                return Windows(sizes, at) if at is not None and own == [*sizes] else None
+        return None
+
+    def notice_projection(self, result: Any, is_linear: bool) -> None:
+        """Note the batch size of a linear layer's or a convolution's result."""
+        if self.unsplit is None or not is_dense(result):
+            return
+        if result.dim() == 3 or (result.dim() > 3 and not is_linear):
             self.unsplit += (result.shape[0],)  # `len` would fix the size in an exported program
 
     def copy(self, old: Tensor, new: Tensor) -> None:
-        for notes in self._in_batch, self._orders, self.in_positions:
+        for notes in self._in_batch, self._orders, self.in_positions, self.splits:
             notes.copy(old, new)
 
     def keep(self, result: Tensor, fold: Fold) -> None:
@@ -117,12 +159,19 @@ class Folds:
 
     def notice(self, name: str, arguments: Sequence[Any], result: Tensor) -> None:
         """Note any fold that an operation makes or passes on. `arguments` is a flat list."""
-        if self and name not in _PROJECTIONS:
+        if name in PROJECTIONS:
+            return
+        if self._in_batch or self._orders:
             self._pass_on(arguments, result)
-        if name in CHANGE_LAYOUT and is_dense(first := arguments[0]):
-            if name in _RESHAPES:
+        if is_dense(result) and is_dense(first := arguments[0]):
+            self.splits.notice(name, arguments, result)
+            if name in RESHAPES:
                 self._notice_reshape(first, result)
-            elif result.dim() >= 4 and result.stride()[-4:-2] != first.stride()[-4:-2]:
+            elif (
+                name in REORDERINGS
+                and result.dim() >= 4
+                and result.stride()[-4:-2] != first.stride()[-4:-2]
+            ):
                 order = _order_of(result)
                 if order is not _Order.BATCH_FIRST or self._orders.get(result):
                     self._orders[result] = order
@@ -137,7 +186,9 @@ class Folds:
 
     def _notice_reshape(self, first: Tensor, result: Tensor) -> None:
         old, new = example_shape(first), example_shape(result)
-        self.unsplit = None
+        is_map = len(new) == 3 <= len(old) and math.prod(old[2:]) == new[2]
+        if not (is_map and old[0] == new[0]):  # which only lines up a convolution's positions
+            self.unsplit = None
         if len(old) == len(new) + 1 >= 4 and old[:-4] == new[:-3] and old[-2:] == new[-2:]:
             # (batch, heads, position, depth) -> (batch * heads, position, depth)
             order = self._orders.get(first) or _Order.BATCH_FIRST
@@ -145,11 +196,17 @@ class Folds:
                 self._in_batch[result] = Fold(old[-4], old[-3])
             elif order is _Order.HEADS_FIRST:
                 self._in_batch[result] = Fold(old[-3], old[-4], heads_first=True)
-        elif len(new) == 3 <= len(old) and old[0] == new[0] and _is_multiple(new[1], old[1]):
+        elif len(new) == 3 < len(old) - 1 and old[-1] == new[-1]:
+            # (batch, heads, height, width, depth) -> (batch * heads, position, depth)
+            count = max(n for n in range(len(old)) if n == 0 or math.prod(old[:n]) == new[0])
+            at = self.splits.heads_among(first, range(count), len(old) - 1)
+            if at is not None and (at == 0 or math.prod(old[at + 1 : count]) == 1):
+                self._in_batch[result] = Fold(new[0] // old[at], old[at], heads_first=at == 0)
+        elif len(new) == 3 <= len(old) <= 4 and old[0] == new[0] and _is_multiple(new[1], old[1]):
             # (position, batch, heads * depth) -> (position, batch * heads, depth)
             self._in_batch[result] = Fold(old[1], new[1] // old[1])
-        elif len(new) == len(old) == 3 and old[2] == new[2] and _is_multiple(new[0], old[0]):
-            # (batch, heads * depth, position) -> (batch * heads, depth, position)
+        elif is_map and _is_multiple(new[0], old[0]):
+            # (batch, heads * depth, position...) -> (batch * heads, depth, position)
             self._in_batch[result] = Fold(old[0], new[0] // old[0], positions=new[2])
         elif len(old) == len(new) == 4 and old[2] == 1 < new[2] and old[::3] == new[::3]:
             # (batch, heads, 1, depth) -> (batch, groups, heads of a group, depth)

@@ -26,7 +26,7 @@ from hookkit._torch.operations import (
     softmax_as_fused,
 )
 from hookkit._types import ATTENTION_PARTS
-from hookkit.tools._inside.attention.forms import Folds, Form, with_values
+from hookkit.tools._inside.attention.forms import Fold, Folds, Form, Windows, with_values
 from hookkit.tools._inside.attention.parts import Parts
 
 _BY_FORMULA = "scores", "probs"
@@ -169,7 +169,10 @@ class ScaledDotProduct(Kernel):
     def run(self, source: Source, folds: Folds) -> Tensor:
         parts, given = self.parts, (self.query, self.key, self.value)
         if not self._find_forms(folds):
-            reason = "its queries, keys and values are not plain (batch, heads, ...) tensors"
+            reason = (
+                "its queries, keys and values are not plain (batch, heads, ...) tensors, and no "
+                "reshape before them shows where the heads are"
+            )
             parts.doubt(ATTENTION_PARTS, reason)
             return self.call(*given)
         mask = self._named.get("attn_mask")
@@ -196,8 +199,14 @@ class ScaledDotProduct(Kernel):
         given = query, key, value = self.query, self.key, self.value
         if any(tensor.is_nested or tensor.dim() != query.dim() for tensor in given):
             return False
-        if query.dim() == 3 and len(query) == len(key) == len(value):
-            if (fold := folds.of((*query.shape[:2], key.shape[1]), *given)) is not None:
+        if (dims := query.dim()) != 4 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+            fold: Fold | Windows | None = None
+            if dims == 3:
+                fold = folds.of((*query.shape[:2], key.shape[1]), *given)
+            elif dims > 4:
+                factors = [(each, range(dims - 2), dims - 1) for each in given]
+                fold = folds.windows(query.shape[:-2], *factors)
+            if fold is not None:
                 self.query_form = self.key_form = Form(fold.show, fold.restore)
             return fold is not None
         if folds.in_positions.get(query):

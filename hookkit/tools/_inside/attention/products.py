@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hookkit.tools._inside.attention.forms import Fold, Form, is_dense
+from hookkit.tools._inside.attention.forms import Fold, Form, Windows, is_dense
 
 OPERANDS = {
     "matmul": ["input", "other"],
@@ -80,7 +80,7 @@ class Product(NamedTuple):
         """Whether a factor is the same for every index of a dimension."""
         return letter not in self.varying[at]
 
-    def form(self, at: int | None, target: Sequence[str], fold: Fold | None) -> Form:
+    def form(self, at: int | None, target: Sequence[str], fold: Fold | Windows | None) -> Form:
         """The form of factor number `at`, or of the result for `None`.
 
         `target` has the tensor's letters in the order in which the tools get them.
@@ -99,7 +99,11 @@ def _varying(letters: str, tensor: Tensor) -> set[str]:
 
 
 def form_for(
-    letters: str, target: Sequence[str], sizes: Sequence[int], fold: Fold | None, is_shared: bool
+    letters: str,
+    target: Sequence[str],
+    sizes: Sequence[int],
+    fold: Fold | Windows | None,
+    is_shared: bool,
 ) -> Form:
     """The form that reorders `letters` as `target`, and makes the leading ones `(batch, heads)`.
 
@@ -108,21 +112,24 @@ def form_for(
         one letter      batch and heads in one, which `fold` splits
         two letters     batch and heads
         three letters   batch, groups and the heads of a group, of which the last two are merged
+
+    If `fold` is `Windows`, it says itself what the leading letters are.
     """
     order = [letters.index(letter) for letter in target if letter in letters]
     is_ordered = order == sorted(order)
+    fold = fold if len(target) == 3 or isinstance(fold, Windows) else None
 
     def show(tensor: Tensor) -> Tensor:
         tensor = tensor if is_ordered else tensor.permute(order)
         if is_shared:
             tensor = tensor[tuple(slice(None) if each in letters else None for each in target)]
             tensor = tensor.expand(*sizes)
-        if fold is not None and len(target) == 3:
+        if fold is not None:
             return fold.show(tensor)
         return tensor.flatten(1, 2) if len(target) == 5 else tensor
 
     def restore(tensor: Tensor) -> Tensor:
-        if fold is not None and len(target) == 3:
+        if fold is not None:
             tensor = fold.restore(tensor)
         elif len(target) == 5:
             tensor = torch.unflatten(tensor, 1, tuple(sizes[1:3]))

@@ -13,7 +13,7 @@ from hookkit._context.origins import RUN_THE_MODELS_OPERATION, Source
 from hookkit._torch.operations import is_flex_kernel
 from hookkit._tree.walk import leaves
 from hookkit._types import ATTENTION_PARTS, Args, Kwargs
-from hookkit.tools._inside.attention.forms import CHANGE_LAYOUT, Folds
+from hookkit.tools._inside.attention.forms import CHANGE_LAYOUT, PROJECTIONS, Folds
 from hookkit.tools._inside.attention.fused import Flex, ScaledDotProduct
 from hookkit.tools._inside.attention.parts import Attentions
 from hookkit.tools._inside.attention.products import OPERANDS
@@ -55,9 +55,14 @@ class Recogniser:
         self.closed_kernel: str | None = None
         """What the call ran that hookkit cannot see into."""
 
-    def is_under_way(self) -> bool:
-        """Whether what has run so far is needed to recognise what is to come."""
-        return self._written.is_under_way() or self.folds.any_alive()
+    def is_under_way(self, args: Args) -> bool:
+        """Whether what has run so far is needed to recognise an operation on `args`, or later."""
+        has_windows = any(self.folds.splits.get(t) and t.dim() > 4 for t in _flattened(args))
+        return has_windows or self._written.is_under_way() or self.folds.any_alive()
+
+    def is_given_to_child(self, args: Args) -> bool:
+        """Whether a child gets scores or probabilities, so that its operations must be followed."""
+        return any(map(self._written.is_scores_or_probs, args))
 
     def from_here(self) -> Callable[[RequestsByPoint], Recogniser]:
         """A function that makes the recogniser for a recomputation that begins at this point."""
@@ -83,15 +88,15 @@ class Recogniser:
         """Pass folds and lineages on through an operation that has run and is not in `STEPS`."""
         if name == "add":
             self._written.notice_sum(args, result)
-        elif name == "linear":
-            self.folds.notice_projection(result)
+        elif name in PROJECTIONS:
+            self.folds.notice_projection(result, is_linear=name == "linear")
         if not (name in CHANGE_LAYOUT or self._written.lineages or self.folds):
             return
         results = args[:1] if name == "setitem" else _flattened([result])
         arguments = None
         for tensor in results:
             if isinstance(tensor, Tensor) and not tensor.is_nested:
-                arguments = arguments or _flattened((*args, *kwargs.values()))
+                arguments = arguments or _flattened((*args, *kwargs.values())) or [None]
                 self.folds.notice(name, arguments, tensor)
                 self._written.notice(name, arguments, tensor)
 

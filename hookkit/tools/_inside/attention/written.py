@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 import torch
@@ -21,14 +22,26 @@ from torch import Tensor, nn
 
 from hookkit._context.origins import Source
 from hookkit._torch.operations import outside_dispatch_modes
-from hookkit._torch.tensors import owner_of
+from hookkit._torch.tensors import example_shape, example_strides, is_fake, owner_of
 from hookkit._types import ATTENTION_PARTS
-from hookkit.tools._inside.attention.forms import REORDERINGS, Fold, Folds, Form, with_values
+from hookkit.tools._inside.attention.forms import (
+    PROJECTIONS,
+    Fold,
+    Folds,
+    Form,
+    Windows,
+    with_values,
+)
 from hookkit.tools._inside.attention.parts import Attentions, Parts
 from hookkit.tools._inside.attention.products import OPERANDS, Product, factors_of, form_for
+from hookkit.tools._inside.attention.splits import REORDERINGS, RESHAPES, SELECTIONS
 from hookkit.tools._inside.notes import TensorNotes
 
 _CASTS = {"to", "float", "double", "type", "type_as", "contiguous", "clone"}
+_KEEP_PROBS = {
+    *(_CASTS | REORDERINGS | RESHAPES | SELECTIONS),
+    *("half", "bfloat16", "detach", "expand", "dropout"),
+}
 
 
 class Operation(NamedTuple):
@@ -55,6 +68,7 @@ class _Scores:
     """Whether its last two dimensions are one factor's positions and the other's."""
     is_grouped: bool = False
     """Whether it is `(batch, groups, heads of a group, queries, keys)`."""
+    fold: Fold | Windows | None = None
     is_relative: bool = False
     """Whether it was taken for a term of relative positions, and so passed over."""
     offered: Parts | None = None
@@ -70,7 +84,7 @@ class _Probs:
     """The shape that the model has, without sinks. It is empty if they were not recognised."""
     shown: Sequence[int] = ()
     """The shape that the tools get: `(batch, heads, queries, keys)`."""
-    fold: Fold | None = None
+    fold: Fold | Windows | None = None
     products: int = 0
     """How many matrix products have had them as a factor."""
 
@@ -85,7 +99,11 @@ class _Lineage:
 
     straight: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
     rearranged: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
-    """Those that have had their dimensions reordered on the way."""
+    """Those that have had their dimensions reordered or mixed on the way."""
+    transposed: frozenset[_Scores | _Probs] = field(default_factory=frozenset)
+    """Those of `rearranged` that have only had their last two dimensions swapped."""
+    is_changed: bool = False
+    """Whether probabilities have been given other values, by anything but dropout."""
     keys: slice | None = None
     """Where the keys' columns are, once sinks have been put beside them."""
     shift: Tensor | None = None
@@ -109,6 +127,11 @@ class WrittenOut:
     def is_under_way(self) -> bool:
         return self.lineages.any_alive()
 
+    def is_scores_or_probs(self, value: Any) -> bool:
+        lineage = self._lineage(value)
+        sources = lineage.straight | lineage.rearranged
+        return any(math.prod(each.shape) == value.numel() for each in sources)
+
     def copy(self, old: Tensor, new: Tensor) -> None:
         self.lineages.copy(old, new)
         self._biased.copy(old, new)
@@ -125,14 +148,40 @@ class WrittenOut:
             return
         straight = frozenset().union(*(lineage.straight for lineage in lineages))
         rearranged = frozenset().union(*(lineage.rearranged for lineage in lineages))
-        if name in REORDERINGS or name in OPERANDS:
+        transposed = frozenset().union(*(lineage.transposed for lineage in lineages))
+        is_changed = any(lineage.is_changed for lineage in lineages) or (
+            name not in _KEEP_PROBS
+            and self._changes_probs(straight | rearranged, arguments, result)
+        )
+        if name in REORDERINGS or name in OPERANDS or name in PROJECTIONS:
+            is_swap = name in REORDERINGS and _is_transpose(result, arguments[0])
+            transposed = straight if is_swap else frozenset()
             straight, rearranged = frozenset(), straight | rearranged
         keys, shift = lineages[0].keys, lineages[0].shift if name in _CASTS else None
         if name in ("cat", "pad") and len(lineages) == 1:
             keys = self._columns_in(result, name, arguments)
         elif name == "sub" and keys and getattr(arguments[1], "shape", ())[-1:] == (1,):
             shift = arguments[1]
-        self.lineages[result] = _Lineage(straight, rearranged, keys, shift)
+        self.lineages[result] = _Lineage(straight, rearranged, transposed, is_changed, keys, shift)
+
+    def _changes_probs(
+        self, sources: frozenset[_Scores | _Probs], arguments: Sequence[Any], result: Tensor
+    ) -> bool:
+        """Whether an operation may have given other values to probabilities among its arguments.
+
+        Many models apply a second mask, or a gate of ones, so only the numbers tell. Reading them
+        makes a device wait, and is left out where no tool needs the answer.
+        """
+        owners = [each.parts for each in sources if isinstance(each, _Probs)]
+        is_needed = any(parts.wants(part) for parts in owners for part in _AFTER_SOFTMAX)
+        if not (owners and (is_needed or self._attentions.requested.listeners)):
+            return bool(owners)
+        old = next(filter(self.lineages.get, arguments))
+        if old is result or old.shape != result.shape or old.is_meta or is_fake(old):
+            return True
+        with outside_dispatch_modes():
+            old, new = (each.detach().to(result).nan_to_num() for each in (old, result))
+            return not torch.allclose(old, new, rtol=4 * torch.finfo(new.dtype).eps)
 
     def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
         """Note whether a sum adds a parameter, which marks the queries of relative attention."""
@@ -173,15 +222,13 @@ class WrittenOut:
 
         `keys` are the names of the two factors in `operation.named`.
         """
-        scores, fold, named = _Scores(), None, operation.named
+        scores, named = _Scores(), operation.named
         if product is not None and (at := _side_of_queries(product)) is not None:
             *batch, query, key = [*product.result]
             sizes = [product.sizes[letter] for letter in batch]
             scores.is_plain = True
             scores.is_grouped = len(batch) == 3 and product.is_shared_over(1 - at, batch[2])
-            if len(batch) == 1:
-                whole = [product.sizes[letter] for letter in product.result]
-                fold = self._folds.of(whole, *(named[each] for each in keys))
+            scores.fold = fold = self._fold_of(product, at, [named[each] for each in keys])
             lead = _batch_and_heads(sizes, fold, scores.is_grouped)
             # A Conformer first multiplies its queries with all 2n - 1 relative positions.
             is_relative = product.sizes[key] == 2 * product.sizes[query] - 1 > 1
@@ -200,12 +247,24 @@ class WrittenOut:
                 result = _multiply(operation, parts, factors, form, lambda q, k: q @ k.mT)
         if scores.offered is None:
             result = operation.run()
-        if fold is not None:
-            self._folds.keep(result, fold)
+        if isinstance(scores.fold, Fold):
+            self._folds.keep(result, scores.fold)
         scores.shape, self.has_product = result.shape, True
         bias = self._lineage(named.get("input")) if operation.name == "baddbmm" else _NO_LINEAGE
         self.lineages[result] = _Lineage(bias.straight | {scores}, bias.rearranged)
         return result
+
+    def _fold_of(self, product: Product, at: int, factors: list[Tensor]) -> Fold | Windows | None:
+        """How a product that is not in four dimensions holds its heads. Factor `at` has queries."""
+        batch, sizes = product.result[:-2], [product.sizes[letter] for letter in product.result]
+        if len(batch) < 3:
+            return self._folds.of(sizes, *factors) if len(batch) == 1 else None
+        described = [
+            (factors[side], [*map(letters.index, batch)], letters.index(product.inner))
+            for side in (at, 1 - at)
+            if {*batch} <= {*(letters := product.factors[side])}
+        ]
+        return self._folds.windows(sizes[:-2], *described)
 
     def _weigh_values(
         self,
@@ -228,21 +287,30 @@ class WrittenOut:
                 )
             elif each.products > 1 and each.shape:  # as with relative positions among the values
                 each.parts.doubt(_AFTER_SOFTMAX, "its probabilities enter more than one product")
-        is_whole = probs in self._lineage(given).straight and _fits(probs.shape, given.shape)
-        if product is None or len(weights) > 1 or probs.products > 1 or not is_whole:
+        lineage = self._lineage(given)
+        if product is None or len(weights) > 1 or probs.products > 1 or not probs.shape:
             return operation.run()
-        *batch, query, key = [*product.factors[at]]
+        if lineage.is_changed:
+            probs.parts.doubt(_AFTER_SOFTMAX, _CHANGED)
+            return operation.run()
+        (*batch, query, key), shape = [*product.factors[at]], tuple(given.shape)
+        if probs in lineage.transposed:  # as in `value.mT @ probs.mT`
+            query, key, shape = key, query, (*shape[:-2], shape[-1], shape[-2])
         depth = [letter for letter in product.result if product.only_in(letter) == 1 - at]
-        is_known = len(batch) == 1 or given.shape in (probs.shape, probs.shown)
-        if key != product.inner or product.only_in(query) != at or len(depth) != 1 or not is_known:
+        is_whole = probs in lineage.straight ^ lineage.transposed and _fits(probs.shape, shape)
+        is_known = shape == probs.shape or (
+            not isinstance(probs.fold, Windows) and (len(batch) == 1 or shape == probs.shown)
+        )
+        is_over_keys = key == product.inner and product.only_in(query) == at and len(depth) == 1
+        if not (is_whole and is_known and is_over_keys):
             return operation.run()
         parts, (samples, heads, queries, positions) = probs.parts, probs.shown
-        fold = probs.fold or self._folds.of(given.shape, given) or Fold(samples, heads)
+        fold = probs.fold or self._folds.of(shape, given) or Fold(samples, heads)
         size = product.sizes[depth[0]]
         parts.found["value"] = operation.source, (samples, heads, positions, size)
         parts.found["heads"] = operation.source, (samples, heads, queries, size)
         factors = [
-            _Factor(None, keys[at], product.form(at, product.factors[at], fold)),
+            _Factor(None, keys[at], product.form(at, [*batch, query, key], fold)),
             _Factor("value", keys[1 - at], product.form(1 - at, [*batch, key, *depth], fold)),
         ]
         form = product.form(None, [*batch, query, *depth], fold)
@@ -269,14 +337,17 @@ class WrittenOut:
         fitting = [s for s in products if s in lineage.straight and _fits(s.shape, shape)]
         fitting = [each for each in fitting if each.is_plain]
         is_last = named.get("dim", named.get("1")) in (-1, given.dim() - 1)
-        fold = self._folds.of(shape, given) if len(shape) == 3 else None
+        # The product knows best: a bias may have come through reshapes that only look like folds.
+        fold = next((each.fold for each in fitting if each.fold and each.shape == shape), None)
+        fold = fold or (self._folds.of(shape, given) if len(shape) == 3 else None)
         is_grouped = any(each.is_grouped and each.shape == shape for each in fitting)
         lead = _batch_and_heads(shape[:-2], fold, is_grouped)
-        if lead is None:
-            parts.doubt(ATTENTION_PARTS, _why_not_four_dimensions(shape))
-            result = operation.run()
-        elif not (fitting and is_last):
+        if not (fitting and is_last):
             parts.doubt(ATTENTION_PARTS, _NOT_OVER_KEYS)
+            result = operation.run()
+        elif lead is None:
+            reason = f"its scores have shape {shape}, and no reshape before them shows "
+            parts.doubt(ATTENTION_PARTS, reason + "a number of heads")
             result = operation.run()
         else:
             probs.shape, probs.shown, probs.fold = shape, (*lead, *shape[-2:]), fold
@@ -285,7 +356,7 @@ class WrittenOut:
                 _AFTER_SOFTMAX, "its probabilities are not multiplied with values in one product"
             )
             parts.found["scores"] = parts.found["probs"] = operation.source, probs.shown
-            letters = "bghqk"[-len(shape) :]
+            letters = ascii_letters[: len(shape)]
             form = form_for(letters, letters, shape, fold, is_shared=False)
             named[key] = parts.offer(
                 "scores", given, _without_sinks(form, given, keys, lineage.shift)
@@ -300,14 +371,20 @@ class WrittenOut:
 _AFTER_SOFTMAX = "value", "heads"
 _NOT_OVER_KEYS = (
     "no softmax is taken along the keys of one product of queries and keys: the product is first "
-    "rearranged or joined to others, or the softmax runs along another dimension"
+    "rearranged, mixed across heads or joined to others, or the softmax runs along another dimension"
+)
+_CHANGED = (
+    "its probabilities are changed before they meet the values, as by a gate or a mix with other "
+    "weights, so that probs @ value would not be heads"
 )
 
 
-def _why_not_four_dimensions(shape: Sequence[int]) -> str:
-    if len(shape) == 3:
-        return f"its scores have shape {shape}, and no reshape before them shows a number of heads"
-    return f"its scores have shape {shape}, not (batch, heads, queries, keys), as within windows"
+def _is_transpose(result: Tensor, given: Tensor) -> bool:
+    """Whether a reordering has swapped the last two dimensions, and no others."""
+    old, new = (
+        [*zip(example_shape(each), example_strides(each), strict=True)] for each in (given, result)
+    )
+    return new == old[:-2] + old[:-3:-1]
 
 
 def _confirm(parts: Parts, products: list[_Scores]) -> None:
@@ -342,7 +419,7 @@ def _side_of_queries(product: Product) -> int | None:
 
 
 def _batch_and_heads(
-    sizes: Sequence[int], fold: Fold | None, is_grouped: bool
+    sizes: Sequence[int], fold: Fold | Windows | None, is_grouped: bool
 ) -> tuple[int, int] | None:
     """The numbers of samples and heads, from the `sizes` before queries and keys, if they tell."""
     if fold is not None:
