@@ -121,17 +121,20 @@ def test_windows_that_are_cut_outside_a_checkpoint_cannot_be_edited_in_it():
 # --- Maps -----------------------------------------------------------------------------------------
 
 
-def as_map(x):
-    return x.mT.unflatten(2, (2, 3)).contiguous()
+def on_maps(function):
+    """A module that calls `function` on maps of 2 by 3, which come from a child."""
+    module = Net(lambda *given: function(*map(module.to_map, given)))
+    module.to_map = nn.Sequential(Net(lambda x: x.mT.unflatten(2, (2, 3)).contiguous()))
+    return module
 
 
 def heads_in_one_reshape(attend, heads, *given):
-    q, k, v = (as_map(x).reshape(2 * heads, DEPTH, 6).mT for x in given)
+    q, k, v = (x.reshape(2 * heads, DEPTH, 6).mT for x in given)
     return attend(q, k, v).view(2, heads, 6, DEPTH)
 
 
 def heads_in_three_steps(attend, heads, *given):
-    split = (as_map(x).reshape(2, heads, DEPTH, 2, 3).permute(0, 1, 3, 4, 2) for x in given)
+    split = (x.reshape(2, heads, DEPTH, 2, 3).permute(0, 1, 3, 4, 2) for x in given)
     return attend(*(x.reshape(2 * heads, 6, DEPTH) for x in split)).view(2, heads, 6, DEPTH)
 
 
@@ -141,7 +144,17 @@ def heads_in_three_steps(attend, heads, *given):
     [(heads_in_one_reshape, 3), (heads_in_three_steps, 3), (heads_in_three_steps, 1)],
 )
 def test_heads_from_the_channels_of_a_map(layout, heads, attend):
-    check_everything(Net(partial(layout, attend, heads)), random(2, heads, 6))
+    check_everything(on_maps(partial(layout, attend, heads)), random(2, heads, 6))
+
+
+@pytest.mark.parametrize("attend", [sdpa, written])
+def test_windows_of_a_map_whose_heads_are_in_the_batch(attend):
+    def in_windows(*given):
+        maps = (x.view(2, 4, LENGTH, -1).permute(0, 3, 1, 2) for x in given)
+        heads = attend(*(x.reshape(6, DEPTH, 4, LENGTH).permute(0, 2, 3, 1) for x in maps))
+        return heads.unflatten(0, (2, 3)).transpose(1, 2).flatten(0, 1)
+
+    check_everything(Net(in_windows), random(8, 3))
 
 
 @pytest.mark.parametrize("is_child", [False, True])
@@ -155,7 +168,7 @@ def test_one_head_from_convolutions_with_transposed_probabilities(is_child):
         probs = torch.bmm(q.permute(0, 2, 1), k).softmax(2)
         return torch.bmm(v, probs.permute(0, 2, 1)).mT[:, None]
 
-    module = Net(lambda *given: attend(*(x.mT.reshape(2, DEPTH, 2, 3) for x in given)))
+    module = on_maps(attend)
     module.layer = layer
     check_everything(module, random(2, 1, 6))
 
@@ -236,8 +249,16 @@ def test_changed_probabilities_are_refused(change, part):
             module(*inputs())
 
 
-def test_a_gate_of_ones_and_dropout_are_no_change():
-    module, given = with_child(nn.Softmax(-1), lambda p: functional.dropout(p * 1.0)), inputs()
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda probs: functional.dropout(probs * 1.0),
+        lambda probs: probs / probs.sum(-1, keepdim=True),
+        lambda probs: torch.where(probs.isnan(), torch.zeros_like(probs), probs),
+    ],
+)
+def test_dropout_and_steps_that_keep_the_numbers_are_no_change(step):
+    module, given = with_child(nn.Softmax(-1), step), inputs()
     with hk.capture(module, "", at=PARTS) as acts:
         output = module(*given)
     assert_close(acts[""], reference(*given)[1] | {"attention.heads": output})

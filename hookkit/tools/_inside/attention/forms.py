@@ -59,6 +59,8 @@ class Windows(NamedTuple):
     """Of all dimensions but the last two."""
     at: int
     """Which of them has the heads."""
+    is_folded: bool = False
+    """Whether the model has merged the first two of them, which are batch and heads."""
 
     @property
     def heads(self) -> int:
@@ -72,11 +74,12 @@ class Windows(NamedTuple):
         return [size for dim, size in enumerate(self.sizes) if dim != self.at]
 
     def show(self, tensor: Tensor) -> Tensor:
+        tensor = torch.unflatten(tensor, 0, self.sizes[:2]) if self.is_folded else tensor
         return tensor.movedim(self.at, -3).flatten(0, -4)
 
     def restore(self, tensor: Tensor) -> Tensor:
-        # The model may go on to `view` a result that it knows to be contiguous.
-        return torch.unflatten(tensor, 0, self._others()).movedim(-3, self.at).contiguous()
+        tensor = torch.unflatten(tensor, 0, self._others()).movedim(-3, self.at)
+        return tensor.flatten(0, 1) if self.is_folded else tensor
 
 
 class _Order(Enum):
@@ -127,19 +130,27 @@ class Folds:
         return Fold(size, 1) if size in (self.unsplit or ()) else None
 
     def windows(
-        self, sizes: Sequence[int], *factors: tuple[Tensor, Sequence[int], int]
+        self, scores: Sequence[int], *factors: tuple[Tensor, Sequence[int], int]
     ) -> Windows | None:
-        """The windows, if known, of an attention that has these `sizes` before its positions.
+        """The windows, if known, of scores of this shape, which has four dimensions or more.
 
-        Each factor comes with its dimensions that have those sizes, and the one that is its depth.
+        Each factor comes with its dimensions that lead the scores, and the one that is its depth.
         """
+        *sizes, _, keys = scores
         for tensor, leading, depth in factors:
-            if self.splits.get(tensor):
+            if len(sizes) == 2:
+                fold = self._in_batch.get(tensor)
+                if fold and (fold.batch * fold.heads, fold.positions) == (
+                    sizes[0],
+                    sizes[1] * keys,
+                ):
+                    return Windows((fold.batch, fold.heads, sizes[1]), 1, is_folded=True)
+            elif self.splits.get(tensor):
                 # Keys that several heads share do not show all the heads.
                 shape, strides = example_shape(tensor), example_strides(tensor)
                 own = [tensor.shape[dim] for dim in leading if strides[dim] or shape[dim] == 1]
                 at = self.splits.heads_among(tensor, leading, depth)
-                return Windows(sizes, at) if at is not None and own == [*sizes] else None
+                return Windows(sizes, at) if at is not None and own == sizes else None
         return None
 
     def notice_projection(self, result: Any, is_linear: bool) -> None:
@@ -186,8 +197,9 @@ class Folds:
 
     def _notice_reshape(self, first: Tensor, result: Tensor) -> None:
         old, new = example_shape(first), example_shape(result)
-        is_map = len(new) == 3 <= len(old) and math.prod(old[2:]) == new[2]
-        if not (is_map and old[0] == new[0]):  # which only lines up a convolution's positions
+        # Whether a convolution's map keeps its positions apart from its samples and channels.
+        is_map = 3 <= len(new) <= min(len(old), 4) and math.prod(old[2:]) == math.prod(new[2:])
+        if not (is_map and old[0] == new[0] and len(new) == 3):
             self.unsplit = None
         if len(old) == len(new) + 1 >= 4 and old[:-4] == new[:-3] and old[-2:] == new[-2:]:
             # (batch, heads, position, depth) -> (batch * heads, position, depth)
@@ -206,8 +218,8 @@ class Folds:
             # (position, batch, heads * depth) -> (position, batch * heads, depth)
             self._in_batch[result] = Fold(old[1], new[1] // old[1])
         elif is_map and _is_multiple(new[0], old[0]):
-            # (batch, heads * depth, position...) -> (batch * heads, depth, position)
-            self._in_batch[result] = Fold(old[0], new[0] // old[0], positions=new[2])
+            # (batch, heads * depth, position...) -> (batch * heads, depth, position...)
+            self._in_batch[result] = Fold(old[0], new[0] // old[0], positions=math.prod(new[2:]))
         elif len(old) == len(new) == 4 and old[2] == 1 < new[2] and old[::3] == new[::3]:
             # (batch, heads, 1, depth) -> (batch, groups, heads of a group, depth)
             self.in_positions[result] = True

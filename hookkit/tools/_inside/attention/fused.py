@@ -26,7 +26,7 @@ from hookkit._torch.operations import (
     softmax_as_fused,
 )
 from hookkit._types import ATTENTION_PARTS
-from hookkit.tools._inside.attention.forms import Fold, Folds, Form, Windows, with_values
+from hookkit.tools._inside.attention.forms import Folds, Form, with_values
 from hookkit.tools._inside.attention.parts import Parts
 
 _BY_FORMULA = "scores", "probs"
@@ -104,10 +104,11 @@ class Kernel(ABC):
 
     def _per_head(self, tensor: Tensor) -> Tensor:
         """Keys or values in four dimensions, with those of a group repeated for each head."""
-        tensor = tensor if tensor.dim() == 4 else self.key_form.show(tensor)
+        if self.key_form != Form():  # which is only for keys that no heads share
+            return self.key_form.show(tensor)
         copies = self._heads // tensor.shape[1]
         tensor = tensor if copies <= 1 else tensor.repeat_interleave(copies, 1)
-        is_one_for_all = tensor.shape[0] == 1 < self.query.shape[0] and self.query.dim() == 4
+        is_one_for_all = tensor.shape[0] == 1 < self.query.shape[0]
         return tensor.expand(self.query.shape[0], -1, -1, -1) if is_one_for_all else tensor
 
     def _run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -199,16 +200,12 @@ class ScaledDotProduct(Kernel):
         given = query, key, value = self.query, self.key, self.value
         if any(tensor.is_nested or tensor.dim() != query.dim() for tensor in given):
             return False
-        if (dims := query.dim()) != 4 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
-            fold: Fold | Windows | None = None
-            if dims == 3:
-                fold = folds.of((*query.shape[:2], key.shape[1]), *given)
-            elif dims > 4:
-                factors = [(each, range(dims - 2), dims - 1) for each in given]
-                fold = folds.windows(query.shape[:-2], *factors)
-            if fold is not None:
+        if (dims := query.dim()) >= 3 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+            scores = *query.shape[:-1], key.shape[-2]
+            factors = [(each, range(dims - 2), dims - 1) for each in given]
+            if fold := folds.of(scores, *given) if dims == 3 else folds.windows(scores, *factors):
                 self.query_form = self.key_form = Form(fold.show, fold.restore)
-            return fold is not None
+                return True
         if folds.in_positions.get(query):
             groups = query.shape[1:3]
             self.query_form = Form(

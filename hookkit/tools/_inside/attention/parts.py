@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hookkit._backward import Layout
 from hookkit._context.origins import Source
 from hookkit._torch.operations import outside_dispatch_modes
+from hookkit._torch.tensors import example_strides
 from hookkit.tools._inside.attention.forms import Form
 from hookkit.tools._inside.delivery import RequestsByPoint, refuse
 from hookkit.tools._runtime.requests import Request
@@ -53,7 +55,9 @@ class Parts:
         with outside_dispatch_modes(), torch.set_grad_enabled(is_live and torch.is_grad_enabled()):
             shown = form.show(tensor)
             new = self._requested.visit(self._point(part), "output", shown)
-            return form.restore(new) if is_live and new is not shown else tensor
+            if not is_live or new is shown:
+                return tensor
+            return new if form == _AS_IT_IS else _with_strides_of(tensor, form.restore(new))
 
     def doubt(self, parts: Sequence[str], reason: str) -> None:
         """Mark parts as not recognised. A request for one then gets a `PathError` with `reason`."""
@@ -64,6 +68,15 @@ class Parts:
     def withhold(self, parts: Sequence[str], problem: str, *effects: str) -> None:
         """Refuse the requests with one of these effects, for parts that do exist."""
         refuse(self.requests(parts, *effects), problem)
+
+
+def _with_strides_of(old: Tensor, new: Tensor) -> Tensor:
+    """A form may copy. The strides decide how a kernel rounds, and whether a later view works."""
+    if old.shape != new.shape or example_strides(old) == example_strides(new):
+        return new
+    if Layout.of(old).repeats_elements():
+        return new
+    return new.new_empty_strided(old.shape, old.stride()).copy_(new)
 
 
 class Attentions(list[Parts]):

@@ -149,10 +149,11 @@ class WrittenOut:
         straight = frozenset().union(*(lineage.straight for lineage in lineages))
         rearranged = frozenset().union(*(lineage.rearranged for lineage in lineages))
         transposed = frozenset().union(*(lineage.transposed for lineage in lineages))
-        is_changed = any(lineage.is_changed for lineage in lineages) or (
-            name not in _KEEP_PROBS
-            and self._changes_probs(straight | rearranged, arguments, result)
-        )
+        if name in _KEEP_PROBS:
+            is_changed = any(lineage.is_changed for lineage in lineages)
+        else:
+            owners = [each.parts for each in straight | rearranged if isinstance(each, _Probs)]
+            is_changed = bool(owners) and not self._keeps_probs(owners, arguments, result)
         if name in REORDERINGS or name in OPERANDS or name in PROJECTIONS:
             is_swap = name in REORDERINGS and _is_transpose(result, arguments[0])
             transposed = straight if is_swap else frozenset()
@@ -164,24 +165,27 @@ class WrittenOut:
             shift = arguments[1]
         self.lineages[result] = _Lineage(straight, rearranged, transposed, is_changed, keys, shift)
 
-    def _changes_probs(
-        self, sources: frozenset[_Scores | _Probs], arguments: Sequence[Any], result: Tensor
-    ) -> bool:
-        """Whether an operation may have given other values to probabilities among its arguments.
+    def _keeps_probs(self, owners: list[Parts], arguments: Sequence[Any], result: Tensor) -> bool:
+        """Whether `result` is known to equal the probabilities among an operation's arguments.
 
         Many models apply a second mask, or a gate of ones, so only the numbers tell. Reading them
         makes a device wait, and is left out where no tool needs the answer.
         """
-        owners = [each.parts for each in sources if isinstance(each, _Probs)]
         is_needed = any(parts.wants(part) for parts in owners for part in _AFTER_SOFTMAX)
-        if not (owners and (is_needed or self._attentions.requested.listeners)):
-            return bool(owners)
-        old = next(filter(self.lineages.get, arguments))
-        if old is result or old.shape != result.shape or old.is_meta or is_fake(old):
-            return True
-        with outside_dispatch_modes():
-            old, new = (each.detach().to(result).nan_to_num() for each in (old, result))
-            return not torch.allclose(old, new, rtol=4 * torch.finfo(new.dtype).eps)
+        if not (is_needed or self._attentions.requested.listeners):
+            return False
+        for old in filter(self.lineages.get, arguments):
+            if (
+                old is not result
+                and old.shape == result.shape
+                and not self._lineage(old).is_changed
+            ):
+                if old.is_meta or is_fake(old):
+                    return False
+                with outside_dispatch_modes():
+                    old, new = (each.detach().to(result).nan_to_num() for each in (old, result))
+                    return torch.allclose(old, new, rtol=4 * torch.finfo(result.dtype).eps)
+        return False
 
     def notice_sum(self, arguments: Sequence[Any], result: Any) -> None:
         """Note whether a sum adds a parameter, which marks the queries of relative attention."""
@@ -255,16 +259,16 @@ class WrittenOut:
         return result
 
     def _fold_of(self, product: Product, at: int, factors: list[Tensor]) -> Fold | Windows | None:
-        """How a product that is not in four dimensions holds its heads. Factor `at` has queries."""
+        """How a product holds its heads, if not plainly. Factor number `at` has the queries."""
         batch, sizes = product.result[:-2], [product.sizes[letter] for letter in product.result]
-        if len(batch) < 3:
-            return self._folds.of(sizes, *factors) if len(batch) == 1 else None
+        if len(batch) == 1:
+            return self._folds.of(sizes, *factors)
         described = [
             (factors[side], [*map(letters.index, batch)], letters.index(product.inner))
             for side in (at, 1 - at)
             if {*batch} <= {*(letters := product.factors[side])}
         ]
-        return self._folds.windows(sizes[:-2], *described)
+        return self._folds.windows(sizes, *described)
 
     def _weigh_values(
         self,
@@ -371,7 +375,8 @@ class WrittenOut:
 _AFTER_SOFTMAX = "value", "heads"
 _NOT_OVER_KEYS = (
     "no softmax is taken along the keys of one product of queries and keys: the product is first "
-    "rearranged, mixed across heads or joined to others, or the softmax runs along another dimension"
+    "rearranged, mixed across heads or joined to others, or the softmax runs along another "
+    "dimension"
 )
 _CHANGED = (
     "its probabilities are changed before they meet the values, as by a gate or a mix with other "
