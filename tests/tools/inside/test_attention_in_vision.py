@@ -216,6 +216,16 @@ def test_a_child_adds_the_bias_or_takes_the_softmax(child, finish):
     check_everything(with_child(child, finish), inputs(), bias=BIAS)
 
 
+def test_that_child_in_a_checkpoint():
+    module = with_child(Biased(nn.Softmax(-1)))
+    module.function = partial(checkpoint, module.function, use_reentrant=False)
+    given = [x.requires_grad_() for x in inputs()]
+    with hk.patch(module, "", edit, at="attention.probs"):
+        grads = torch.autograd.grad(module(*given).sin().sum(), given)
+    expected = reference(*given, bias=BIAS, edited="probs")[0]
+    assert_close(grads, torch.autograd.grad(expected.sin().sum(), given))
+
+
 def test_a_softmax_in_a_hook_on_that_child_is_not_the_attentions():
     module, seen = with_child(Biased(nn.Softmax(-1))), []
     module.child.register_forward_pre_hook(lambda _, args: seen.append(args[0].softmax(-1)))
