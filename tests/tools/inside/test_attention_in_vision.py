@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hookkit as hk
-from tests.tools.inside.test_attention_forms import (
+from tests.tools.inside.reference import (
     BIAS,
     DEPTH,
     HEADS,
