@@ -190,3 +190,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {package}, from the extra hookkit[{extra}]. Run pip install {package}, "
             f'or pip install ".[{extra}]" in a clone of hookkit.'
         ) from error
+
+
+def shorten_traceback(error: BaseException) -> None:
+    """Drop hookkit's frames below the one that has caught `error`, so that the user's stand out.
+
+    They all stay if hookkit's own code failed by accident, since they then show where.
+    """
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    others = [
+        e for e in entries if not e.tb_frame.f_globals.get("__name__", "").startswith("hookkit.")
+    ]
+    if others[-1:] == entries[-1:] or type(error).__module__.startswith("hookkit"):
+        for entry, later in zip([*entries[:1], *others], [*others, None], strict=False):
+            entry.tb_next = later

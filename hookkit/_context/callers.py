@@ -276,6 +276,9 @@ class _LocalBlock(SureExit):
 
     _scope: Local
 
+    def __repr__(self) -> str:
+        return f"<local, {'entered' if self.is_entered else 'to be entered by `with`'}>"
+
     @always_eager
     def __enter__(self) -> None:
         if self.is_entered:

@@ -36,7 +36,15 @@ from hookkit._context.recomputation import (
 )
 from hookkit._context.repeat_check import needs_check, repeat_check
 from hookkit._entries.tables import AROUND_ID, HookGroup, Tables
-from hookkit._errors import HookError, NotScriptableError, describe, name_of, note_hook, warn
+from hookkit._errors import (
+    HookError,
+    NotScriptableError,
+    describe,
+    name_of,
+    note_hook,
+    shorten_traceback,
+    warn,
+)
 from hookkit._signature import forward_parameters, forward_signature
 from hookkit._stored import stored
 from hookkit._torch import dynamo, versions
@@ -378,8 +386,11 @@ class InstanceForward:
             else:
                 output = function(module, forward, *args)
         except Exception as error:
-            is_own = gave_result is not None and not hasattr(hook.function, "may_return_none")
-            if is_own and not is_dynamo_compiling():
+            if is_dynamo_compiling():
+                raise
+            if hasattr(hook.function, "may_return_none"):  # as only a tool's does
+                shorten_traceback(error)
+            elif gave_result is not None:
                 note_hook(error, hook.function, module)
             raise
         if output is None and gave_result and hook.warns_of_none:

@@ -126,10 +126,11 @@ ModuleRef = Callable[[], nn.Module | None] | None
 def remove_hook(tables: Tables, key: int, module: ModuleRef = None) -> None:
     """Remove a hook for good, also if it is paused."""
     pauses.note_removed(tables.pre, key)
-    entry = entry_of(tables, key) if has_notes() else None
-    if isinstance(entry, RecomputedHook) and has_changed_a_value(entry):
-        entry.use_copy()
-    _leave_reinstaller(tables, key, module)
+    if has_notes():
+        entry = entry_of(tables, key)
+        if isinstance(entry, RecomputedHook) and has_changed_a_value(entry):
+            entry.use_copy()
+        _leave_reinstaller(tables, key, module)
     tables.remove(key)
 
 

@@ -95,7 +95,7 @@ def is_exporting_here() -> bool:
 
     torch's flag holds for the whole process, but the mode for fake tensors only for this thread.
     """
-    return is_exporting() and _dispatch_depth() > 0
+    return _dispatch_depth() > 0 and is_exporting()
 
 
 def is_being_scripted() -> bool:

@@ -60,7 +60,7 @@ class _Skip(Tool[None]):
     edits = True
 
     def __init__(self, choice: Choice, outputs: Capture | Callable[..., object] | None) -> None:
-        self._choice, self.model = choice, choice.model
+        self.choice, self.model = choice, choice.model
         self.function = None if isinstance(outputs, Capture) else outputs
         self._recorded = {
             name: Recorded(self.name, outputs, name, module, paths.parse("output"))
@@ -78,19 +78,19 @@ class _Skip(Tool[None]):
         self._has_skipped = False
 
     def taps(self) -> Iterator[Tap]:
-        for name, module in self._choice.modules.items():
+        for name, module in self.choice.modules.items():
             yield Tap(name, module, self._recorded.get(name), inputs=True, around="innermost")
 
     def conclude(self, error: BaseException | None, ran: set[str] | None) -> bool:
         if ran is not None:
             # A module inside a skipped one does not run, and that is as the user wished.
-            inner = {m for name in ran & self._choice.modules.keys() for m in self._inside(name)}
-            ran = ran | {name for name, module in self._choice.modules.items() if module in inner}
-            self._choice.require_use(self.name, ran, self._has_skipped, WHY_UNSEEN)
+            inner = {m for name in ran & self.choice.modules.keys() for m in self._inside(name)}
+            ran = ran | {name for name, module in self.choice.modules.items() if module in inner}
+            self.choice.require_use(self.name, ran, self._has_skipped, WHY_UNSEEN)
         return False
 
     def _inside(self, name: str) -> Iterator[nn.Module]:
-        return self._choice.modules[name].modules()
+        return self.choice.modules[name].modules()
 
     def begin(self, call: Call[None]) -> bool:
         self._has_skipped = True

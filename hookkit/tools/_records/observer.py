@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from hookkit._backward import Kind, current_pass
-from hookkit._errors import HookError, Phase, UsageError, add_note, name_of
+from hookkit._errors import HookError, Phase, UsageError, add_note, name_of, shorten_traceback
 from hookkit._signature import requires_two_arguments
 from hookkit._text import module_label
 from hookkit._torch.engine import backward_pass_id
@@ -358,7 +358,11 @@ class _GradientTaker:
                 "vectorize=True uses too. Use torch.func.jacrev or vmap."
             )
         elif (record := self._find()) is not None:
-            self._observer.take_gradient(record, self._point, self._side, path, grad)
+            try:
+                self._observer.take_gradient(record, self._point, self._side, path, grad)
+            except Exception as error:
+                shorten_traceback(error)
+                raise
 
     def withhold(self, reason: str) -> None:
         """`_backward` calls this in place of raising, if the gradient would be wrong."""

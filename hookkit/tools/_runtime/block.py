@@ -146,6 +146,16 @@ class Block(SureExit):
 
     # --- Using the block as if it were its result ---------------------------------------------
 
+    def __repr__(self) -> str:
+        choice = getattr(self._tool, "choice", None)
+        names = [
+            repr(module_label(name)) for name in (choice.modules if choice else self._selected)
+        ]
+        more = f" and {len(names) - 3} more" * (len(names) > 3)
+        of = f" of {', '.join(names[:3])}{more}" if names else ""
+        state = "entered" if self.is_entered else "to be entered by `with`"
+        return f"<{self._tool.name}{of}, {state}>"
+
     def __getitem__(self, key: object) -> NoReturn:
         raise self._not_the_result()
 

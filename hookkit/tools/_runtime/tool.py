@@ -33,6 +33,7 @@ from hookkit._context.recomputation import (
     takes_part,
 )
 from hookkit._entries.handles import Handle
+from hookkit._errors import shorten_traceback
 from hookkit._signature import ForwardParameters, forward_parameters
 from hookkit._text import module_label
 from hookkit._torch.checkpoints import in_torch_recomputation
@@ -52,18 +53,8 @@ class Call(Generic[S]):
     """One call of one module, or its recomputation. `S` is what the tool keeps for it."""
 
     __slots__ = (
-        *("frame", "in_graph", "is_matched", "is_recomputation", "is_taken", "model_pass"),
-        *(
-            "module",
-            "name",
-            "number",
-            "options",
-            "outer",
-            "parameters",
-            "positions",
-            "state",
-            "tap",
-        ),
+        *("frame", "in_graph", "is_matched", "is_recomputation", "is_taken", "model_pass", "name"),
+        *("module", "number", "options", "outer", "parameters", "positions", "state", "tap"),
     )
     state: S
     tap: Tap
@@ -309,7 +300,11 @@ class Tap(RecomputedHook):
             call.model_pass.arguments = call.model_pass.arguments or (module, *arguments)
         if call.is_taken and self.inputs and not (in_graph and tool.edits):
             call.parameters = forward_parameters(module)
-            return tool.on_inputs(call, *arguments)
+            try:
+                return tool.on_inputs(call, *arguments)
+            except Exception as error:
+                shorten_traceback(error)
+                raise
         return None
 
     def _find_positions(self, call: Call[Any], arguments: tuple[Args, Kwargs] | None) -> None:
@@ -393,8 +388,10 @@ class Tap(RecomputedHook):
             is_traced = call.in_graph and tool.edits  # the graph itself then holds the edit
             result = tool.on_output(call, output) if call.is_taken and not is_traced else None
         except BaseException as error:
+            if is_error := isinstance(error, Exception):
+                shorten_traceback(error)
             with suppress(Exception):
-                self._leave_pass(call, "raised" if isinstance(error, Exception) else "interrupted")
+                self._leave_pass(call, "raised" if is_error else "interrupted")
             raise
         if call.outer is None:
             self._leave_pass(call, "returned")

@@ -105,3 +105,17 @@ def test_a_module_that_has_moved_is_found_at_its_new_place():
     assert [*hk.select(model, model[1])] == ["1"]
     model[0], model[1] = model[1], model[0]
     assert [*hk.select(model, model[0])] == ["0"]
+
+
+def test_a_block_prints_what_it_is():
+    model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(5)))
+    for block, text in [
+        (hk.capture(model, "*"), "capture of '0', '1', '2' and 2 more"),
+        (hk.patch(model, "", 0), "patch of '(root)'"),
+        (hk.skip(model, "1"), "skip of '1'"),
+        (hk.local(), "local"),
+    ]:
+        assert repr(block) == f"<{text}, to be entered by `with`>"
+        with block:
+            assert repr(block) == f"<{text}, entered>"
+            model(torch.ones(1))
