@@ -40,7 +40,7 @@ from hookkit._tree.containers import register_container
 from hookkit._tree.walk import leaves, map_leaves
 from hookkit._types import AroundHook, BackwardHook, ForwardHook, GradHook, PreHook
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from hookkit._backward import on_grad
