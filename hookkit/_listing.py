@@ -30,7 +30,6 @@ from hookkit._torch.tables import NATIVE_BACKWARD_HOOKS, NATIVE_BACKWARD_PRE_HOO
 _GRADIENT_KINDS = {"long": "backward", "short": "backward", "output": "grad", "input": "grad"}
 
 
-@stored
 class HookRow(NamedTuple):
     """One registered hook. `handle` removes or pauses it, whoever registered it."""
 
@@ -50,7 +49,6 @@ class FormerHookRow(namedtuple("FormerHookRow", "module kind hook")):
         return HookRow(*fields) if len(fields) == 4 else super().__new__(cls, *fields)
 
 
-@stored
 class HookList(Rows[HookRow]):
     """Rows of `(module, kind, hook, handle)`."""
 

@@ -32,6 +32,7 @@ from hookkit._types import (
     Impossible,
     LongBackwardHook,
     LongForwardHook,
+    LongHookForOutput,
     LongPreHook,
     M,
     P,
@@ -43,6 +44,7 @@ from hookkit._types import (
     TorchArgs,
     TypedAsForward,
     TypedModule,
+    UntypedModule,
     UnusualBackwardHook,
 )
 
@@ -163,7 +165,7 @@ class HookMixin(nn.Module):
     @overload  # type: ignore[override]
     def register_forward_hook(
         self: TypedModule[M, ..., R],
-        hook: ShortForwardHook[M, R],
+        hook: ShortForwardHook[M, R] | LongHookForOutput[M, R],
         *,
         prepend: bool = False,
         with_kwargs: bool | None = None,
@@ -190,7 +192,7 @@ class HookMixin(nn.Module):
     @overload
     def register_forward_hook(
         self: TypedModule[M, ..., R],
-        hook: ShortForwardHook[M, R],
+        hook: ShortForwardHook[M, R] | LongHookForOutput[M, R],
         *,
         prepend: bool = False,
         with_kwargs: bool | None = None,
@@ -225,6 +227,13 @@ class HookMixin(nn.Module):
     @overload
     def register_around_hook(
         self: TypedModule[M, P, R], hook: AroundHook[M, P, R], *, prepend: bool = False
+    ) -> Handle: ...
+    @overload
+    def register_around_hook(
+        self: TypedModule[UntypedModule, P, Any],
+        hook: AroundHook[Any, P, Any],
+        *,
+        prepend: bool = False,
     ) -> Handle: ...
     @overload
     def register_around_hook(

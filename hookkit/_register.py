@@ -48,6 +48,7 @@ from hookkit._types import (
     GradHook,
     LongBackwardHook,
     LongForwardHook,
+    LongHookForOutput,
     LongPreHook,
     M,
     P,
@@ -67,7 +68,8 @@ if TYPE_CHECKING:
 
 
 # Each form has an overload of its own, since mypy cannot infer a lambda's parameters from a union.
-# If none fits, mypy explains the first and pyright the last. So the usual form stands in both.
+# If none fits, mypy explains the first and pyright the last. So the usual form stands in both,
+# and for a forward hook both forms do, so that a wrong output is named in either.
 @overload
 def register_forward_pre_hook(
     module: TakesFirst[M, A, Any],
@@ -164,7 +166,7 @@ def register_forward_pre_hook(
 @overload
 def register_forward_hook(
     module: TypedModule[M, ..., R],
-    hook: ShortForwardHook[M, R],
+    hook: ShortForwardHook[M, R] | LongHookForOutput[M, R],
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,
@@ -218,7 +220,7 @@ def register_forward_hook(
 @overload
 def register_forward_hook(
     module: TypedModule[M, ..., R],
-    hook: ShortForwardHook[M, R],
+    hook: ShortForwardHook[M, R] | LongHookForOutput[M, R],
     *,
     prepend: bool = False,
     with_kwargs: bool | None = None,
@@ -259,6 +261,10 @@ def register_forward_hook(
 @overload
 def register_around_hook(
     module: TypedModule[M, P, R], hook: AroundHook[M, P, R], *, prepend: bool = False
+) -> Handle: ...
+@overload
+def register_around_hook(
+    module: Untyped, hook: AroundHook[Untyped, ..., Any], *, prepend: bool = False
 ) -> Handle: ...
 @overload
 def register_around_hook(

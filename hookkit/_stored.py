@@ -4,8 +4,8 @@ A pickle holds a module's path and a name in it, so moving a class would make ol
 New pickles therefore say `hookkit.Capture` for what is public, and `hookkit._stored.Watch` for all
 else. Old ones have the paths of their release, which `FORMER_MODULES` keeps importable.
 
-To move or rename something that is stored, change its row in `HOMES`, and never drop a key. The
-names of its attributes and methods are in the files too, and so must stay as they are.
+To move or rename something that is stored, change its row in `HOMES`. Drop a key only when its
+name becomes public. The names of attributes and methods are in the files too, and so must stay.
 """
 
 from __future__ import annotations
@@ -21,28 +21,20 @@ HOMES = {
     "AroundEntry": "_entries.around",
     "AroundHooks": "_entries.around",
     "Batches": "tools._records.batches",
-    "BlockRow": "tools._anatomy.parts",
-    "ComparisonRow": "tools._records.comparison",
     "FormerHookRow": "_listing",
     "ForwardAdapter": "_entries.adapters",
     "GradientHook": "_backward.hooks",
     "Gradients": "tools._records.captures",
     "GroupHandle": "_entries.handles",
     "HookInfo": "_listing:FormerHookRow",
-    "HookList": "_listing",
-    "HookRow": "_listing",
     "InstanceForward": "_entries.around",
     "LeftoverHook": "_entries.temporary",
     "MissingExtraError": "_errors",
     "NoSuchInputError": "tools._runtime.place",
     "NotCaptured": "_tree.placeholder",
     "NotScriptableError": "_errors",
-    "PathList": "tools._anatomy.path_list",
-    "PathRow": "tools._anatomy.path_list",
     "PreAdapter": "_entries.adapters",
-    "ReadingRow": "tools._monitor.reading",
     "Spent": "_entries.temporary:LeftoverHook",
-    "SummaryRow": "tools._records.summary",
     "TooOldError": "_torch.versions",
     "TorchHandle": "_entries.handles",
     "Watch": "_backward.watch",

@@ -33,7 +33,6 @@ A_contra = TypeVar("A_contra", contravariant=True)
 F_co = TypeVar("F_co", covariant=True)
 R_co = TypeVar("R_co", covariant=True)
 M_contra = TypeVar("M_contra", bound=nn.Module, contravariant=True, default=Any)
-Out_co = TypeVar("Out_co", covariant=True, default=Any)
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
@@ -179,12 +178,21 @@ class BindingForwardHook(Protocol[M_contra, R]):
     ) -> R | None: ...
 
 
-class AroundHook(Protocol[M_contra, Q, Out_co]):
+class LongHookForOutput(Protocol[M_contra, R]):
+    """`LongForwardHook` for a union with the short form. mypy's messages show this name.
+
+    It is a protocol, since mypy infers a lambda's parameters only if the union has one `Callable`.
+    """
+
+    def __call__(self, module: M_contra, args: Args, kwargs: Kwargs, output: R, /) -> R | None: ...
+
+
+class AroundHook(Protocol[M_contra, Q, R]):
     """An around hook: `AroundHook[M, P, R]` is for modules of class `M` with `forward(P) -> R`."""
 
     def __call__(
-        self, module: M_contra, forward: Callable[..., Any], /, *args: Q.args, **kwargs: Q.kwargs
-    ) -> Out_co: ...
+        self, module: M_contra, forward: Callable[..., R], /, *args: Q.args, **kwargs: Q.kwargs
+    ) -> R: ...
 
 
 class GenericAroundHook(Protocol[M_contra]):

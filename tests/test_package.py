@@ -22,9 +22,9 @@ from tests.helpers import ROOT, run_python
 SOURCES = sorted((ROOT / "hookkit").rglob("*.py"))
 LAYERS = {
     "hookkit": [
-        *("__init__", "tools", "_parallel", "_module", "_listing", "_register", "_pipeline"),
-        *("_backward", "_entries", "_context", "_signature", "_tree", "_text", "_torch"),
-        *("_types", "_errors", "_stored"),
+        *("__init__", "tools", "_parallel", "_module", "_module_list", "_listing", "_register"),
+        *("_pipeline", "_backward", "_entries", "_context", "_signature", "_tree", "_text"),
+        *("_torch", "_types", "_errors", "_stored"),
     ],
     "hookkit.tools": [
         *("__init__", "_capture", "_sweep", "_patch", "_monitor", "_nans", "_anatomy", "_storage"),

@@ -87,3 +87,21 @@ def test_every_stored_name_and_every_error_has_a_lasting_name():
         things += thing.__subclasses__() if thing is hk.HookError else []
         assert thing.__module__ in ("hookkit", "hookkit._stored")
         assert pickle.loads(pickle.dumps(thing)) is thing
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BlockRow",
+        "ComparisonRow",
+        "HookList",
+        "HookRow",
+        "PathList",
+        "PathRow",
+        "ReadingRow",
+        "SummaryRow",
+    ],
+)
+def test_a_class_that_became_public_opens_by_its_stored_name(name):
+    assert pickle.loads(f"chookkit._stored\n{name}\n.".encode()) is getattr(hk, name)
+    assert getattr(hk, name).__module__ == "hookkit"

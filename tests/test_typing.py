@@ -52,7 +52,13 @@ def test_exactly_the_mistakes_are_flagged(check, tmp_path):
     for place, line in mistakes.items():
         if expected := re.search(r"expects (\w+)$", line):  # the message is about that type
             assert re.search(rf'expected .*\b{expected[1]}\b|"{expected[1]}" is not', errors[place])
-            assert not re.search("but received|Impossible|Anything", errors[place])
+            assert not re.search("Impossible|Anything", errors[place])
+            # pyright explains a hook as each form, and the first must be one with its parameters.
+            assert "but received" not in errors[place].partition("is incompatible")[0]
+        if "long form, expects" in line:
+            assert re.search(
+                r'LongHookForOutput\[Net, Out\]"$|Parameter 4: type "Out"', errors[place]
+            )
 
 
 def test_the_package_also_runs(tmp_path):

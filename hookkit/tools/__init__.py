@@ -19,17 +19,17 @@ The tools share four folders. Read `_runtime` first, since it defines tap, call,
 """
 
 from hookkit._stored import publish
-from hookkit.tools._anatomy.parts import Anatomy, anatomy
-from hookkit.tools._anatomy.path_list import list_paths
+from hookkit.tools._anatomy.parts import Anatomy, BlockRow, anatomy
+from hookkit.tools._anatomy.path_list import PathList, PathRow, list_paths
 from hookkit.tools._capture.capturing import capture
 from hookkit.tools._monitor.monitoring import Monitor, monitor
-from hookkit.tools._monitor.reading import Reading
+from hookkit.tools._monitor.reading import Reading, ReadingRow
 from hookkit.tools._nans.finder import find_nans
 from hookkit.tools._patch.patching import patch
 from hookkit.tools._patch.skipping import skip
 from hookkit.tools._records.captures import Capture
-from hookkit.tools._records.comparison import Comparison, compare
-from hookkit.tools._records.summary import Summary
+from hookkit.tools._records.comparison import Comparison, ComparisonRow, compare
+from hookkit.tools._records.summary import Summary, SummaryRow
 from hookkit.tools._runtime.place import Place
 from hookkit.tools._runtime.selection import Where, select
 from hookkit.tools._runtime.tokens import Tokens, tokens
@@ -39,14 +39,20 @@ from hookkit.tools._sweep.sweeping import sweep
 
 __all__ = [
     "Anatomy",
+    "BlockRow",
     "Capture",
     "CellList",
     "CellRow",
     "Comparison",
+    "ComparisonRow",
     "Monitor",
+    "PathList",
+    "PathRow",
     "Place",
     "Reading",
+    "ReadingRow",
     "Summary",
+    "SummaryRow",
     "Sweep",
     "Tokens",
     "Where",

@@ -319,3 +319,124 @@ def with_bound_names() -> None:
 
 def with_figures(reading: hk.Reading) -> float:
     return max(row.rms for row in sorted(reading, key=lambda row: row.max))
+
+
+class Stack(hk.ModuleList[M]):
+    def last(self) -> M:
+        return self[-1]
+
+
+class Tower(hk.HookableModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = hk.ModuleList(Net() for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for i, block in enumerate(self.blocks):
+            x = assert_type(block(x, scale=i), Out).logits
+        return x
+
+
+blocks = Tower().blocks
+assert_type(blocks, hk.ModuleList[Net])
+assert_type(blocks[0](x), Out)
+assert_type(blocks[1:], hk.ModuleList[Net])
+assert_type(blocks + hk.ModuleList([Deeper()]), hk.ModuleList[Net])
+assert_type(blocks.append(Deeper()).extend(blocks[:2]).pop(0), Net)
+assert_type(blocks.pop(slice(1)), hk.ModuleList[Net])
+assert_type([*reversed(blocks)], list[Net])
+assert_type(blocks.eval().to("cpu")[-1], Net)
+assert_type(hk.ModuleList[Net](), hk.ModuleList[Net])
+assert_type(hk.ModuleList([blocks])[0][0], Net)
+assert_type(Stack([net])[:1].last(), Net)
+blocks[0] = Deeper()
+blocks += [Net()]
+blocks.insert(0, Net())
+blocks[0].register_forward_hook(long_forward)
+as_torchs: nn.ModuleList = blocks
+mixed = hk.ModuleList[nn.Module]([Net(), Plain()]).append(nn.ReLU())
+hk.ModuleList().append(Net())
+
+
+def with_tokens(n: Tensor, words: list[str]) -> None:
+    assert_type(hk.tokens[-1], hk.Tokens)
+    assert_type(hk.tokens[n - 1 :], hk.Tokens)
+    hk.patch(net, blocks[1:], halve, index=hk.tokens[n - 1])
+    hk.patch(net, blocks[0], halve, index=(hk.tokens[2:n:2], 9))
+    assert_type(hk.monitor(net, index=hk.tokens[:]), hk.Monitor)
+    with hk.capture(net, blocks, index=hk.tokens[1:]) as parts:
+        assert_type(parts[net], Any)
+    for rows in parts.batches("head", 8, shuffle=True, generator=torch.Generator()):
+        assert_type(rows, Any)
+    for named in parts.batches(["head", "tail"], 8):
+        assert_type(named, dict[str, Any])
+    parts.batches(blocks[0], 8)
+    parts.batches(words, 8)
+    grid = hk.sweep(net, blocks, 0, inputs=x, metric=torch.sum, over=1, index=hk.tokens[-1])
+    assert_type(hk.Sweep.cat([grid, grid]).top(3), hk.CellList)
+    assert_type(grid.top()[0], hk.CellRow)
+    assert_type(grid.top()[0].effect, float)
+    grid.plot(words)
+    grid.plot(labels=range(3))
+
+
+def with_rows(acts: hk.Capture, reading: hk.Reading) -> None:
+    assert_type(acts.summary()[0], hk.SummaryRow)
+    assert_type(hk.compare(acts, acts).first, hk.ComparisonRow | None)
+    assert_type(reading[0], hk.ReadingRow)
+    assert_type(hk.anatomy(net, x)[0], hk.BlockRow)
+    assert_type(hk.list_hooks(net), hk.HookList)
+    assert_type(next(iter(hk.list_hooks(net))), hk.HookRow)
+    with hk.list_paths(net) as paths:
+        assert_type(paths, hk.PathList)
+    assert_type(next(iter(paths)), hk.PathRow)
+
+
+class MaxPool(hk.HookMixin, nn.MaxPool2d):
+    pass
+
+
+def around_any_result(module: Net, forward: Callable[..., R], x: Tensor, *, scale: float = 1) -> R:
+    return forward(x, scale=scale)
+
+
+def around_unread(module: Net, forward: object, x: Tensor, *, scale: float = 1) -> Out:
+    return Out(x)
+
+
+def around_tensor(module: nn.Module, forward: Callable[..., Tensor], input: Tensor) -> Tensor:
+    return forward(input)
+
+
+def around_packed(
+    module: nn.LSTM, forward: Callable[..., tuple[PackedSequence, Any]], *args: Any, **kwargs: Any
+) -> tuple[PackedSequence, Any]:
+    return forward(*args, **kwargs)
+
+
+def around_narrower(module: nn.Module, forward: Callable[..., object], input: Any) -> Tensor:
+    return x
+
+
+def around_x(module: nn.Module, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return forward(x)
+
+
+def with_typed_forwards(unknown: nn.Module) -> None:
+    hk.register_around_hook(Same(), around_x)
+    hk.register_around_hook(Overloaded(), around_x)
+    Overloaded().register_around_hook(around_x)
+    hk.register_around_hook(nn.Sequential(), around_narrower)
+    hk.register_around_hook(nn.Linear(3, 3), around_narrower)
+    net.register_around_hook(around_any_result)
+    net.register_around_hook(around_unread)
+    net.register_around_hook(lambda module, forward, *args, **kwargs: forward(*args, **kwargs))
+    MaxPool(2).register_around_hook(around_tensor)
+    hk.register_around_hook(net, around_any_result)
+    hk.register_around_hook(net, around_unread)
+    hk.register_around_hook(nn.MaxPool2d(2), around_tensor)
+    hk.register_around_hook(nn.LSTM(3, 3), around_packed)
+    hk.register_around_hook(nn.Sequential(), around_tensor)
+    hk.register_around_hook(unknown, around_tensor)
+    Same().register_around_hook(any_parameters)
+    Overloaded().register_around_hook(any_parameters)

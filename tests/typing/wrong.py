@@ -61,7 +61,7 @@ net.register_forward_hook(3)  # wrong: not callable
 net.register_forward_hook(five_parameters)  # wrong: too many parameters
 net.register_forward_hook(forward_for_conv)  # wrong: another module's hook
 net.register_forward_hook(takes_tensor)  # wrong: the output's type, expects Out
-net.register_forward_hook(long_takes_tensor)  # wrong: the output's type, long form
+net.register_forward_hook(long_takes_tensor)  # wrong: long form, expects Out
 net.register_forward_hook(returns_tensor)  # wrong: returns another type
 net.register_forward_hook(kwargs_for_output)  # wrong: the output is missing
 net.register_forward_hook(takes_out, always=True)  # wrong: no such option
@@ -123,7 +123,7 @@ net.register_backward_hook(text_out)  # wrong: those of the output too
 net.register_backward_hook(long_text)  # wrong: the same in the long form
 hk.register_backward_hook(nn.Linear(3, 3), text_into)  # wrong: on a plain module
 hk.register_backward_hook(nn.Linear(3, 3), bare_out)  # wrong: it is a tuple
-hk.register_forward_hook(net, long_takes_tensor)  # wrong: the output's type, long form
+hk.register_forward_hook(net, long_takes_tensor)  # wrong: long form, expects Out
 hk.register_forward_pre_hook(Many(), pre_tensor)  # wrong: it takes a list
 hk.register_forward_pre_hook(net, pre_for_conv)  # wrong: another module's hook
 
@@ -145,3 +145,38 @@ hk.monitor(net, by="heads")  # wrong: a dimension is a number
 with hk.capture(net) as acts:
     acts[net].shape  # wrong: it is an Out
     acts.calls(net)[0].shape  # wrong: and so is each call
+
+
+def other_forward(module: Net, forward: Callable[..., Tensor], x: Tensor, scale: float = 1) -> Out:
+    return Out(forward(x, scale=scale))
+
+
+net.register_around_hook(other_forward)  # wrong: forward gives another type
+hk.register_around_hook(net, other_forward)  # wrong: the same through the function
+net.register_forward_hook(lambda module, args, kwargs, output: output.hidden)  # wrong: in a lambda
+
+blocks = hk.ModuleList([Net(), Net()])
+blocks[0]("text")  # wrong: an item's argument
+blocks[1:][0](x).hidden  # wrong: through a slice
+[block(x, size=2) for block in blocks]  # wrong: through iteration
+blocks.pop(0)()  # wrong: through pop
+blocks[0].register_forward_hook(takes_tensor)  # wrong: an item's hook, expects Out
+hk.ModuleList[Net]([Plain()])  # wrong: another class
+hk.ModuleList([x])  # wrong: not a module
+blocks.append(Plain())  # wrong: another class
+blocks.insert(0, Plain())  # wrong: the same
+blocks.extend([Plain()])  # wrong: the same
+blocks[0] = Plain()  # wrong: the same
+blocks + hk.ModuleList([Plain()])  # wrong: the same
+blocks += [Plain()]  # wrong: the same
+
+hk.tokens["last"]  # wrong: a position is a number
+hk.tokens[0, -1]  # wrong: it takes no index for the batch
+acts.batches("head")  # wrong: no size
+acts.batches("head", 8, True)  # wrong: options are keyword-only
+[batch.shape for batch in acts.batches(["head"], 8)]  # wrong: a list of names gives dicts
+grid = hk.sweep(net, "head", 0, inputs=x, metric=torch.sum, index=hk.tokens[-1])
+grid.top(0.1)  # wrong: a count is a whole number
+grid.top()[0].score  # wrong: no such field
+grid.plot(labels=3)  # wrong: a label for each column
+hk.Sweep.cat(grid)  # wrong: it takes several

@@ -10,7 +10,6 @@ from torch import nn
 
 from hookkit._errors import SelectionError
 from hookkit._register import check_module
-from hookkit._stored import stored
 from hookkit._text import Rows, module_label, printable
 from hookkit._torch import dynamo
 from hookkit.tools._anatomy.flow import Flow, FlowCall, Recorder
@@ -22,7 +21,6 @@ from hookkit.tools._runtime.block import Block
 _LEFT_OUT = {"attention": "(none found)", "mlp": "(none found)", "stream": "(not one tensor)"}
 
 
-@stored
 class BlockRow(NamedTuple):
     """One block. A part is `None` or empty where it could not be told for certain.
 

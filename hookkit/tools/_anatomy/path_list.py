@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from hookkit._context.origins import Source
-from hookkit._stored import stored
 from hookkit._text import Rows
 from hookkit._torch.dynamo import always_eager
 from hookkit._torch.engine import backward_pass_id
@@ -45,7 +44,6 @@ def list_paths(
     return Block(_Listing(Choice(model, where)), shared=shared)
 
 
-@stored
 class PathRow(NamedTuple):
     """One tensor. `source` is the file, line and expression that made it, as `file:line: code`."""
 
@@ -57,7 +55,6 @@ class PathRow(NamedTuple):
     """`None` only in a row that an older release pickled."""
 
 
-@stored
 class PathList(Rows[PathRow]):
     """Each module's paths in the order in which it ran them, and the modules as they began."""
 
@@ -70,7 +67,7 @@ class PathList(Rows[PathRow]):
     def _rows(self) -> list[PathRow]:  # type: ignore[override]
         return [row for rows in self.by_module.values() for row in rows]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[PathRow]:
         return iter(self._rows)
 
     def _cell(self, column: str, value: Any) -> str:

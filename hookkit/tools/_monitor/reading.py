@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from hookkit._stored import stored
 from hookkit._text import Rows, module_label, printable
 from hookkit.tools._monitor.tally import PARAMETERS, Key
 from hookkit.tools._records import figures
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 4
 
 
-@stored
 class ReadingRow(NamedTuple):
     """One leaf in one phase. The figures are those of all its finite elements, over all calls.
 

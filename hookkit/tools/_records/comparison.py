@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from hookkit._errors import SelectionError, UsageError, name_of
-from hookkit._stored import stored
 from hookkit._text import Rows, module_label
 from hookkit._torch.parallel import is_dtensor
 from hookkit.tools._numbers.plain import is_packed, numbers_in, shape_of, widened
@@ -34,7 +33,6 @@ _TOLERANCES = {
 }
 
 
-@stored
 class ComparisonRow(NamedTuple):
     """One tensor in both captures.
 

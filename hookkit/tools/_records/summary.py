@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookkit._stored import stored
 from hookkit._text import Rows
 from hookkit._tree.state import is_numpy
 from hookkit._tree.walk import all_paths, is_under
@@ -45,7 +44,6 @@ def leaves_of(by_path: dict[str, Any], reduced: Collection[str]) -> dict[str, Te
     return found
 
 
-@stored
 class SummaryRow(NamedTuple):
     """One tensor. The statistics cover its finite elements, by magnitude if they are complex."""
 
