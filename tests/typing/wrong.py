@@ -154,6 +154,7 @@ def other_forward(module: Net, forward: Callable[..., Tensor], x: Tensor, scale:
 net.register_around_hook(other_forward)  # wrong: forward gives another type
 hk.register_around_hook(net, other_forward)  # wrong: the same through the function
 net.register_forward_hook(lambda module, args, kwargs, output: output.hidden)  # wrong: in a lambda
+hk.register_forward_hook(net, lambda m, a, k, out: out.logits)  # wrong: returns another type
 
 blocks = hk.ModuleList([Net(), Net()])
 blocks[0]("text")  # wrong: an item's argument
