@@ -181,7 +181,7 @@ class StackFinder:
         container = self._container_of(later)
         is_peer = container is not None and container is self._container_of(earlier)
         if not is_peer and self.streams(earlier) and self.streams(later):
-            return bool(self._passed_on(earlier, later))
+            return self._passes_on(earlier, later)
         return self._feeds(earlier, later)
 
     def _feeds(self, earlier: FlowCall, later: FlowCall) -> bool:
@@ -190,16 +190,13 @@ class StackFinder:
         given = [stream.given for stream in self.streams(later)] or later.inputs
         return not reached.isdisjoint(given)
 
-    def _passed_on(self, earlier: FlowCall, later: FlowCall) -> list[Stream]:
-        """The streams of one call that reach the next with no weights in between."""
-        return [
-            stream
+    def _passes_on(self, earlier: FlowCall, later: FlowCall) -> bool:
+        """Whether a stream of one call reaches the next with no weights in between."""
+        return any(
+            self._leads_to(earlier, earlier.outputs[stream.path], other.given)
             for stream in self.streams(earlier)
-            if any(
-                self._leads_to(earlier, earlier.outputs[stream.path], other.given)
-                for other in self.streams(later)
-            )
-        ]
+            for other in self.streams(later)
+        )
 
     def _leads_to(self, call: FlowCall, output: Value, target: Value) -> bool:
         """Whether what a call returns goes on to a later value, with no weights in between."""
@@ -222,7 +219,7 @@ class StackFinder:
         shared = ".".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         are_listed = _is_container(self._modules[shared])
         if all(type(block.module) is not type(later.module) for block in stack):
-            return are_listed and bool(self._passed_on(earlier, later))
+            return are_listed and self._passes_on(earlier, later)
         return (are_listed or not self.streams(later)) and self._feeds(earlier, later)
 
     def _container_of(self, call: FlowCall) -> nn.Module | None:
@@ -238,9 +235,9 @@ class StackFinder:
             found = [stream.path for stream in streams]
             are_apart = len({stream.given for stream in streams}) == len(streams)
             if later is not None and self.streams(later):
-                if not are_apart:
-                    found = [stream.path for stream in self._passed_on(block, later)]
-                found = found if self._parts_passed_on(block, later) <= len(found) else []
+                parts = self._parts_passed_on(block, later)
+                found = [path for path in found if are_apart or block.outputs[path] in parts]
+                found = found if len(parts) <= len(found) else []
             elif (
                 at
                 and type(stack[at - 1].module) is type(block.module)
@@ -254,17 +251,14 @@ class StackFinder:
             paths.append(found)
         return paths
 
-    def _parts_passed_on(self, block: FlowCall, later: FlowCall) -> int:
-        """How many outputs of `block` join the stream in `later`: two for `(hidden, residual)`."""
+    def _parts_passed_on(self, block: FlowCall, later: FlowCall) -> set[Value]:
+        """The outputs of `block` that join a stream in `later`: both of `(hidden, residual)`."""
         targets = [later.outputs[stream.path] for stream in self.streams(later)]
-        return sum(
-            any(
-                part.size == target.size and self._leads_to(block, part, target)
-                for target in targets
-            )
-            for part in {*block.outputs.values()}
-            if block.holds(part)
-        )
+        return {
+            part
+            for part in filter(block.holds, block.outputs.values())
+            if any(part.size == end.size and self._leads_to(block, part, end) for end in targets)
+        }
 
 
 def _is_container(module: nn.Module) -> bool:

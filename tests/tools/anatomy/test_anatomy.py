@@ -420,6 +420,22 @@ def test_two_streams(last_keeps_text, words):
         hk.patch(model, "blocks.0", 0, at=found.stream)
 
 
+@pytest.mark.parametrize("words", [3, 5])
+def test_two_streams_that_a_block_joins_and_splits_again(words):
+    class Single(Norm):
+        def forward(self, image, text):
+            both = super().forward(torch.cat([text, image], 1))
+            return both[:, :words], both[:, words:]
+
+    def forward(self, image, text):
+        for block in self.blocks:
+            text, image = block(image, text)
+
+    model = module_of(forward, blocks=nn.ModuleList([Joint(), Single(), Single()]))
+    found = hk.anatomy(model, tokens(), tokens()[:, :words])
+    assert [*found.stream.values()] == [["output.0", "output.1"]] * 3
+
+
 class Resnet(nn.Module):
     def __init__(self, given, width):
         super().__init__()
