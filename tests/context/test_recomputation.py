@@ -506,7 +506,7 @@ def test_an_open_capture_that_gains_a_call_is_refused(model, run):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_rounding_is_let_through_and_one_changed_token_is_not(dtype):
     def edit(h):
-        h = torch.nextafter(h.detach(), h + 1) + (h - h.detach()) if is_rounded else h + 0
+        h = torch.nextafter(h.detach(), h.detach() + 1) + (h - h.detach()) if is_rounded else h + 0
         h[0, 7] += shift
         return h.masked_fill(torch.arange(256) == 3, -torch.inf)
 

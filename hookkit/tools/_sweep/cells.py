@@ -177,8 +177,8 @@ class SweepPatch(Patch):
             if any(size != 1 for size in new.shape[: max(last + 1 + new.dim() - value.dim(), 0)]):
                 raise HookError(
                     f"sweep: the edit has the shape {tuple(new.shape)}, which fits all cells of "
-                    f"{place} together, but would mean something else for one. Give it all "
-                    f"{value.dim()} dimensions of {tuple(value.shape)}, with a size of 1 where it "
+                    f"{place} together, but would mean something else for one cell. Give it "
+                    f"all {value.dim()} dimensions of {tuple(value.shape)}, with a size of 1 where it "
                     "is the same, as keepdim=True does for a mean of the whole value."
                 )
 
