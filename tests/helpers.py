@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -150,6 +151,7 @@ def python_calls(job):
         nonlocal count
         count += 1
 
+    gc.collect()  # or the callbacks of what earlier tests left would count
     sys.setprofile(note)
     try:
         job()
