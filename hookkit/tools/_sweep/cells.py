@@ -178,8 +178,8 @@ class SweepPatch(Patch):
                 raise HookError(
                     f"sweep: the edit has the shape {tuple(new.shape)}, which fits all cells of "
                     f"{place} together, but would mean something else for one cell. Give it "
-                    f"all {value.dim()} dimensions of {tuple(value.shape)}, with a size of 1 where it "
-                    "is the same, as keepdim=True does for a mean of the whole value."
+                    f"all {value.dim()} dimensions of {tuple(value.shape)}, with a size of 1 "
+                    "where it is the same, as keepdim=True does for a mean of the whole value."
                 )
 
     # --- Without an edit ----------------------------------------------------------------------
