@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import hookkit as hk
+from tests.helpers import torchscript
 
 
 class Block(nn.Module):
@@ -82,7 +83,7 @@ def test_copies(cls):
 
 def scripted(model):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(model), file)
+    torchscript().save(torch.jit.script(model), file)
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 

@@ -75,9 +75,9 @@ def test_offloaded_compiled_calls_get_their_gradients_or_are_refused(calls, monk
     with hk.monitor(model, "0", grads=True) as monitor:
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
             loss = sum(fast(leaf(1.0)) for _ in range(calls))
-        if calls == 5:
+        if calls == 5 and torch.__version__ < "2.16":  # which needs no refusal
             with pytest.raises(hk.HookError, match=r"'0'.*save_on_cpu"):
                 loss.backward()
         else:
             loss.backward()
-            assert [row.calls for row in monitor.read()] == [4, 4]
+            assert [row.calls for row in monitor.read()] == [calls, calls]

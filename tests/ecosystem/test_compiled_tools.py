@@ -449,7 +449,8 @@ def test_our_operators_stay_out_of_cuda_graphs(operator):
     assert device == torch.device("cpu")
     with torch._inductor.config.patch(graph_partition=False):
         devices = {torch.device("cuda:0"): calls[0], device: calls[0].args[0]}
-        assert "cpu device" in check_multiple_devices_or_any_cpu_nodes(devices)
+        options = {"cpu_nodes_partitioned_out": False} if torch.__version__ >= "2.16" else {}
+        assert "cpu device" in check_multiple_devices_or_any_cpu_nodes(devices, **options)
 
 
 @pytest.mark.slow
