@@ -77,7 +77,7 @@ def sweep(
         raise UsageError(f"batch_size must be a whole number from 1 up, but got {batch_size!r}.")
     choice, dims = Choice(model, [where]), _dimensions(over)
     patch = SweepPatch(choice, edit, path_for(choice, at), dims, checked_index(index))
-    runner = Sweeper(model, _arguments(inputs), metric, patch)
+    runner = Sweeper(model, ModelCalls(model, _arguments(inputs), metric, patch))
     with StateKept(model), dynamo.without_compiling():
         if estimate:
             values = runner.estimate()
@@ -141,15 +141,8 @@ class Sweeper:
 
     baseline: Result
 
-    def __init__(
-        self,
-        model: nn.Module,
-        arguments: tuple[Args, Kwargs],
-        metric: Callable[[Any], Any],
-        patch: SweepPatch,
-    ) -> None:
-        self._model, self._patch = model, patch
-        self._calls = ModelCalls(model, arguments, metric, patch)
+    def __init__(self, model: nn.Module, calls: ModelCalls) -> None:
+        self._model, self._calls, self._patch = model, calls, calls.patch
         self._noise = 0.0
         """The most by which the metric differed between plain calls."""
 
