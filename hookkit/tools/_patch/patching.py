@@ -159,8 +159,9 @@ def path_for(choice: Choice, at: object) -> Path:
     """Parse `at`, which is a path or a mapping that gives all chosen modules the same path."""
     if not isinstance(at, Mapping | list):
         return paths.parse(at)
-    given = at if isinstance(at, Mapping) else dict.fromkeys(choice.modules, at)
-    wanted: list[Any] = [given.get(name, given.get(m)) for name, m in choice.modules.items()]
+    wanted: list[Any] = [at]
+    if isinstance(at, Mapping):
+        wanted = [at.get(name, at.get(module)) for name, module in choice.modules.items()]
     if isinstance(wanted[0], list):
         raise UsageError(f"An edit takes one path, but at= has {wanted[0]}. Name one of them.")
     if wanted[0] is None or wanted.count(wanted[0]) < len(wanted):
